@@ -1,0 +1,75 @@
+cmake_minimum_required(VERSION 3.22)
+project(grpojit VERSION 0.1.0 LANGUAGES C CXX)
+
+option(GRPOJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(GRPOJIT_BUILD_HOST_PLUGIN "Build the CPU target, which needs Clang 19 and OpenBLAS" ON)
+option(GRPOJIT_WERROR "Make warnings errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+# Designated initialisers leave fields out on purpose. The other two are notes from GCC 12 about
+# its own standard library and about an ABI change in GCC 4.6.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+                    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict> $<$<BOOL:${GRPOJIT_WERROR}>:-Werror>
+                    -ffunction-sections -fdata-sections)
+add_link_options(-Wl,--gc-sections -Wl,--as-needed -Wl,--exclude-libs,ALL)
+
+find_package(Threads REQUIRED)
+find_package(absl REQUIRED CONFIG)
+find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19/lib/cmake/llvm)
+# Only headers are needed here: the driver, NVRTC and cuBLASLt are opened at run time.
+find_path(GRPOJIT_CUDA_INCLUDE_DIR cudaTypedefs.h REQUIRED
+          HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
+get_filename_component(cuda_root ${GRPOJIT_CUDA_INCLUDE_DIR} DIRECTORY)
+
+function(grpojit_embed output namespace function)
+  set(script ${PROJECT_SOURCE_DIR}/tools/embed_files.sh)
+  add_custom_command(OUTPUT ${output} DEPENDS ${script} ${ARGN} VERBATIM
+                     COMMAND sh ${script} ${output} ${namespace} ${function} ${PROJECT_SOURCE_DIR} ${ARGN})
+endfunction()
+
+file(GLOB_RECURSE template_files CONFIGURE_DEPENDS templates/*.h)
+grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files})
+
+# The library with its internals in reach, for the command and the tests.
+file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/core/*.cc lib/jit/*.cc lib/cuda/*.cc
+     lib/host/*.cc lib/kernels/*.cc lib/ops/*.cc lib/runtime/*.cc)
+add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
+target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)
+target_include_directories(grpojit_internal SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${GRPOJIT_CUDA_INCLUDE_DIR})
+set_source_files_properties(lib/cuda/toolkit.cc PROPERTIES COMPILE_DEFINITIONS GRPOJIT_BUILD_CUDA_ROOT="${cuda_root}")
+target_link_libraries(grpojit_internal PUBLIC absl::cleanup absl::node_hash_map absl::statusor
+                      absl::str_format absl::strings LLVMObject LLVMSupport Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(grpojit SHARED $<TARGET_OBJECTS:grpojit_internal>)
+add_library(grpojit::grpojit ALIAS grpojit)
+target_include_directories(grpojit PUBLIC lib/include)
+target_compile_features(grpojit PUBLIC cxx_std_20)
+target_link_libraries(grpojit PRIVATE grpojit_internal)
+target_link_options(grpojit PRIVATE -Wl,--no-undefined -Wl,--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)
+set_target_properties(grpojit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+
+if(GRPOJIT_BUILD_HOST_PLUGIN)
+  find_library(GRPOJIT_CLANG_LIBRARY clang-cpp REQUIRED HINTS ${LLVM_LIBRARY_DIRS} NO_DEFAULT_PATH)
+  find_library(GRPOJIT_BLAS_LIBRARY openblas REQUIRED)
+  file(GLOB plugin_sources CONFIGURE_DEPENDS lib/host/plugin/*.cc)
+  add_library(grpojit_host MODULE ${plugin_sources})
+  target_include_directories(grpojit_host PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(grpojit_host SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+  target_link_libraries(grpojit_host PRIVATE ${GRPOJIT_CLANG_LIBRARY} LLVM ${GRPOJIT_BLAS_LIBRARY})
+  target_link_options(grpojit_host PRIVATE -Wl,--no-undefined -Wl,--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)
+endif()
+
+add_subdirectory(tools)

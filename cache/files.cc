@@ -1,0 +1,66 @@
+#include "cache/files.h"
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_cat.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <random>
+
+namespace grpojit::cache {
+
+absl::Status error_from_errno(std::string_view action, const std::string& path) {
+  const int error = errno;
+  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", std::string(action), " ", path));
+}
+
+absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes) {
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (file < 0) return error_from_errno("open", path);
+  const absl::Cleanup closer = [file] { close(file); };
+  struct stat info {};
+  if (fstat(file, &info) != 0) return error_from_errno("read", path);
+  if (!S_ISREG(info.st_mode)) return absl::InvalidArgumentError(path + " is not a regular file");
+  if (static_cast<size_t>(info.st_size) > max_bytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, " has ", info.st_size, " bytes, and the limit is ", max_bytes));
+  }
+  std::string bytes(info.st_size, '\0');
+  size_t done = 0;
+  while (done < bytes.size()) {
+    const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);
+    if (count == 0) break;
+    if (count < 0 && errno != EINTR) return error_from_errno("read", path);
+    if (count > 0) done += count;
+  }
+  bytes.resize(done);
+  return bytes;
+}
+
+absl::Status write_file_atomically(const std::string& path, std::string_view bytes) {
+  // Process ids repeat across the machines that share a directory.
+  std::random_device random;
+  const std::string temporary =
+      absl::StrCat(path, std::string(kTemporaryInfix), absl::Hex(random()), absl::Hex(random()));
+  const int file = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+  if (file < 0) return error_from_errno("write", path);
+
+  bool ok = true;
+  while (ok && !bytes.empty()) {
+    const ssize_t count = write(file, bytes.data(), bytes.size());
+    ok = count >= 0 || errno == EINTR;
+    if (count > 0) bytes.remove_prefix(count);
+  }
+  ok = ok && fsync(file) == 0;
+  absl::Status status = ok ? absl::OkStatus() : error_from_errno("write", path);
+  if (close(file) != 0 || (status.ok() && rename(temporary.c_str(), path.c_str()) != 0)) {
+    status.Update(error_from_errno("write", path));
+  }
+  if (!status.ok()) unlink(temporary.c_str());
+  return status;
+}
+
+}  // namespace grpojit::cache

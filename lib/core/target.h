@@ -1,0 +1,34 @@
+// The architectures that kernels compile for. Code asks a target for features, never for its
+// version, and a target needs no device.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace grpojit {
+
+struct Target {
+  std::string name;           // Such as "sm_90" or "x86-64-v3".
+  std::string compiler_arch;  // As its compiler spells it.
+  bool is_gpu = false;
+  int shared_bytes_per_block = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  bool has_clusters = false;  // With bulk copies and transaction barriers.
+  bool has_wgmma = false;     // With TMA.
+};
+
+std::span<const Target> gpu_targets();
+
+// The best level of the instruction set that this CPU has.
+const Target& host_target();
+
+// A capability that the table lacks gets only the features that every GPU has.
+absl::StatusOr<Target> target_for_capability(int major, int minor);
+
+// Takes "host", "cpu", a CPU level's name, "sm_90", "sm90a", "9.0" and the like.
+absl::StatusOr<Target> parse_target(std::string_view text);
+
+}  // namespace grpojit

@@ -1,0 +1,56 @@
+#include "lib/cuda/driver.h"
+
+#include "lib/core/errors.h"
+#include "lib/core/shared_library.h"
+
+namespace grpojit::cuda {
+namespace {
+
+absl::StatusOr<Driver> open_driver() {
+  absl::StatusOr<SharedLibrary> library = SharedLibrary::open({"libcuda.so.1"});
+  if (!library.ok()) {
+    return absl::UnavailableError(concat("no CUDA driver: ", library.status().message()));
+  }
+  const absl::Status too_old = absl::UnavailableError("the CUDA driver is older than 12.0");
+  Driver api;
+  library->bind("cuGetProcAddress_v2", api.get_proc_address);
+  if (!library->status().ok()) return too_old;
+#define GRPOJIT_BIND(name, version)                                       \
+  api.name = reinterpret_cast<decltype(api.name)>(api.find(#name, version)); \
+  if (api.name == nullptr) return absl::UnavailableError("the CUDA driver lacks " #name);
+  GRPOJIT_DRIVER_FUNCTIONS(GRPOJIT_BIND)
+#undef GRPOJIT_BIND
+  if (const absl::Status started = api.check(api.cuInit(0), "starting CUDA"); !started.ok()) {
+    return absl::UnavailableError(started.message());
+  }
+  api.cuDriverGetVersion(&api.version);
+  return api;
+}
+
+}  // namespace
+
+void* Driver::find(const char* name, int symbol_version) const {
+  // A missing symbol is a success with a null pointer.
+  void* function = nullptr;
+  get_proc_address(name, &function, symbol_version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+  return function;
+}
+
+absl::Status Driver::explain(CUresult result, const char* action) const {
+  const char* name = nullptr;
+  const char* meaning = nullptr;
+  cuGetErrorName(result, &name);
+  cuGetErrorString(result, &meaning);
+  const std::string message = concat(action, " failed: ", meaning != nullptr ? meaning : "unknown error",
+                                     " (", name != nullptr ? name : concat(static_cast<int>(result)), ")");
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return absl::ResourceExhaustedError(message);
+  return absl::InternalError(message);
+}
+
+absl::StatusOr<const Driver*> driver() {
+  static const auto* const kDriver = new absl::StatusOr<Driver>(open_driver());
+  if (!kDriver->ok()) return kDriver->status();
+  return &**kDriver;
+}
+
+}  // namespace grpojit::cuda

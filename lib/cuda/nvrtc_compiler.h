@@ -1,0 +1,10 @@
+#pragma once
+
+#include "lib/jit/compiler.h"
+
+namespace grpojit::cuda {
+
+// Compiles cubins. It needs no GPU and no driver.
+const jit::Compiler& nvrtc_compiler();
+
+}  // namespace grpojit::cuda

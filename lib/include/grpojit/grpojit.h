@@ -1,0 +1,9 @@
+// The whole C++ API. Start at `Runtime`, in runtime.h.
+#pragma once
+
+#include "grpojit/objective.h"
+#include "grpojit/operations.h"
+#include "grpojit/plan.h"
+#include "grpojit/runtime.h"
+#include "grpojit/status.h"
+#include "grpojit/tensor.h"

@@ -1,0 +1,156 @@
+// The arguments of each operation.
+//
+// B sequences have T positions each, over a vocabulary of V and a hidden size of H. In the packed
+// layout every [B, T, ...] is [N, ...]. Position t predicts `token_ids[t]`: nothing is shifted.
+// Tensors take any strides, except that a V or H axis must be contiguous. Every output is
+// optional, and work that only an absent output needs is not done. Nothing at a masked position
+// is read, and its outputs and gradients are 0.
+#pragma once
+
+#include <cstdint>
+
+#include "grpojit/objective.h"
+#include "grpojit/tensor.h"
+
+namespace grpojit {
+
+struct Tokens {
+  ConstTensor token_ids;   // [B, T], int32 or int64.
+  ConstTensor mask;        // [B, T], any dtype; non-zero is live. Optional.
+  ConstTensor cu_seqlens;  // [B + 1], from 0 to N. The losses need it in the packed layout.
+  int64_t max_seqlen = 0;  // Packed only: no sequence is longer. 0 means unknown.
+};
+
+// What the sampler and the reward produced. Any floating-point dtype.
+struct Rollout {
+  ConstTensor advantages;          // [B], [B, 1] or [B, T].
+  ConstTensor old_logprobs;        // [B, T]. Absent means on-policy.
+  ConstTensor ref_logprobs;        // [B, T]. Needed when `beta` is not 0.
+  ConstTensor importance_weights;  // [B], [B, 1] or [B, T]. Optional.
+  ConstTensor sampling_logprobs;   // [B, T], for the off-policy mask. Absent means old.
+  ConstTensor token_weights;       // [B, T]. Optional; replaces the aggregation's weights.
+};
+
+// The language-model head: logits = hidden * weight^T + bias.
+struct Head {
+  ConstTensor hidden;  // [B, T, H], fp32, bf16 or fp16.
+  ConstTensor weight;  // [V, H], of the same dtype.
+  ConstTensor bias;    // [V]. Optional.
+};
+
+// Each has its input's shape, and its input's dtype or fp32. None may overlap an input.
+struct HeadGradients {
+  Tensor grad_hidden;
+  Tensor grad_weight;
+  Tensor grad_bias;
+  bool accumulate = false;  // Add to `grad_weight` and `grad_bias`, which must then be fp32.
+};
+
+// The gradients that reach a backward call. An absent one is 0.
+struct Upstream {
+  ConstTensor grad_logprobs;  // [B, T].
+  ConstTensor grad_entropy;   // [B, T].
+};
+
+// All fp32. Metrics have one element, and are means over the call's live tokens.
+struct LossOutputs {
+  Tensor loss;
+  Tensor logprobs;  // [B, T].
+  Tensor entropy;   // [B, T].
+  Tensor kl;
+  Tensor mean_entropy;
+  Tensor clip_ratio;
+  Tensor clip_ratio_low;
+  Tensor clip_ratio_high;
+};
+
+// What one `linear_logprobs` call keeps for its backward. The caller owns it, gives it
+// `Plan::saved_bytes()` of memory, and uses it from one thread at a time. The first backward
+// consumes the stored scores; a later one computes them again.
+struct SavedState {
+  Buffer buffer;
+  uint64_t contents[4] = {};  // The library's record of what `buffer` holds.
+};
+
+// In each operation, `status` is an optional int64 with one element: see `decode_status_word`.
+
+struct LogprobsArgs {
+  ConstTensor logits;  // [B, T, V], fp32, bf16 or fp16.
+  Tokens tokens;
+  LogitTransform transform;
+  Tensor logprobs;  // [B, T], fp32.
+  Tensor entropy;   // [B, T], fp32.
+  Tensor status;
+};
+
+struct LogprobsBackwardArgs {
+  ConstTensor logits;
+  Tokens tokens;
+  LogitTransform transform;
+  Upstream upstream;
+  Tensor grad_logits;  // Required. Pass `logits` itself to overwrite it.
+  Tensor status;
+};
+
+struct GrpoLossArgs {
+  ConstTensor logits;
+  Tokens tokens;
+  Rollout rollout;
+  LogitTransform transform;
+  Objective objective;
+  LossOutputs outputs;
+  Tensor grad_logits;  // Pass `logits` itself to overwrite it.
+  Tensor status;
+};
+
+struct LinearLogprobsArgs {
+  Head head;
+  Tokens tokens;
+  LogitTransform transform;
+  Tensor logprobs;
+  Tensor entropy;
+  SavedState* saved = nullptr;  // Give one if a backward will follow.
+  Tensor status;
+};
+
+// `head`, `tokens` and `transform` must be those of the forward call.
+struct LinearLogprobsBackwardArgs {
+  Head head;
+  Tokens tokens;
+  LogitTransform transform;
+  Upstream upstream;
+  HeadGradients gradients;
+  SavedState* saved = nullptr;  // Without one, the forward product is computed again.
+  Tensor status;
+};
+
+struct LinearGrpoLossArgs {
+  Head head;
+  Tokens tokens;
+  Rollout rollout;
+  LogitTransform transform;
+  Objective objective;
+  LossOutputs outputs;
+  HeadGradients gradients;
+  Tensor status;
+};
+
+enum class AdvantageEstimator : int32_t {
+  kGrpo = 0,         // (r - group mean) / (group standard deviation + epsilon)
+  kDrGrpo = 1,       // r - group mean
+  kBatchScaled = 2,  // (r - group mean) / (batch standard deviation + epsilon)
+  kLeaveOneOut = 3,  // r - the mean of the group's other rewards
+};
+
+// A NaN reward is left out of every mean and deviation, and its advantage is 0.
+struct GroupAdvantagesArgs {
+  ConstTensor rewards;        // [B], with each group's rewards next to each other.
+  int64_t group_size = 0;     // For even groups. Give this or `group_offsets`.
+  ConstTensor group_offsets;  // [groups + 1], from 0 to B.
+  AdvantageEstimator estimator = AdvantageEstimator::kGrpo;
+  double epsilon = 1e-4;
+  Tensor advantages;  // [B], fp32. Required.
+  Tensor status;
+};
+
+}  // namespace grpojit

@@ -1,0 +1,84 @@
+// Explicit plans: pay for compiling and planning once, then only launch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <variant>
+
+#include "grpojit/export.h"
+#include "grpojit/operations.h"
+#include "grpojit/status.h"
+#include "grpojit/tensor.h"
+
+namespace grpojit {
+
+// How a call is computed. docs/architecture.md describes each.
+enum class Route : int32_t {
+  kAuto = 0,          // The fastest that fits `workspace_limit`.
+  kDirect = 1,        // The operations that have no matrix product.
+  kFused = 2,         // Three products with fused epilogues; Hopper, bf16.
+  kLean = 3,          // Four or five such products, in little memory.
+  kPortable = 4,      // Three products by cuBLASLt or the CPU's BLAS.
+  kPortableLean = 5,  // Four or five of those, in little memory.
+};
+
+GRPOJIT_API std::string_view route_name(Route route);
+
+struct PlanOptions {
+  Device device;
+  // Bounds the workspace plus the saved state, in bytes. The default is a tenth of a GPU's
+  // memory, and 1 GiB on the CPU.
+  std::optional<size_t> workspace_limit;
+  Route route = Route::kAuto;  // Only the linear operations have a choice.
+  bool allow_tf32 = false;     // Lets a GPU round fp32 operands to TF32.
+};
+
+struct Launch {
+  void* stream = nullptr;  // A CUstream or cudaStream_t. CPU calls finish before they return.
+  Buffer workspace;        // Needed until the call's work on `stream` is done.
+};
+
+// A reference to the arguments of any operation.
+class ArgsRef {
+ public:
+  using Pointer =
+      std::variant<const LogprobsArgs*, const LogprobsBackwardArgs*, const GrpoLossArgs*,
+                   const LinearLogprobsArgs*, const LinearLogprobsBackwardArgs*,
+                   const LinearGrpoLossArgs*, const GroupAdvantagesArgs*>;
+
+  template <typename Args>
+    requires std::is_constructible_v<Pointer, const Args*>
+  ArgsRef(const Args& args) : pointer_(&args) {}
+
+  const Pointer& pointer() const { return pointer_; }
+
+ private:
+  Pointer pointer_;
+};
+
+// Loaded kernels and a workspace size, for calls like the one that was planned with up to as many
+// tokens. Immutable, thread-safe and cheap to copy. It may outlive its `Runtime`.
+class GRPOJIT_API Plan {
+ public:
+  // Compiles, tunes and allocates nothing. Calls that overlap in time need separate workspaces.
+  Status run(ArgsRef args, const Launch& launch) const;
+
+  size_t workspace_bytes() const;
+  size_t saved_bytes() const;  // The size of `SavedState::buffer`; 0 if none is used.
+  int64_t max_tokens() const;
+  Route route() const;
+  std::string explain() const;  // The route and its chunk sizes, and why they were chosen.
+
+  struct State;
+  explicit Plan(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+ private:
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace grpojit

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "grpojit/export.h"
+#include "grpojit/operations.h"
+#include "grpojit/plan.h"
+#include "grpojit/status.h"
+
+namespace grpojit {
+
+enum class LogLevel : int32_t { kInfo = 0, kWarning = 1 };
+
+// Called from any thread, one call at a time. It must not call the runtime.
+using LogCallback = std::function<void(LogLevel, std::string_view)>;
+
+struct RuntimeOptions {
+  // By default $GRPOJIT_CACHE_DIR, else grpojit/ in the XDG cache directory. An empty string
+  // keeps kernels in memory only.
+  std::optional<std::string> cache_dir;
+  // Use cache directories that other users can write to. Entries are executable code. Also set by
+  // GRPOJIT_CACHE_TRUST_SHARED=1.
+  bool trust_shared_cache = false;
+  // Without one, GRPOJIT_LOG=info or =warning prints to stderr.
+  LogCallback log;
+};
+
+// Totals since the runtime was made.
+struct Counters {
+  int64_t compiles = 0;
+  int64_t disk_hits = 0;
+  double compile_seconds = 0;
+};
+
+// Compiles, caches and launches kernels. Thread-safe; make one for the process. Making it loads
+// no CUDA library and touches no device.
+class GRPOJIT_API Runtime {
+ public:
+  explicit Runtime(const RuntimeOptions& options = {});
+  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+
+  // The one-call forms find or build their plan, then run it. Given a workspace, they choose a
+  // route that fits it. Given none, they take one from a pool, in stream order.
+  Status logprobs(const LogprobsArgs& args, const PlanOptions& options, const Launch& launch = {});
+  Status logprobs_backward(const LogprobsBackwardArgs& args, const PlanOptions& options,
+                           const Launch& launch = {});
+  Status grpo_loss(const GrpoLossArgs& args, const PlanOptions& options, const Launch& launch = {});
+  Status linear_logprobs(const LinearLogprobsArgs& args, const PlanOptions& options,
+                         const Launch& launch = {});
+  Status linear_logprobs_backward(const LinearLogprobsBackwardArgs& args,
+                                  const PlanOptions& options, const Launch& launch = {});
+  Status linear_grpo_loss(const LinearGrpoLossArgs& args, const PlanOptions& options,
+                          const Launch& launch = {});
+  Status group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options,
+                          const Launch& launch = {});
+
+  // Plans for `args` without reading or writing its tensors. A null data pointer stands for
+  // memory that will be 16-byte aligned.
+  Result<Plan> plan(ArgsRef args, const PlanOptions& options);
+
+  Counters counters() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// 0 if there is no driver or no GPU.
+GRPOJIT_API int cuda_device_count();
+
+}  // namespace grpojit

@@ -1,0 +1,101 @@
+// What runs kernels and products, and holds their memory: a GPU, or the CPU.
+#pragma once
+
+#include <absl/functional/function_ref.h>
+#include <absl/status/statusor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "lib/jit/compiler.h"
+#include "templates/abi/product.h"
+
+namespace grpojit::jit {
+
+using Stream = void*;
+using KernelHandle = void*;
+
+struct LaunchShape {
+  int64_t blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+  int cluster = 1;
+};
+
+// Row-major, with contiguous rows.
+struct Matrix {
+  void* data = nullptr;
+  abi::Element element = abi::Element::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t pitch = 0;  // In elements.
+};
+
+// out = a b + bias, or out += a b, with sums in fp32 (fp64 for fp64 operands).
+struct Product {
+  Matrix a;
+  bool transpose_a = false;
+  Matrix b;
+  bool transpose_b = false;
+  Matrix out;
+  bool add = false;
+  const float* bias = nullptr;     // One for each column of `out`.
+  const float* scalars = nullptr;  // If given, {a factor for a b, 0, 1} on the device.
+  bool allow_tf32 = false;
+  void* scratch = nullptr;
+  size_t scratch_bytes = 0;
+};
+
+inline constexpr size_t kProductScratchBytes = size_t{3} << 20;
+
+struct DeviceInfo {
+  std::string model;
+  Target target;
+  int multiprocessors = 1;
+  size_t default_workspace_limit = 0;
+  size_t cache_bytes = 0;
+};
+
+// Thread-safe, and lives as long as the process. Work is queued on `stream` in order; the CPU does
+// it at once. Call everything but `info` and `compiler` from inside `enter`.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual const Compiler& compiler() const = 0;
+
+  // Runs `body` in the stream's context, and leaves the caller's as it was.
+  virtual absl::Status enter(Stream stream, absl::FunctionRef<absl::Status()> body) = 0;
+
+  // Kernels are never unloaded, since a captured graph may hold them.
+  virtual absl::StatusOr<std::vector<KernelHandle>> load(const std::string& binary,
+                                                         std::span<const char* const> names,
+                                                         int shared_bytes) = 0;
+  virtual absl::Status launch(KernelHandle kernel, const LaunchShape& shape, const void* args,
+                              Stream stream) = 0;
+
+  // Loads the matrix library now, so that `multiply` need not.
+  virtual absl::Status prepare_products() = 0;
+  virtual absl::Status multiply(const Product& product, Stream stream) = 0;
+
+  // For boxes of `box_rows` rows, abi::kBoxSide wide.
+  virtual absl::Status encode_tensor_map(const Matrix& matrix, int box_rows,
+                                         abi::TensorMap& map) = 0;
+
+  virtual absl::StatusOr<void*> allocate(size_t bytes, Stream stream) = 0;
+  virtual absl::Status release(void* memory, Stream stream) = 0;
+  // Either side may be host memory.
+  virtual absl::Status copy(void* destination, const void* source, size_t bytes, Stream stream) = 0;
+  virtual absl::Status fill(void* destination, uint8_t byte, size_t bytes, Stream stream) = 0;
+  virtual absl::Status synchronize(Stream stream) = 0;
+  virtual bool is_capturing(Stream stream) = 0;
+
+  // The seconds that the work which `body` queues takes. Waits for it.
+  virtual absl::StatusOr<double> time(Stream stream, absl::FunctionRef<absl::Status()> body) = 0;
+};
+
+}  // namespace grpojit::jit

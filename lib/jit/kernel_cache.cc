@@ -1,0 +1,92 @@
+#include "lib/jit/kernel_cache.h"
+
+#include <absl/strings/str_format.h>
+#include <absl/strings/str_join.h>
+
+#include <chrono>
+
+#include "lib/core/errors.h"
+#include "lib/jit/templates.h"
+
+namespace grpojit::jit {
+namespace {
+
+const std::string& templates_digest() {
+  static const auto* const kDigest = [] {
+    std::string all;
+    for (const TemplateFile& file : template_files()) {
+      all += cache::to_hex(cache::make_key({file.path, file.text}));
+    }
+    return new std::string(cache::to_hex(cache::digest(all)));
+  }();
+  return *kDigest;
+}
+
+}  // namespace
+
+cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target) {
+  return cache::make_key(
+      {"kernel", templates_digest(), absl::StrJoin(compiler.flags(target), " "), source.text});
+}
+
+absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const ModuleSource& source,
+                                                  const Compiler& compiler, const Target& target) {
+  const auto start = std::chrono::steady_clock::now();
+  absl::StatusOr<Compiled> compiled = compiler.compile(source.text, target, /*listing=*/false);
+  if (absl::IsInvalidArgument(compiled.status())) {
+    const absl::string_view log = compiled.status().message();
+    if (source.has_user_code) return invalid("the surrogate does not compile:\n", log);
+    return absl::InternalError(concat(source.label, " does not compile for ", target.name, ":\n", log));
+  }
+  if (!compiled.ok()) return compiled.status();
+  GRPOJIT_ASSIGN_OR_RETURN(std::string producer, compiler.identity());
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+
+  cache::Entry entry{key, concat(target.name, " ", source.label), std::move(producer), false,
+                     std::move(compiled->binary)};
+  telemetry_.count([&](Counters& counters) {
+    ++counters.compiles;
+    counters.compile_seconds += elapsed.count();
+  });
+  telemetry_.log(LogLevel::kInfo, absl::StrFormat("compiled %s in %.2f s", entry.label, elapsed.count()));
+  // The bytes in memory are used from here on: a network disk may not show the new file yet.
+  store_.put(entry);
+  return entry;
+}
+
+absl::StatusOr<cache::Entry> KernelCache::find_or_compile(const cache::Key& key,
+                                                          const ModuleSource& source,
+                                                          const Compiler& compiler,
+                                                          const Target& target) {
+  std::optional<cache::Entry> stored = store_.find(key, [&](const cache::Entry& entry) {
+    if (!compiler.is_loadable(entry.payload)) return false;
+    if (entry.pinned) return true;
+    const absl::StatusOr<std::string> identity = compiler.identity();
+    return !identity.ok() || *identity == entry.producer;
+  });
+  if (!stored) return compile(key, source, compiler, target);
+  telemetry_.count([](Counters& counters) { ++counters.disk_hits; });
+  telemetry_.log(LogLevel::kInfo, concat("found ", stored->label, " in the cache"));
+  return *std::move(stored);
+}
+
+absl::StatusOr<const std::vector<KernelHandle>*> KernelCache::load(const ModuleSource& source,
+                                                                   Device& device) {
+  const Compiler& compiler = device.compiler();
+  const Target& target = device.info().target;
+  const cache::Key key = key_of(source, compiler, target);
+  return modules_.get({key, &device}, [&]() -> absl::StatusOr<std::vector<KernelHandle>> {
+    GRPOJIT_ASSIGN_OR_RETURN(const cache::Entry* entry, binaries_.get(key, [&] {
+      return find_or_compile(key, source, compiler, target);
+    }));
+    auto kernels = device.load(entry->payload, source.kernels, source.shared_bytes);
+    if (kernels.ok()) return kernels;
+    // An entry from a newer compiler may be too new for this driver.
+    const absl::StatusOr<std::string> identity = compiler.identity();
+    if (!identity.ok() || *identity == entry->producer) return kernels;
+    GRPOJIT_ASSIGN_OR_RETURN(const cache::Entry fresh, compile(key, source, compiler, target));
+    return device.load(fresh.payload, source.kernels, source.shared_bytes);
+  });
+}
+
+}  // namespace grpojit::jit

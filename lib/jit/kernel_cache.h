@@ -1,0 +1,46 @@
+// From a kernel's source to its loaded code: memory, then the store, then the compiler.
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "cache/store.h"
+#include "lib/core/telemetry.h"
+#include "lib/jit/device.h"
+#include "lib/jit/once_map.h"
+
+namespace grpojit::jit {
+
+struct ModuleSource {
+  std::string label;
+  std::string text;
+  std::vector<const char*> kernels;
+  int shared_bytes = 0;
+  bool has_user_code = false;
+};
+
+// Covers the source, every template, and the compiler's flags with the target.
+cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target);
+
+// Thread-safe.
+class KernelCache {
+ public:
+  KernelCache(cache::Store& store, Telemetry& telemetry) : store_(store), telemetry_(telemetry) {}
+
+  // The handles of `source.kernels`, in order.
+  absl::StatusOr<const std::vector<KernelHandle>*> load(const ModuleSource& source, Device& device);
+
+ private:
+  absl::StatusOr<cache::Entry> find_or_compile(const cache::Key& key, const ModuleSource& source,
+                                               const Compiler& compiler, const Target& target);
+  absl::StatusOr<cache::Entry> compile(const cache::Key& key, const ModuleSource& source,
+                                       const Compiler& compiler, const Target& target);
+
+  cache::Store& store_;
+  Telemetry& telemetry_;
+  OnceMap<cache::Key, cache::Entry> binaries_;
+  OnceMap<std::pair<cache::Key, const Device*>, std::vector<KernelHandle>> modules_;
+};
+
+}  // namespace grpojit::jit

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include <string>
+#include <string_view>
+
+namespace grpojit::kernels {
+
+// One way to build and launch a family's kernels. A field that the family does not use is 0.
+struct Config {
+  int threads = 0;
+  int blocks = 0;   // How many must fit on a multiprocessor at once.
+  int cluster = 0;  // Blocks that share a row, or an operand. For a row, 0 means to read it twice.
+  int tile_rows = 0;
+  int tile_columns = 0;
+  int stages = 0;
+  int group = 0;  // Stacks of tiles that advance together.
+
+  // As in "threads=256,cluster=4".
+  std::string text() const;
+
+  bool operator==(const Config&) const = default;
+};
+
+absl::StatusOr<Config> parse_config(std::string_view text);
+
+}  // namespace grpojit::kernels

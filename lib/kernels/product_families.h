@@ -1,0 +1,12 @@
+// The families that share the Hopper main loop.
+#pragma once
+
+#include "lib/kernels/family.h"
+
+namespace grpojit::kernels {
+
+std::vector<Config> product_configs(Family family, const Problem& problem, const Target& target);
+Specialisation specialise_product(Family family, const Problem& problem, const Target& target,
+                                  const Config& config);
+
+}  // namespace grpojit::kernels

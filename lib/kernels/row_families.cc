@@ -1,0 +1,108 @@
+#include "lib/kernels/row_families.h"
+
+#include <algorithm>
+
+#include "lib/core/elements.h"
+#include "lib/kernels/source_builder.h"
+
+namespace grpojit::kernels {
+namespace {
+
+constexpr int kMaxPortableCluster = 8;
+constexpr int kDriverBytesPerBlock = 1024;
+
+// The linear operations keep their logits in fp32, in aligned rows of the workspace.
+DType logit_dtype(const Problem& problem) {
+  return problem.is_linear() ? DType::kFloat32 : problem.dtype;
+}
+
+int64_t row_bytes(const Problem& problem) { return problem.vocab * size_of(logit_dtype(problem)); }
+
+// How many blocks fit on a multiprocessor if `cluster` of them share a row; 0 if that cannot be.
+int resident_blocks(const Problem& problem, const Target& target, int cluster) {
+  const int spans = abi::span_count(row_bytes(problem));
+  if ((cluster - 1) * abi::ceil_div(spans, cluster) >= spans) return 0;
+  const int64_t bytes = abi::slice_shared_bytes(row_bytes(problem), cluster) +
+                        abi::row_static_shared_bytes(row_bytes(problem));
+  return static_cast<int>(target.shared_bytes_per_multiprocessor / (bytes + kDriverBytesPerBlock));
+}
+
+// The smallest cluster that leaves room for `blocks` blocks, so that some load while others store.
+void add_cluster_config(const Problem& problem, const Target& target, int blocks, int threads,
+                        std::vector<Config>& configs) {
+  for (int cluster = 1; cluster <= kMaxPortableCluster; ++cluster) {
+    if (resident_blocks(problem, target, cluster) < blocks) continue;
+    const Config config{.threads = threads, .blocks = blocks, .cluster = cluster};
+    const auto same_launch = [&](const Config& other) {
+      return other.cluster == cluster && other.threads == threads;
+    };
+    if (std::ranges::none_of(configs, same_launch)) configs.push_back(config);
+    return;
+  }
+}
+
+}  // namespace
+
+std::vector<Config> row_configs(Family family, const Problem& problem, const Target& target) {
+  if (!target.is_gpu) return {Config{}};
+  if (family == Family::kRowStatistics) {
+    return {{.threads = 256, .blocks = 2}, {.threads = 128, .blocks = 4}, {.threads = 512, .blocks = 1}};
+  }
+  if (family == Family::kRowBackward) {
+    return {{.threads = 512, .blocks = 2}, {.threads = 1024, .blocks = 1}, {.threads = 256, .blocks = 4}};
+  }
+  std::vector<Config> configs;
+  if (target.has_clusters) {
+    add_cluster_config(problem, target, 3, 256, configs);
+    add_cluster_config(problem, target, 2, 256, configs);
+    add_cluster_config(problem, target, 3, 128, configs);
+    add_cluster_config(problem, target, 4, 128, configs);
+    add_cluster_config(problem, target, 6, 128, configs);
+    if (configs.empty()) add_cluster_config(problem, target, 1, 512, configs);
+  }
+  // Few large blocks keep few rows in flight, so that the second read finds them in L2.
+  configs.push_back({.threads = 512, .blocks = 1});
+  return configs;
+}
+
+Specialisation specialise_rows(Family family, const Problem& problem, const Target& target,
+                               const Config& config) {
+  SourceBuilder source(family, config.threads, config.blocks);
+  source.constant("kVocab", problem.vocab);
+  source.dtype("Logit", logit_dtype(problem));
+  if (family == Family::kRowStatistics) {
+    source.alias("Gradient", "Logit");
+  } else {
+    source.dtype("Gradient", problem.is_linear() ? operand_dtype(problem, target) : problem.dtype);
+  }
+  source.flag("kSoftcap", problem.softcap);
+  if (target.is_gpu) source.flag("kAligned", problem.aligned || problem.is_linear());
+
+  if (family == Family::kRowStatistics) {
+    source.include("common/row_statistics.h");
+    source.kernels(kRowStatistics);
+    return std::move(source).finish();
+  }
+  if (family == Family::kRowBackward) {
+    source.include("common/row_backward.h");
+    source.kernels(kRowBackward);
+    return std::move(source).finish();
+  }
+
+  if (problem.is_loss()) {
+    source.objective("CoefficientSource", problem.objective);
+  } else {
+    source.include("common/stored_coefficients.h");
+    source.alias("CoefficientSource", "StoredCoefficients");
+  }
+  source.kernels(kRowOnePass);
+  if (config.cluster == 0) {
+    source.include("common/row_two_reads.h");
+    return std::move(source).finish();
+  }
+  source.constant("kCluster", config.cluster);
+  source.include("cuda/row_cluster.h");
+  return std::move(source).finish(static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster)));
+}
+
+}  // namespace grpojit::kernels

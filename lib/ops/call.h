@@ -1,0 +1,55 @@
+// A call after its arguments have been checked, in the form that the kernels take.
+#pragma once
+
+#include <absl/status/statusor.h>
+
+#include "grpojit/plan.h"
+#include "lib/core/problem.h"
+#include "templates/abi/rows.h"
+
+namespace grpojit::ops {
+
+// Kernels index tokens, blocks and columns with 32 bits.
+inline constexpr int64_t kMaxTokens = int64_t{1} << 27;
+inline constexpr int64_t kMaxColumns = int64_t{1} << 30;
+
+struct Shape {
+  int tokens = 0;
+  int sequences = 0;
+  int longest = 0;  // No sequence has more positions.
+};
+
+struct Call {
+  Problem problem;
+  Shape shape;
+
+  abi::Field token_ids;
+  abi::Field mask;
+  abi::Field offsets;
+  abi::Field input;  // The logits, or the hidden states.
+  abi::Field weight;
+  abi::Field bias;
+  abi::Transform transform{};
+  abi::Upstream upstream;
+  abi::Loss loss{};
+  double entropy_quantile = 1;
+  bool allow_tf32 = false;
+
+  abi::TokenOutputs outputs;
+  abi::PublishArgs metrics{};
+  abi::Field grad_input;
+  abi::Field grad_weight;
+  abi::Field grad_bias;
+  bool accumulate = false;
+  abi::i64* status = nullptr;
+  SavedState* saved = nullptr;
+
+  abi::AdvantagesArgs advantages{};
+};
+
+// A plan needs no data, so its tensors may have null pointers.
+enum class Purpose : uint8_t { kPlan, kRun };
+
+absl::Status describe_call(ArgsRef args, Purpose purpose, Call& call);
+
+}  // namespace grpojit::ops

@@ -1,0 +1,85 @@
+#include "lib/ops/steps.h"
+
+#include <algorithm>
+
+namespace grpojit::ops {
+
+abi::RowList part_of(abi::RowList list, int first, int rows) {
+  list.skip += first;
+  list.limit = std::min(rows, list.limit - first);
+  return list;
+}
+
+abi::RowList Steps::live_rows() const {
+  const int* bounds = buffers.batch.summary->live_bounds;
+  return {buffers.batch.live, bounds, bounds + 1, 0, call.shape.tokens};
+}
+
+void Steps::prepare_batch() {
+  launch(kernels::kPrepareBatch, 1,
+         {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs, call.status,
+          call.shape.longest, problem.vocab, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
+          schedule.chunk_rows});
+}
+
+void Steps::load_upstream() {
+  launch(kernels::kLoadUpstream, std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
+         {buffers.batch, call.upstream, call.status});
+}
+
+void Steps::apply_objective(const abi::RowList& rows) {
+  if (!problem.is_loss()) return;
+  if (problem.objective.entropy_quantile) {
+    launch(kernels::kFindEntropyThreshold, 1, {buffers.batch, call.entropy_quantile});
+  }
+  launch(kernels::kApplyObjective, call.shape.sequences, {buffers.batch, rows, call.loss});
+}
+
+abi::RowList Steps::select_active(const abi::RowList& rows) {
+  launch(kernels::kSelectRows, 1,
+         {buffers.batch, rows, buffers.selection, normalises_rows(problem, device.info().target), call.transform.slope});
+  const int* bounds = buffers.batch.summary->active_bounds;
+  return {buffers.selection.tokens, bounds, bounds + 1, 0, rows.limit};
+}
+
+void Steps::publish_loss() {
+  if (!problem.is_loss()) return;
+  abi::PublishArgs args = call.metrics;
+  args.batch = buffers.batch;
+  launch(kernels::kPublishLoss, 1, args);
+}
+
+abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradient) const {
+  return {.batch = buffers.batch,
+          .logits = logits,
+          .gradient = gradient,
+          .transform = call.transform,
+          .outputs = call.outputs,
+          .columns = problem.vocab,
+          .normalised = normalises_rows(problem, device.info().target),
+          .loss = call.loss};
+}
+
+void Steps::launch_one_pass(const abi::RowArgs& args, int rows) {
+  const int cluster = std::max(kernels[kernels::Family::kRowOnePass].config.cluster, 1);
+  launch(kernels::kRowOnePass, int64_t{rows} * cluster, args, cluster);
+}
+
+abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,
+                                   const abi::Field& destination, int columns) const {
+  return {.batch = buffers.batch,
+          .rows = rows,
+          .source = source,
+          .destination = destination,
+          .columns = columns,
+          // A wgmma product stops at the end of the last box; the matrix library reads every row.
+          .pad_multiple = kernels::uses_wgmma(schedule.route) ? abi::kBoxSide : 0};
+}
+
+void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns, bool add) {
+  abi::MatrixArgs args = matrix_args({}, source, destination, columns);
+  args.add = add;
+  launch(kernels::kConvertRows, rows, args);
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,222 @@
+#include "lib/ops/tensor_checker.h"
+
+#include <absl/strings/str_join.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/core/elements.h"
+
+namespace grpojit::ops {
+namespace {
+
+std::span<const int64_t> shape_of(const ConstTensor& tensor) {
+  return {tensor.shape.data(), static_cast<size_t>(std::clamp(tensor.rank, 0, kMaxRank))};
+}
+
+bool has_shape(const ConstTensor& tensor, std::initializer_list<int64_t> shape) {
+  return tensor.rank <= kMaxRank && std::ranges::equal(shape_of(tensor), shape);
+}
+
+bool is_empty(const ConstTensor& tensor) { return std::ranges::count(shape_of(tensor), 0) != 0; }
+
+// The stride of an axis with one element means nothing, so it must not spoil the alignment.
+int64_t byte_stride(const ConstTensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
+}
+
+abi::Field make_field(const ConstTensor& tensor, int64_t sequence_stride, int64_t position_stride) {
+  return {static_cast<char*>(const_cast<void*>(tensor.data)), sequence_stride, position_stride,
+          to_element(tensor.dtype)};
+}
+
+std::string format_dtypes(DTypes dtypes) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < names_of(DType{}).size(); ++i) {
+    if ((dtypes >> i & 1) != 0) names.emplace_back(names_of(DType{})[i]);
+  }
+  return absl::StrJoin(names, " or ");
+}
+
+// Whether, with the axes in the order of their strides, each steps over all the smaller ones.
+bool has_distinct_elements(const ConstTensor& tensor) {
+  std::array<std::pair<int64_t, int64_t>, kMaxRank> axes{};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] > 1) axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
+  }
+  std::ranges::sort(axes);
+  int64_t reach = 0;
+  for (const auto& [stride, size] : axes) {
+    if (size == 0) continue;
+    if (stride <= reach) return false;
+    reach += stride * (size - 1);
+  }
+  return true;
+}
+
+std::pair<uintptr_t, uintptr_t> byte_range(const ConstTensor& tensor) {
+  auto low = reinterpret_cast<uintptr_t>(tensor.data);
+  uintptr_t high = low + size_of(tensor.dtype);
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const int64_t reach = byte_stride(tensor, axis) * (tensor.shape[axis] - 1);
+    (reach < 0 ? low : high) += reach;
+  }
+  return {low, high};
+}
+
+}  // namespace
+
+std::string format_shape(std::span<const int64_t> shape) {
+  return concat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+void TensorChecker::require(const Named& named) {
+  if (!named.tensor.present()) fail(invalid(named.name, " is missing"));
+}
+
+void TensorChecker::fail_shape(const Named& named, const std::string& wanted) {
+  if (named.tensor.rank > kMaxRank) {
+    return fail(invalid(named.name, " has more than ", kMaxRank,
+                        " axes, or not one stride for each; wanted shape ", wanted));
+  }
+  fail(invalid(named.name, " has shape ", format_shape(shape_of(named.tensor)), "; wanted ", wanted));
+}
+
+bool TensorChecker::check_memory(const Named& named) {
+  const ConstTensor& tensor = named.tensor;
+  if (is_empty(tensor)) return true;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    const double reach = static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
+    if (std::abs(reach) > 0x1p56) fail(invalid(named.name, " has a stride beyond any memory"));
+  }
+  if (tensor.data == nullptr && purpose_ == Purpose::kRun) fail(invalid(named.name, " has a null data pointer"));
+  if ((reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) != 0) {
+    fail(invalid(named.name, " is not aligned to its elements' size"));
+  }
+  if (ok() && named.written && !has_distinct_elements(tensor)) {
+    fail(invalid(named.name, " is written, but its strides make its elements overlap"));
+  }
+  return ok();
+}
+
+bool TensorChecker::check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape) {
+  if (!ok() || !named.tensor.present()) return false;
+  const DType dtype = named.tensor.dtype;
+  if (static_cast<uint32_t>(dtype) > static_cast<uint32_t>(DType::kInt64) || (only(dtype) & dtypes) == 0) {
+    fail(invalid(named.name, " has dtype ", name_of(dtype), "; wanted ", format_dtypes(dtypes)));
+  } else if (!has_shape(named.tensor, shape)) {
+    fail_shape(named, format_shape(shape));
+  }
+  return ok() && check_memory(named);
+}
+
+bool TensorChecker::check_contiguous_rows(const Named& named) {
+  const int last = named.tensor.rank - 1;
+  if (named.tensor.strides[last] != 1 && named.tensor.shape[last] > 1 && !is_empty(named.tensor)) {
+    fail(invalid(named.name, " has stride ", named.tensor.strides[last], " on its last axis; wanted 1"));
+  }
+  return ok();
+}
+
+int TensorChecker::length_of(const Named& named, const char* wanted, int least) {
+  require(named);
+  const int64_t length = named.tensor.shape[0];
+  if (ok() && (named.tensor.rank != 1 || length < least || length > kMaxTokens)) fail_shape(named, wanted);
+  return ok() ? static_cast<int>(length) : least;
+}
+
+void TensorChecker::set_batch(const Named& rows, const char* columns_name, const Named& offsets,
+                              int64_t max_seqlen) {
+  require(rows);
+  if (!ok()) return;
+  const ConstTensor& tensor = rows.tensor;
+  const bool packed = offsets.tensor.present();
+  flat_ = tensor.rank == 2;
+  if (packed && !flat_) return fail_shape(rows, concat("[N, ", columns_name, "], as cu_seqlens is given"));
+  if (!flat_ && tensor.rank != 3) {
+    return fail_shape(rows, concat("[B, T, ", columns_name, "] or [N, ", columns_name, "]"));
+  }
+  const int64_t sequences = flat_ ? 1 : tensor.shape[0];
+  const int64_t positions = tensor.shape[tensor.rank - 2];
+  const int64_t columns = tensor.shape[tensor.rank - 1];
+  if (columns < 1 || columns > kMaxColumns) {
+    return fail_shape(rows, concat(columns_name, " from 1 to ", kMaxColumns));
+  }
+  if (std::min(sequences, positions) < 0 || std::max(sequences, positions) > kMaxTokens ||
+      sequences * positions > kMaxTokens) {
+    return fail_shape(rows, concat("from 0 to ", kMaxTokens, " tokens"));
+  }
+  shape_ = {static_cast<int>(sequences * positions), static_cast<int>(sequences), static_cast<int>(positions)};
+  if (!packed) return;
+  shape_.sequences = length_of(offsets, "[B + 1]", shape_.tokens > 0 ? 2 : 1) - 1;
+  if (max_seqlen < 0) fail(invalid("max_seqlen is ", max_seqlen, "; wanted 0 or more"));
+  if (max_seqlen > 0) shape_.longest = static_cast<int>(std::min(max_seqlen, positions));
+}
+
+abi::Field TensorChecker::token_field(const ConstTensor& tensor) const {
+  if (flat_) return make_field(tensor, 0, byte_stride(tensor, 0));
+  return make_field(tensor, byte_stride(tensor, 0), byte_stride(tensor, 1));
+}
+
+abi::Field TensorChecker::per_token(const Named& named, DTypes dtypes) {
+  const bool good = flat_ ? check(named, dtypes, {shape_.tokens})
+                          : check(named, dtypes, {shape_.sequences, shape_.longest});
+  return good ? token_field(named.tensor) : abi::Field{};
+}
+
+abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtypes, bool* per_sequence) {
+  if (!ok() || !named.tensor.present()) return {};
+  const int64_t sequences = shape_.sequences;
+  if (flat_ ? has_shape(named.tensor, {shape_.tokens}) : has_shape(named.tensor, {sequences, shape_.longest})) {
+    return per_token(named, dtypes);
+  }
+  const bool column = has_shape(named.tensor, {sequences, 1});
+  if (!column && !has_shape(named.tensor, {sequences})) {
+    fail_shape(named, concat("[", sequences, "], [", sequences, ", 1] or [",
+                             flat_ ? concat(shape_.tokens) : concat(sequences, ", ", shape_.longest), "]"));
+  }
+  if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences}))) return {};
+  if (per_sequence != nullptr) *per_sequence = true;
+  return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
+}
+
+abi::Field TensorChecker::token_rows(const Named& named, DTypes dtypes, int64_t columns) {
+  const bool good = flat_ ? check(named, dtypes, {shape_.tokens, columns})
+                          : check(named, dtypes, {shape_.sequences, shape_.longest, columns});
+  return good && check_contiguous_rows(named) ? token_field(named.tensor) : abi::Field{};
+}
+
+abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns) {
+  if (!check(named, dtypes, {rows, columns}) || !check_contiguous_rows(named)) return {};
+  const int64_t pitch = rows > 1 ? named.tensor.strides[0] : columns;
+  if (pitch < columns) {
+    fail(invalid(named.name, " has stride ", pitch, " between rows; wanted ", columns, " or more"));
+  }
+  return make_field(named.tensor, 0, pitch * size_of(named.tensor.dtype));
+}
+
+abi::Field TensorChecker::vector(const Named& named, DTypes dtypes, int64_t size) {
+  if (!check(named, dtypes, {size})) return {};
+  return make_field(named.tensor, 0, byte_stride(named.tensor, 0));
+}
+
+abi::Field TensorChecker::contiguous_vector(const Named& named, DTypes dtypes, int64_t size) {
+  if (!check(named, dtypes, {size}) || !check_contiguous_rows(named)) return {};
+  return make_field(named.tensor, 0, 0);
+}
+
+abi::Field TensorChecker::one_element(const Named& named, DTypes dtypes) {
+  const bool good = named.tensor.rank == 1 ? check(named, dtypes, {1}) : check(named, dtypes, {});
+  return good ? make_field(named.tensor, 0, 0) : abi::Field{};
+}
+
+void TensorChecker::forbid_overlap(const Named& written, const Named& other) {
+  for (const Named* named : {&written, &other}) {
+    if (!ok() || !named->tensor.present() || named->tensor.data == nullptr || is_empty(named->tensor)) return;
+  }
+  const auto [begin, end] = byte_range(written.tensor);
+  const auto [other_begin, other_end] = byte_range(other.tensor);
+  if (begin < other_end && other_begin < end) fail(invalid(written.name, " overlaps ", other.name));
+}
+
+}  // namespace grpojit::ops

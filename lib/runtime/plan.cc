@@ -1,0 +1,44 @@
+#include <algorithm>
+
+#include "lib/ops/execute.h"
+#include "lib/runtime/engine.h"
+
+namespace grpojit {
+namespace {
+
+absl::Status run_plan(const Plan::State& plan, ArgsRef args, const Launch& launch) {
+  ops::Call call;
+  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
+  call.allow_tf32 = plan.options.allow_tf32;
+  // Only the vectorised row kernels and TMA rely on alignment.
+  const bool relies = plan.device->info().target.is_gpu && plan.problem.aligned &&
+                      (!plan.problem.is_linear() || kernels::uses_wgmma(plan.schedule.route));
+  if (!relies) call.problem.aligned = plan.problem.aligned;
+  if (call.problem != plan.problem) {
+    return invalid("the plan is for '", plan.problem.text(), "', and the call is '", call.problem.text(), "'");
+  }
+  if (call.shape.tokens > plan.shape.tokens || call.shape.sequences > std::max(plan.shape.tokens, plan.shape.sequences)) {
+    return invalid("the plan is for up to ", plan.shape.tokens, " tokens, and the call has ", call.shape.tokens,
+                   " in ", call.shape.sequences, " sequences");
+  }
+  GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule, ops::shrink_schedule(plan.problem, call.shape, plan.schedule));
+  return plan.device->enter(launch.stream, [&] { return ops::execute(call, schedule, *plan.kernels, *plan.device, launch); });
+}
+
+}  // namespace
+
+Status Plan::run(ArgsRef args, const Launch& launch) const {
+  return at_boundary([&] { return to_public(run_plan(*state_, args, launch)); });
+}
+
+size_t Plan::workspace_bytes() const { return state_->workspace_bytes; }
+size_t Plan::saved_bytes() const { return state_->saved_bytes; }
+int64_t Plan::max_tokens() const { return state_->shape.tokens; }
+Route Plan::route() const { return state_->schedule.route; }
+
+std::string Plan::explain() const {
+  return ops::explain_schedule(state_->problem, state_->device->info(), state_->shape, state_->schedule,
+                               state_->limit, state_->options.route);
+}
+
+}  // namespace grpojit

@@ -1,0 +1,64 @@
+#include "grpojit/runtime.h"
+
+#include "lib/cuda/cuda_device.h"
+#include "lib/runtime/engine.h"
+
+namespace grpojit {
+
+struct Runtime::State : Engine {
+  using Engine::Engine;
+
+  Status call(ArgsRef args, const PlanOptions& options, const Launch& launch) {
+    return at_boundary([&] {
+      const absl::StatusOr<jit::Device*> device = open_device(options.device);
+      return to_public(device.ok() ? run(args, options, launch, **device) : device.status());
+    });
+  }
+};
+
+Runtime::Runtime(const RuntimeOptions& options) : state_(std::make_unique<State>(options)) {}
+Runtime::~Runtime() = default;
+
+Status Runtime::logprobs(const LogprobsArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::logprobs_backward(const LogprobsBackwardArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::grpo_loss(const GrpoLossArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::linear_logprobs(const LinearLogprobsArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::linear_logprobs_backward(const LinearLogprobsBackwardArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::linear_grpo_loss(const LinearGrpoLossArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Status Runtime::group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options, const Launch& launch) {
+  return state_->call(args, options, launch);
+}
+
+Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {
+  return at_boundary([&]() -> Result<Plan> {
+    const absl::StatusOr<jit::Device*> device = open_device(options.device);
+    if (!device.ok()) return to_public(device.status());
+    absl::StatusOr<Plan> plan = state_->plan(args, options, **device);
+    if (!plan.ok()) return to_public(plan.status());
+    return *std::move(plan);
+  });
+}
+
+Counters Runtime::counters() const { return state_->counters(); }
+
+int cuda_device_count() { return cuda::device_count().value_or(0); }
+
+}  // namespace grpojit

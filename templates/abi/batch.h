@@ -1,0 +1,148 @@
+// The per-token state of a call, and the arguments of the kernels that maintain it.
+#pragma once
+
+#include "templates/abi/basics.h"
+
+namespace grpojit::abi {
+
+inline constexpr int kMasked = -1;
+
+struct alignas(16) Token {
+  int target;  // The id, or kMasked.
+  int sequence;
+  int position;
+};
+
+// With y the capped logit and k the transform's exponent, log2 p = (y - anchor) k - log2_sum. On
+// the wgmma routes the anchor is already scaled: log2 p = y k - anchor - log2_sum.
+struct alignas(16) RowStatistics {
+  float logprob;
+  float entropy;
+  float anchor;
+  float log2_sum;
+};
+
+// The gradient of the loss with respect to a token's log-prob and entropy.
+struct alignas(8) Coefficients {
+  float logprob;
+  float entropy;
+
+  constexpr bool zero() const { return logprob == 0 && entropy == 0; }
+};
+
+// A token's share of the loss and the metrics.
+struct Terms {
+  float loss;
+  float kl;
+  bool clipped_low;
+  bool clipped_high;
+};
+
+struct Summary {
+  i64 status;
+  int live_bounds[2];
+  int active_bounds[2];
+  float entropy_threshold;
+  int entropy_kept;
+  // The weight product's alpha, then a beta of 0 and of 1: cuBLASLt wants all on the device if
+  // one is.
+  float product_scalars[3];
+};
+
+struct Batch {
+  Summary* summary;
+  Token* tokens;
+  int* live;             // The live tokens, in order.
+  int* sequence_starts;  // [sequences + 1], into `live`.
+  RowStatistics* statistics;
+  Coefficients* coefficients;
+  Terms* terms;
+  int token_count;
+  int sequence_count;
+};
+
+// A run of tokens whose length only the device knows: those in [bounds[0], bounds[1]) of
+// `tokens`, less the first `skip`, and at most `limit`.
+struct RowList {
+  const int* tokens = nullptr;
+  const int* bounds = nullptr;
+  const int* total = nullptr;  // Where the list that this run was cut from ends.
+  int skip = 0;
+  int limit = 0;
+
+  constexpr int begin() const { return bounds[0] + skip; }
+  constexpr int count() const {
+    const int left = bounds[1] - begin();
+    return left < 0 ? 0 : (left < limit ? left : limit);
+  }
+  constexpr int token(int row) const { return tokens[begin() + row]; }
+  constexpr bool reaches_end() const { return begin() + count() >= *total; }
+};
+
+struct TokenOutputs {
+  Field logprobs;
+  Field entropy;
+};
+
+struct Upstream {
+  Field logprobs;
+  Field entropy;
+};
+
+struct PrepareArgs {
+  Batch batch;
+  Field token_ids;
+  Field mask;
+  Field offsets;
+  Upstream upstream;  // If given, a token with no upstream gradient counts as masked.
+  TokenOutputs outputs;
+  i64* status;
+  int positions;  // T; in the packed layout, the most that a sequence may have.
+  int vocab;
+  // If given, receives chunk_count + 1 offsets into `live` that keep sequences whole.
+  int* chunk_starts;
+  int chunk_count;
+  int chunk_rows;
+};
+
+struct UpstreamArgs {
+  Batch batch;
+  Upstream upstream;
+  i64* status;
+};
+
+inline constexpr int kUpstreamTokensPerBlock = 1024;
+
+struct EntropyThresholdArgs {
+  Batch batch;
+  double quantile;
+};
+
+// The rows of a chunk that have a gradient, packed to its front.
+struct Selection {
+  int* tokens;
+  int* source_rows;  // Where in the chunk each packed row was.
+  int* movers;       // Scratch.
+  float* scales;     // The factor that each packed row of the logit gradient still lacks.
+};
+
+struct SelectArgs {
+  Batch batch;
+  RowList rows;
+  Selection selection;
+  bool normalised;
+  float slope;
+};
+
+struct PublishArgs {
+  Batch batch;
+  Scalar loss_scale;
+  float* loss;
+  float* kl;
+  float* mean_entropy;
+  float* clip_ratio;
+  float* clip_ratio_low;
+  float* clip_ratio_high;
+};
+
+}  // namespace grpojit::abi

@@ -1,0 +1,104 @@
+// The arguments and sizes of the tensor-core products and of the row kernels around them.
+#pragma once
+
+#include "templates/abi/rows.h"
+
+namespace grpojit::abi {
+
+// An encoded CUtensorMap.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// Operands are read in square boxes whose rows are one 128-byte swizzle wide.
+inline constexpr int kBoxSide = 64;
+inline constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
+// Each warp stores its own rows, through two buffers.
+inline constexpr int kStoreBoxRows = 16;
+inline constexpr int kStoreBoxBytes = kStoreBoxRows * kBoxSide * 2;
+// Sums are taken over fixed blocks of columns, so that the bits depend on nothing else.
+inline constexpr int kScoreBlockColumns = 256;
+
+constexpr int product_threads(int tile_rows) { return (tile_rows / kBoxSide + 1) * 128; }
+
+constexpr int product_shared_bytes(int tile_rows, int tile_columns, int stages) {
+  const int operands = (tile_rows + tile_columns) / kBoxSide * kBoxBytes * stages;
+  const int stores = tile_rows / kStoreBoxRows * 2 * kStoreBoxBytes;
+  return operands + stores + 2 * stages * 8;
+}
+
+// A row's target, and the whole number that its base-2 exponents are measured from.
+struct alignas(16) RowAnchor {
+  int target;
+  float anchor;
+  float target_logit;  // After the bias and the cap.
+};
+
+// Over one block of a row, less the target, with v = y k - anchor: the sums of 2^v and v 2^v.
+struct BlockSums {
+  float anchor;
+  float sum;
+  float weighted;
+};
+
+// With v = log2 p, a logit's gradient is 2^v (constant + linear v), before the cap's slope.
+struct alignas(16) RowGradient {
+  int target;
+  float at_target;
+  float constant;
+  float linear;
+  float anchor;
+  float log2_sum;
+};
+
+// When a gradient product writes its destination instead of the fp32 partial sums.
+enum class Finish : int { kNever, kAlways, kOnLastChunk };
+
+struct ProductArgs {
+  TensorMap a;
+  TensorMap b;
+  TensorMap out;
+  RowList rows;
+  int columns;  // Of the vocabulary, or of the slab.
+  int first_column;
+  int hidden;
+  int group;  // How many row tiles advance together, to share operands in L2.
+  bool store;  // Whether `out` is in use.
+
+  Transform transform;
+  const float* bias;  // Padded to whole blocks.
+  const RowAnchor* anchors;
+  BlockSums* sums;  // [blocks, rows.limit].
+  const RowGradient* gradients;
+
+  const Token* tokens;
+  const float* row_scales;
+  Field partial;
+  Field destination;
+  RowList chunk;
+  bool add_partial;
+  bool first_chunk;
+  Finish finish;
+};
+
+struct ScoreRowArgs {
+  Batch batch;
+  RowList rows;
+  Field inputs;  // The gathered hidden states.
+  Field weight;
+  Field scores;  // Optional in the forward.
+  const float* bias;
+  RowAnchor* anchors;
+  const BlockSums* sums;
+  RowGradient* gradients;
+  float* row_scales;
+  Transform transform;
+  TokenOutputs outputs;
+  int vocab;
+  int hidden;
+};
+
+inline constexpr int kScoreRowThreads = 256;
+inline constexpr int kScoreRowsPerBlock = 8;
+
+}  // namespace grpojit::abi

@@ -1,0 +1,88 @@
+// Rewards to advantages, group by group.
+#pragma once
+
+#include "templates/abi/objective.h"
+#include "templates/common/fields.h"
+#include "templates/common/team.h"
+
+namespace grpojit::kernel {
+
+GRPOJIT_INLINE double read_reward(const AdvantagesArgs& args, int index) {
+  const char* address = args.rewards.row(index);
+  const Element element = args.rewards.element;
+  return element == Element::kF64 ? read<double>(address) : read_float(address, element);
+}
+
+// The moments of the rewards that are not NaN. They are measured from one of those rewards, so
+// that equal rewards give exactly 0.
+struct Moments {
+  double origin = 0;
+  double count = 0;
+  double sum = 0;
+  double squares = 0;
+
+  void add(double reward) {
+    if (reward != reward) return;
+    count += 1;
+    sum += reward - origin;
+    squares += (reward - origin) * (reward - origin);
+  }
+  double centred(double reward) const { return (reward - origin) - sum / count; }
+  double deviation() const {
+    if (count < 2) return 0;
+    return GRPOJIT_MATH(sqrt)(larger(squares - sum * sum / count, 0.0) / (count - 1));
+  }
+};
+
+inline Moments moments_of(const AdvantagesArgs& args, int begin, int end, int offset, int stride) {
+  Moments moments;
+  for (int i = begin; i < end; ++i) {
+    moments.origin = read_reward(args, i);
+    if (moments.origin == moments.origin) break;
+  }
+  for (int i = begin + offset; i < end; i += stride) moments.add(read_reward(args, i));
+  return moments;
+}
+
+GRPOJIT_KERNEL(group_advantages, AdvantagesArgs) {
+  const auto store = [&](int index, double value) {
+    *reinterpret_cast<float*>(args.advantages.row(index)) = static_cast<float>(value);
+  };
+  const bool uneven = args.offsets.data != nullptr;
+  const int bad = uneven ? first_bad_offset(team, args.offsets, args.groups, args.count) : kNoPosition;
+  if (team.rank() == 0 && args.status != nullptr) {
+    *args.status = bad == kNoPosition ? 0 : status_word(Fault::kGroupOffsets, bad);
+  }
+  if (bad != kNoPosition) {
+    for (int i = team.rank(); i < args.count; i += Team::kSize) store(i, not_a_number());
+    return;
+  }
+
+  Moments batch = moments_of(args, 0, args.count, team.rank(), Team::kSize);
+  batch = {batch.origin, team.sum(batch.count), team.sum(batch.sum), team.sum(batch.squares)};
+
+  const auto start_of = [&](int group) {
+    if (!uneven) return group * args.group_size;
+    return static_cast<int>(read_index(args.offsets.row(group), args.offsets.element));
+  };
+  for (int group = team.rank(); group < args.groups; group += Team::kSize) {
+    const int begin = start_of(group);
+    const int end = start_of(group + 1);
+    const Moments moments = moments_of(args, begin, end, 0, 1);
+    double divisor = 1;
+    if (args.estimator == AdvantageEstimator::kGrpo) {
+      divisor = moments.deviation() + args.epsilon;
+    } else if (args.estimator == AdvantageEstimator::kBatchScaled) {
+      divisor = batch.deviation() + args.epsilon;
+    } else if (args.estimator == AdvantageEstimator::kLeaveOneOut) {
+      divisor = (moments.count - 1) / moments.count;
+    }
+    for (int i = begin; i < end; ++i) {
+      const double reward = read_reward(args, i);
+      const double centred = reward == reward ? moments.centred(reward) : 0;
+      store(i, centred == 0 ? 0 : centred / divisor);
+    }
+  }
+}
+
+}  // namespace grpojit::kernel

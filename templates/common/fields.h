@@ -1,0 +1,66 @@
+// Reads and writes of per-token tensors, whose dtypes are only known at launch.
+#pragma once
+
+#include "templates/abi/batch.h"
+#include "templates/common/portability.h"
+
+namespace grpojit::kernel {
+
+template <typename T>
+GRPOJIT_INLINE T read(const char* address) {
+  return *reinterpret_cast<const T*>(address);
+}
+
+// For int32 and int64.
+GRPOJIT_INLINE i64 read_index(const char* address, Element element) {
+  return element == Element::kI64 ? read<i64>(address) : read<int>(address);
+}
+
+// For the floating-point dtypes.
+GRPOJIT_INLINE float read_float(const char* address, Element element) {
+  if (element == Element::kF32) return read<float>(address);
+  if (element == Element::kF64) return static_cast<float>(read<double>(address));
+  const auto bits = read<u16>(address);
+  return element == Element::kBF16 ? to_float(BFloat16{bits}) : to_float(Float16{bits});
+}
+
+GRPOJIT_INLINE float read_or(const Field& field, const Token& token, float absent) {
+  if (field.data == nullptr) return absent;
+  return read_float(field.at(token.sequence, token.position), field.element);
+}
+
+GRPOJIT_INLINE float read_or(const Scalar& scalar, float absent) {
+  if (!scalar.given) return absent;
+  if (scalar.data == nullptr) return static_cast<float>(scalar.value);
+  if (scalar.element <= Element::kF64) return read_float(scalar.data, scalar.element);
+  return static_cast<float>(read_index(scalar.data, scalar.element));
+}
+
+GRPOJIT_INLINE void write(const Field& field, const Token& token, float value) {
+  if (field.data == nullptr) return;
+  *reinterpret_cast<float*>(field.at(token.sequence, token.position)) = value;
+}
+
+GRPOJIT_INLINE void publish_statistics(const Batch& batch, const TokenOutputs& outputs, int index,
+                                       const Token& token, const RowStatistics& statistics) {
+  batch.statistics[index] = statistics;
+  write(outputs.logprobs, token, statistics.logprob);
+  write(outputs.entropy, token, statistics.entropy);
+}
+
+inline constexpr int kNoPosition = 0x7fffffff;
+
+// The first of `segments + 1` offsets that is not part of a rise from 0 to `end`, or kNoPosition.
+template <typename Team>
+int first_bad_offset(Team team, const Field& offsets, int segments, int end) {
+  int first = kNoPosition;
+  for (int i = team.rank(); i <= segments; i += Team::kSize) {
+    const i64 offset = read_index(offsets.row(i), offsets.element);
+    const bool rises =
+        i == 0 ? offset == 0 : offset >= read_index(offsets.row(i - 1), offsets.element);
+    if (!rises || offset > end || (i == segments && offset != end)) first = smaller(first, i);
+  }
+  return team.reduce(first, [](int a, int b) { return smaller(a, b); });
+}
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,16 @@
+// The log-prob and entropy of each row.
+#pragma once
+
+#include "templates/common/rows.h"
+
+namespace grpojit::kernel {
+
+GRPOJIT_KERNEL(row_statistics, RowArgs) {
+  const RowJob job = find_row(args, team.block());
+  if (!job.live()) return;
+  const RowStatistics statistics = sum_row(args, job);
+  if (team.rank() != 0) return;
+  publish_statistics(args.batch, args.outputs, job.index, job.token, statistics);
+}
+
+}  // namespace grpojit::kernel

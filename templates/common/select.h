@@ -1,0 +1,58 @@
+// Picks the rows of a chunk that have a gradient. Rows past the new end fill the holes before it,
+// which moves the fewest.
+#pragma once
+
+#include "templates/common/softmax.h"
+#include "templates/common/team.h"
+
+namespace grpojit::kernel {
+
+// Calls `visit(row, chosen, chosen rows before it)` for each row of [begin, end).
+template <typename Choose, typename Visit>
+GRPOJIT_INLINE void enumerate(Team team, int begin, int end, Choose choose, Visit visit) {
+  int before = 0;
+  for (int base = begin; base < end; base += Team::kSize) {
+    const int row = base + team.rank();
+    const bool chosen = row < end && choose(row);
+    int in_pass = 0;
+    const int order = before + team.exclusive_sum(chosen ? 1 : 0, in_pass);
+    before += in_pass;
+    if (row < end) visit(row, chosen, order);
+  }
+}
+
+GRPOJIT_KERNEL(select_rows, SelectArgs) {
+  const Selection& selection = args.selection;
+  const int count = args.rows.count();
+  const int* tokens = args.rows.tokens + args.rows.begin();
+  const auto is_active = [&](int row) { return !args.batch.coefficients[tokens[row]].zero(); };
+
+  int active = 0;
+  for (int row = team.rank(); row < count; row += Team::kSize) active += is_active(row) ? 1 : 0;
+  active = team.sum(active);
+
+  enumerate(team, active, count, is_active, [&](int row, bool moves, int order) {
+    if (moves) selection.movers[order] = row;
+  });
+  team.sync();
+
+  float largest_scale = 0;
+  const auto is_hole = [&](int row) { return !is_active(row); };
+  enumerate(team, 0, active, is_hole, [&](int row, bool hole, int order) {
+    const int source = hole ? selection.movers[order] : row;
+    const int token = tokens[source];
+    const float scale =
+        args.normalised ? gradient_scale(args.batch.coefficients[token], args.slope) : 1.0F;
+    selection.source_rows[row] = source;
+    selection.tokens[row] = token;
+    selection.scales[row] = scale;
+    largest_scale = larger(largest_scale, scale);
+  });
+  largest_scale = team.reduce(largest_scale, [](float a, float b) { return larger(a, b); });
+
+  if (team.rank() != 0) return;
+  args.batch.summary->active_bounds[1] = active;
+  args.batch.summary->product_scalars[0] = active > 0 ? largest_scale : 1.0F;
+}
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "templates/abi/objective.h"
+#include "templates/common/portability.h"
+
+namespace grpojit::kernel {
+
+// Where a one-pass kernel gets a row's coefficients when they were known before it began.
+// `Objective` is the other such source.
+struct StoredCoefficients {
+  using Inputs = Coefficients;
+
+  static Inputs load(const Batch& batch, const Loss& /*loss*/, int index, const Token& /*token*/) {
+    return batch.coefficients[index];
+  }
+  static Coefficients apply(const Batch& /*batch*/, const Loss& /*loss*/, int /*index*/,
+                            const Inputs& inputs, const RowStatistics& /*row*/, bool /*publish*/) {
+    return inputs;
+  }
+};
+
+}  // namespace grpojit::kernel

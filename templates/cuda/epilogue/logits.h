@@ -1,0 +1,45 @@
+// What the epilogues of hidden * weight^T share.
+#pragma once
+
+#include "templates/common/softmax.h"
+#include "templates/cuda/team.h"
+#include "templates/cuda/tile_schedule.h"
+
+namespace grpojit::kernel {
+
+// Stands for -inf: its exponential is 0, and 0 times it is not NaN.
+inline constexpr float kImpossible = -1e30F;
+
+struct LogitsProduct {
+  static constexpr bool kTransposeA = false;
+  static constexpr bool kTransposeB = false;
+
+  static Extent extent(const ProductArgs& args) {
+    return {args.rows.count(), args.columns, args.hidden};
+  }
+
+  // Adds the bias to a thread's columns [begin, end), and caps them.
+  template <typename Fragment>
+  GRPOJIT_INLINE static void to_logits(const ProductArgs& args, Fragment& fragment, int begin,
+                                       int end) {
+#pragma unroll
+    for (int i = begin; i < end; i += 2) {
+      float2 bias{};
+      if constexpr (spec::kBias) {
+        bias = __ldg(reinterpret_cast<const float2*>(args.bias + args.first_column + fragment.column(i)));
+        bias = {larger(bias.x, kImpossible), larger(bias.y, kImpossible)};
+      }
+#pragma unroll
+      for (int r = 0; r < Fragment::kRows; ++r) {
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          float& value = fragment.at(r, i + j);
+          if constexpr (spec::kBias) value += j == 0 ? bias.x : bias.y;
+          value = capped<spec::kSoftcap>(value, args.transform);
+        }
+      }
+    }
+  }
+};
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,184 @@
+// The kernels before and after the tensor-core products that work row by row. The stored scores
+// are E = 2^(y k - anchor) in bf16, with minus the sum of the others in the target's column, so
+// that a row of them is a multiple of the row's logit gradient.
+#pragma once
+
+#include "templates/common/fields.h"
+#include "templates/common/softmax.h"
+#include "templates/cuda/team.h"
+
+namespace grpojit::kernel {
+
+static_assert(spec::kThreads == kScoreRowThreads);
+
+struct alignas(16) Octet {
+  BFloat16 values[8];
+};
+
+GRPOJIT_INLINE BFloat16* scores_of(const ScoreRowArgs& args, int row) {
+  return reinterpret_cast<BFloat16*>(args.scores.row(row));
+}
+
+// Replaces each score of a row with `update(column, score)`. Rows are padded to whole octets.
+template <typename Update>
+GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update update) {
+  constexpr int kUnroll = 4;
+  auto* octets = reinterpret_cast<Octet*>(scores_of(args, row));
+  const int count = ceil_div(args.vocab, 8);
+  for (int first = static_cast<int>(threadIdx.x); first < count; first += kUnroll * spec::kThreads) {
+    uint4 loaded[kUnroll];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const int index = first + i * spec::kThreads;
+      if (index < count) loaded[i] = *reinterpret_cast<const uint4*>(octets + index);
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const int index = first + i * spec::kThreads;
+      if (index >= count) continue;
+      u32 words[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        words[j] = round_pair(update(index * 8 + 2 * j, __uint_as_float(words[j] << 16)),
+                              update(index * 8 + 2 * j + 1, __uint_as_float(words[j] & 0xffff0000U)),
+                              BFloat16{});
+      }
+      *reinterpret_cast<uint4*>(octets + index) = make_uint4(words[0], words[1], words[2], words[3]);
+    }
+  }
+}
+
+// Each row's target logit, by a dot product. One warp takes one row.
+GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
+  const int row = team.block() * kScoreRowsPerBlock + warp_index();
+  if (row >= args.rows.count()) return;
+  const int target = args.batch.tokens[args.rows.token(row)].target;
+  const auto* inputs = reinterpret_cast<const Octet*>(args.inputs.row(row));
+  const auto* weights = reinterpret_cast<const Octet*>(args.weight.row(target));
+  float logit = 0;
+#pragma unroll 8
+  for (int i = lane_index(); i < args.hidden / 8; i += kWarpSize) {
+    const Octet input = inputs[i];
+    const Octet weight = weights[i];
+    float part = 0;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
+    logit += part;
+  }
+  logit = warp_sum(logit);
+  if (lane_index() != 0) return;
+  if (args.bias != nullptr) logit += args.bias[target];
+  logit = capped<spec::kSoftcap>(logit, args.transform);
+  // Below this floor, whole numbers would be too far apart in a float.
+  const float anchor = larger(::floorf(logit * args.transform.exponent), -0x1p22F);
+  args.anchors[row] = {target, anchor, logit};
+}
+
+GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
+  const bool a_leads = !(b.anchor > a.anchor);
+  const BlockSums high = a_leads ? a : b;
+  const BlockSums low = a_leads ? b : a;
+  const float drop = low.anchor - high.anchor;
+  const float factor = fast_exp2(drop);
+  return {high.anchor, fma(factor, low.sum, high.sum),
+          fma(factor, fma(drop, low.sum, low.weighted), high.weighted)};
+}
+
+GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others,
+                                           const Transform& transform) {
+  const float v = fma(row.target_logit, transform.exponent, -others.anchor);
+  const float target_power = exp2(v);
+  const float sum = target_power + others.sum;
+  const float log2_sum = log2(sum);
+  // The first form stays exact as the target's probability nears 1.
+  const float logprob = v >= 0 ? -log1p(others.sum / target_power) : (v - log2_sum) * kLn2;
+  const float entropy = (others.sum * log2_sum - others.weighted) / sum * kLn2 -
+                        target_power / sum * at_least(logprob, kExponentFloor);
+  return {logprob, larger(entropy, 0.0F), others.anchor, log2_sum};
+}
+
+// Adds up each row's blocks, and finishes its stored scores.
+GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
+  constexpr int kParts = spec::kThreads / kScoreRowsPerBlock;
+  __shared__ BlockSums parts[kParts][kScoreRowsPerBlock];
+  __shared__ BlockSums totals[kScoreRowsPerBlock];
+  const int first_row = team.block() * kScoreRowsPerBlock;
+  const int rows = smaller(args.rows.count() - first_row, kScoreRowsPerBlock);
+  if (rows <= 0) return;
+  const int slot = team.rank() % kScoreRowsPerBlock;
+  const int row = first_row + smaller(slot, rows - 1);
+  const auto sums_of = [&](int of_row, int block) {
+    return args.sums[i64{block} * args.rows.limit + of_row];
+  };
+
+  const RowAnchor anchor = args.anchors[row];
+  BlockSums total{anchor.anchor, 0, 0};
+  const int blocks = ceil_div(args.vocab, kScoreBlockColumns);
+#pragma unroll 8
+  for (int block = team.rank() / kScoreRowsPerBlock; block < blocks; block += kParts) {
+    total = merge(total, sums_of(row, block));
+  }
+  parts[team.rank() / kScoreRowsPerBlock][slot] = total;
+  team.sync();
+  if (team.rank() < rows) {
+    for (int part = 1; part < kParts; ++part) total = merge(total, parts[part][slot]);
+    totals[slot] = total;
+    const int index = args.rows.token(row);
+    publish_statistics(args.batch, args.outputs, index, args.batch.tokens[index],
+                       statistics_of(anchor, total, args.transform));
+  }
+  if (args.scores.data == nullptr) return;
+  team.sync();
+
+  // Where some block left the row's anchor, bring all to the highest.
+  for (int i = 0; i < rows; ++i) {
+    const float highest = totals[i].anchor;
+    if (!(highest > args.anchors[first_row + i].anchor)) continue;
+    update_scores(args, first_row + i, [&](int column, float score) {
+      return score * fast_exp2(sums_of(first_row + i, column / 8 * 8 / kScoreBlockColumns).anchor - highest);
+    });
+  }
+  team.sync();
+  if (team.rank() < rows) assign(scores_of(args, row)[anchor.target], -total.sum);
+}
+
+GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
+  return row_gradient(args.batch.tokens[index].target, args.batch.statistics[index],
+                      args.batch.coefficients[index], args.transform.slope, false);
+}
+
+// Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
+// or a softcap there is none, so the row is rewritten. One block takes one row.
+GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
+  const int row = team.block();
+  if (row >= args.rows.count()) return;
+  const int index = args.rows.token(row);
+  const RowGradient gradient = gradient_of(args, index);
+  const float per_score = exp2(-gradient.log2_sum);
+  const bool rewrite = spec::kSoftcap || gradient.linear != 0;
+  if (team.rank() == 0) args.row_scales[row] = rewrite ? 1.0F : gradient.constant * per_score;
+  if (!rewrite) return;
+
+  const float per_exponent = 1 / args.transform.exponent;
+  const auto with_cap = [&](float value, float log2_score) {
+    return through_cap<spec::kSoftcap>(value, (log2_score + gradient.anchor) * per_exponent);
+  };
+  update_scores(args, row, [&](int /*column*/, float score) {
+    float log2_score;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2_score) : "f"(at_least(score, 0x1p-126F)));
+    const float factor = fma(log2_score - gradient.log2_sum, gradient.linear, gradient.constant);
+    return with_cap(score * per_score * factor, log2_score);
+  });
+  team.sync();
+  if (team.rank() != 0) return;
+  const float log2_target = args.batch.statistics[index].logprob / kLn2 + gradient.log2_sum;
+  assign(scores_of(args, row)[gradient.target], with_cap(gradient.at_target, log2_target));
+}
+
+// What the lean route's epilogue needs of each row. One thread takes one row.
+GRPOJIT_KERNEL(describe_rows, ScoreRowArgs) {
+  const int row = team.block() * spec::kThreads + team.rank();
+  if (row < args.rows.count()) args.gradients[row] = gradient_of(args, args.rows.token(row));
+}
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,53 @@
+// A thread's part of a tile of a product. Epilogues see the tile only through this.
+#pragma once
+
+#include "templates/cuda/team.h"
+#include "templates/cuda/tensor_copy.h"
+
+namespace grpojit::kernel {
+
+// A warp has 16 rows. Each thread has two of them, and of each it has a pair of neighbouring
+// columns out of every eight; four lanes share a row.
+struct Fragment {
+  static constexpr int kRows = 2;
+  static constexpr int kLanesPerRow = 4;
+  static constexpr int kPerRow = spec::kTileColumns / kLanesPerRow;
+  static constexpr int kBoxes = spec::kTileColumns / kBoxSide;
+  static constexpr int kPerBox = kPerRow / kBoxes;
+
+  float values[kRows * kPerRow];
+  int warp_row;
+  int tile_column;
+  u32 staging;
+
+  float& at(int r, int i) { return values[i / 2 * 4 + r * 2 + i % 2]; }
+  int row(int r) const { return warp_row + lane_index() / kLanesPerRow + r * 8; }
+  int first_column() const { return tile_column + lane_index() % kLanesPerRow * 2; }
+  static constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
+  int column(int i) const { return first_column() + column_offset(i); }
+  bool leads_row() const { return lane_index() % kLanesPerRow == 0; }
+
+  // Rounds one box's columns to bf16 and starts storing them. The whole warp calls it, for each
+  // box in turn.
+  GRPOJIT_INLINE void store(const TensorMap& map, int box) {
+    const u32 buffer = staging + box % 2 * kStoreBoxBytes;
+    const int lane = lane_index();
+    if (lane == 0) wait_for_stores<1>();
+    __syncwarp();
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const int i = box * kPerBox + quarter * 4;
+      const auto pair = [&](int r, int j) { return round_pair(at(r, j), at(r, j + 1), BFloat16{}); };
+      // Lane l gives the address of row l % 16, in the left or right 16 bytes, swizzled.
+      const u32 address = buffer + lane % 16 * 128 + ((quarter * 2 + lane / 16) ^ lane % 8) * 16;
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                   "r"(pair(0, i)), "r"(pair(1, i)), "r"(pair(0, i + 2)), "r"(pair(1, i + 2))
+                   : "memory");
+    }
+    fence_for_copies();
+    __syncwarp();
+    if (lane == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);
+  }
+};
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,36 @@
+// A block's loops over a row that stays in global memory. They run on any GPU.
+#pragma once
+
+#include "templates/cuda/row_gradient.h"
+#include "templates/cuda/row_sums.h"
+
+namespace grpojit::kernel {
+
+GRPOJIT_INLINE RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
+  __shared__ SpanSums spans[kSpans];
+  __shared__ float target_logit;
+  const Logit target = threadIdx.x == 0 ? job.logits[job.token.target] : Logit{};
+#pragma unroll 1
+  for (int span = warp_index(); span < kSpans; span += Team::kWarps) {
+    const SpanSums sums = sum_span<false>(job.logits, span, args.transform);
+    if (lane_index() == 0) spans[span] = sums;
+  }
+  if (threadIdx.x == 0) target_logit = to_float(target);
+  __syncthreads();
+  return combine_spans(spans, target_logit, args.transform);
+}
+
+GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,
+                                   const RowStatistics& statistics,
+                                   const Coefficients& coefficients) {
+  if (coefficients.zero()) {
+    if (job.needs_zeros) write_zeros(job.gradient, 0, args.columns);
+    return;
+  }
+  const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
+                                       coefficients, args.transform.slope, args.normalised);
+  write_gradient_range<(sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, 0,
+                                                           args.columns, row, args.transform);
+}
+
+}  // namespace grpojit::kernel

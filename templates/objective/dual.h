@@ -1,0 +1,81 @@
+// A number with its derivatives, so that no objective's gradient is written by hand.
+#pragma once
+
+#include "templates/common/portability.h"
+
+namespace grpojit::kernel {
+
+struct Dual {
+  float value = 0;
+  float by_logprob = 0;   // The token's log-prob.
+  float by_mean = 0;      // Its sequence's mean log-ratio.
+  float by_own_mean = 0;  // The sequence's mean of a term that the surrogate defines.
+
+  Dual() = default;
+  Dual(double constant) : value(static_cast<float>(constant)) {}
+  Dual(float x, float logprob, float mean, float own_mean)
+      : value(x), by_logprob(logprob), by_mean(mean), by_own_mean(own_mean) {}
+};
+
+// f(x), given its value and its slope there.
+inline Dual chain(Dual x, float value, float slope) {
+  return {value, slope * x.by_logprob, slope * x.by_mean, slope * x.by_own_mean};
+}
+
+inline Dual stop_gradient(Dual x) { return x.value; }
+inline Dual with_value(Dual x, float value) { return chain(x, value, 1); }
+
+inline Dual operator-(Dual x) { return chain(x, -x.value, -1); }
+inline Dual operator+(Dual a, Dual b) {
+  return {a.value + b.value, a.by_logprob + b.by_logprob, a.by_mean + b.by_mean,
+          a.by_own_mean + b.by_own_mean};
+}
+inline Dual operator-(Dual a, Dual b) { return a + -b; }
+inline Dual operator*(Dual a, Dual b) {
+  return chain(a, a.value * b.value, b.value) + chain(b, 0, a.value);
+}
+inline Dual operator/(Dual a, Dual b) {
+  const float quotient = a.value / b.value;
+  return chain(a, quotient, 1 / b.value) + chain(b, 0, -quotient / b.value);
+}
+inline Dual& operator+=(Dual& a, Dual b) { return a = a + b; }
+inline Dual& operator-=(Dual& a, Dual b) { return a = a - b; }
+inline Dual& operator*=(Dual& a, Dual b) { return a = a * b; }
+inline Dual& operator/=(Dual& a, Dual b) { return a = a / b; }
+
+inline bool operator<(Dual a, Dual b) { return a.value < b.value; }
+inline bool operator>(Dual a, Dual b) { return a.value > b.value; }
+inline bool operator<=(Dual a, Dual b) { return a.value <= b.value; }
+inline bool operator>=(Dual a, Dual b) { return a.value >= b.value; }
+inline bool operator==(Dual a, Dual b) { return a.value == b.value; }
+
+// A tie takes the first argument's gradient, so a clamp passes it at its bounds.
+inline Dual min(Dual a, Dual b) { return smaller(a, b); }
+inline Dual max(Dual a, Dual b) { return larger(a, b); }
+inline Dual clamp(Dual x, Dual low, Dual high) { return min(max(x, low), high); }
+
+inline Dual exp(Dual x) {
+  const float value = exp(x.value);
+  return chain(x, value, value);
+}
+inline Dual expm1(Dual x) { return chain(x, expm1(x.value), exp(x.value)); }
+inline Dual log(Dual x) { return chain(x, log(x.value), 1 / x.value); }
+inline Dual log1p(Dual x) { return chain(x, log1p(x.value), 1 / (1 + x.value)); }
+inline Dual sqrt(Dual x) { return chain(x, sqrt(x.value), 0.5F / sqrt(x.value)); }
+inline Dual pow(Dual x, float power) {
+  return chain(x, pow(x.value, power), power * pow(x.value, power - 1));
+}
+inline Dual tanh(Dual x) {
+  const float value = tanh(x.value);
+  return chain(x, value, 1 - value * value);
+}
+inline Dual sigmoid(Dual x) {
+  const float small = exp(-abs(x.value));
+  const float large = 1 / (1 + small);
+  return chain(x, x.value < 0 ? small * large : large, small * large * large);
+}
+inline Dual abs(Dual x) {
+  return chain(x, abs(x.value), (x.value > 0 ? 1.0F : 0.0F) - (x.value < 0 ? 1.0F : 0.0F));
+}
+
+}  // namespace grpojit::kernel

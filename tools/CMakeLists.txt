@@ -1,0 +1,14 @@
+find_package(CLI11 REQUIRED CONFIG)
+
+file(GLOB case_sources CONFIGURE_DEPENDS case/*.cc)
+add_library(grpojit_case STATIC ${case_sources})
+target_link_libraries(grpojit_case PUBLIC grpojit_internal)
+
+grpojit_embed(bench_files.cc grpojit::tools bench_files
+              ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernel_args.h ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernels.h)
+file(GLOB command_sources CONFIGURE_DEPENDS bench/*.cc commands/*.cc)
+add_executable(grpojit_command main.cc ${command_sources} bench_files.cc)
+set_target_properties(grpojit_command PROPERTIES OUTPUT_NAME grpojit)
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS GRPOJIT_VERSION="${PROJECT_VERSION}"
+                                               COMPILE_OPTIONS -O1)
+target_link_libraries(grpojit_command PRIVATE grpojit_case CLI11::CLI11)

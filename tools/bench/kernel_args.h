@@ -1,0 +1,29 @@
+// The arguments of the benchmark's own kernels.
+#pragma once
+
+#include "templates/abi/basics.h"
+
+namespace grpojit::abi {
+
+// Every matrix is contiguous, and in bf16 unless it is `wide`.
+struct BenchArgs {
+  u16* matrix = nullptr;
+  const u16* weight = nullptr;
+  double* wide = nullptr;
+  double* row_results = nullptr;  // Two for each row.
+  int first_row = 0;
+  int columns = 0;
+  int vocab = 0;
+
+  int* token_ids = nullptr;
+  float* old_logprobs = nullptr;
+  const float* advantages = nullptr;
+  const bool* mask = nullptr;
+  double live_tokens = 0;
+  i64 packs = 0;
+};
+
+inline constexpr int kBenchThreads = 256;
+inline constexpr int kReadPacksPerBlock = 2048;
+
+}  // namespace grpojit::abi

@@ -1,0 +1,23 @@
+// What calls cost the host.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lib/runtime/engine.h"
+
+namespace grpojit::tools {
+
+struct Latency {
+  std::string name;
+  double seconds = 0;
+  double target = 0;  // 0 for none.
+};
+
+// With nothing cached. Run it first, so that it also pays for opening the compiler.
+absl::StatusOr<Latency> cold_start(jit::Device& device);
+
+// Of the one-call forms, less the time inside their launches.
+absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options, jit::Device& device);
+
+}  // namespace grpojit::tools

@@ -1,0 +1,159 @@
+#include "tools/bench/trials.h"
+
+#include <algorithm>
+
+namespace grpojit::tools {
+namespace {
+
+constexpr int kLongBatch = 10;
+
+// PPO's clip, as a user would write it.
+constexpr const char* kUserClip =
+    "return -min(ratio * advantage, clamp(ratio, 1 - epsilon, 1 + epsilon) * advantage);";
+
+absl::StatusOr<std::shared_ptr<jit::Memory>> shared_memory(jit::Device& device, size_t bytes) {
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Memory memory, jit::Memory::allocate(device, bytes));
+  return std::make_shared<jit::Memory>(std::move(memory));
+}
+
+absl::Status note_problem(ArgsRef args, const Plan& plan, Prepared& prepared) {
+  ops::Call call;
+  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
+  prepared.problems.emplace_back(call.problem, plan.route());
+  return absl::OkStatus();
+}
+
+template <typename MakeArgs>
+Prepare one_call(MakeArgs make_args, PlanOptions options = {}) {
+  return [=](Workload& workload, Engine& engine, jit::Device& device) -> absl::StatusOr<Prepared> {
+    const auto args = make_args(workload);
+    GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));
+    GRPOJIT_ASSIGN_OR_RETURN(const auto memory, shared_memory(device, plan.workspace_bytes()));
+    Prepared prepared{[=] { return from_public(plan.run(args, {nullptr, {memory->data(), memory->bytes()}})); },
+                      plan.workspace_bytes(), plan.explain()};
+    GRPOJIT_RETURN_IF_ERROR(note_problem(args, plan, prepared));
+    return prepared;
+  };
+}
+
+absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine, jit::Device& device) {
+  const auto saved = std::make_shared<SavedState>();
+  LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
+  LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
+  forward.saved = backward.saved = saved.get();
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan first, engine.plan(forward, {}, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan second, engine.plan(backward, {}, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto memory, shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
+  Prepared prepared{[=] {
+                      saved->buffer = {kept->data(), kept->bytes()};
+                      const Launch launch{nullptr, {memory->data(), memory->bytes()}};
+                      GRPOJIT_RETURN_IF_ERROR(from_public(first.run(forward, launch)));
+                      return from_public(second.run(backward, launch));
+                    },
+                    kept->bytes() + memory->bytes(), first.explain()};
+  GRPOJIT_RETURN_IF_ERROR(note_problem(forward, first, prepared));
+  GRPOJIT_RETURN_IF_ERROR(note_problem(backward, second, prepared));
+  return prepared;
+}
+
+template <typename Run>
+Prepare floor_of(Run run) {
+  return [=](Workload& workload, Engine& /*engine*/, jit::Device& /*device*/) -> absl::StatusOr<Prepared> {
+    return Prepared{[run, &workload] { return run(workload); }};
+  };
+}
+
+Prepare products(int count, int tokens) {
+  return floor_of([=](Workload& workload) { return workload.library_products(count, tokens); });
+}
+
+Prepare linear_loss(const Objective& objective = {}, const PlanOptions& options = {}) {
+  return one_call(
+      [=](const Workload& workload) {
+        LinearGrpoLossArgs args = workload.linear_grpo_loss();
+        args.objective = objective;
+        return args;
+      },
+      options);
+}
+
+Prepare linear_forward(int tokens) {
+  return one_call([=](const Workload& workload) { return workload.linear_logprobs(tokens); });
+}
+
+Objective gspo() { return {.importance_sampling_level = ImportanceSamplingLevel::kSequence}; }
+
+std::vector<Trial> logits_trials(const WorkloadShape& shape) {
+  const Prepare copy = floor_of([](Workload& workload) { return workload.copy_logits(); });
+  const auto loss = [](const Objective& objective) {
+    return one_call([=](const Workload& workload) {
+      GrpoLossArgs args = workload.grpo_loss();
+      args.objective = objective;
+      return args;
+    });
+  };
+  const Prepare logprobs = one_call([](const Workload& workload) { return workload.logprobs(); });
+  const int tokens = shape.tokens();
+  return {{"loss", loss({}), "copy", copy, shape.vocab % 8 == 0 ? 1.15 : 1.25, tokens, true},
+          {"logprobs", logprobs, "copy", copy, shape.vocab >= 128256 ? 0.58 : 0, tokens},
+          {"gspo", loss(gspo()), "copy", copy, 1.65, tokens}};
+}
+
+void add_dense_trials(int tokens, std::vector<Trial>& trials) {
+  const Prepare three = products(3, tokens);
+  trials.push_back({"logprobs+backward", forward_and_backward, "3 products", three, 1.03, tokens, true});
+  trials.push_back({"loss-256MiB", linear_loss({}, {.workspace_limit = size_t{256} << 20}), "3 products", three, 1.55, tokens, true});
+  trials.push_back({"logprobs", linear_forward(tokens), "1 product", products(1, tokens), 1.07, tokens});
+  for (const int few : {1, 16, 64}) {
+    if (few > tokens) continue;
+    trials.push_back({concat("logprobs-", few), linear_forward(few), "weight read",
+                      floor_of([](Workload& workload) { return workload.read_weight(); }), 1.25, few});
+  }
+  const auto against_dapo = [&](const char* name, const Objective& objective, double target) {
+    trials.push_back({name, linear_loss(objective), "dapo", linear_loss(), target, tokens});
+  };
+  against_dapo("gspo", gspo(), 1.02);
+  against_dapo("cispo", {.loss_type = LossType::kCispo, .epsilon_high = 1.2}, 1.02);
+  against_dapo("user-surrogate", {.surrogate = UserSurrogate{kUserClip, {{"epsilon", 0.2}}}}, 1.02);
+  against_dapo("entropy-bonus", {.entropy_coef = 0.01}, 1.06);
+}
+
+Prepare loss_of_a_tenth() {
+  return one_call([](const Workload& workload) {
+    LinearGrpoLossArgs args = workload.linear_grpo_loss();
+    const auto shorten = [](auto&... tensors) { ((tensors.shape[0] = std::max<int64_t>(tensors.shape[0] / kLongBatch, 1)), ...); };
+    shorten(args.head.hidden, args.tokens.token_ids, args.tokens.mask, args.rollout.advantages,
+            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy, args.gradients.grad_hidden);
+    return args;
+  });
+}
+
+}  // namespace
+
+std::vector<WorkloadShape> standard_workloads() {
+  std::vector<WorkloadShape> shapes;
+  for (const int vocab : {32000, 50257, 128256, 151936, 262144}) shapes.push_back({concat("logits-", vocab), 8, 1024, 0, vocab});
+  shapes.push_back({"dense", 8, 1024, 4096, 128256});
+  shapes.push_back({"small-head", 8, 2048, 1536, 151936});
+  shapes.push_back({"rollout", 8, 1024, 4096, 128256, true});
+  shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
+  return shapes;
+}
+
+std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) {
+  if (shape.hidden == 0) return logits_trials(shape);
+  const int tokens = shape.tokens();
+  if (shape.name == "long") return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
+  const bool dense = shape.name == "dense";
+  const Prepare three = products(3, tokens);
+  std::vector<Trial> trials{{"loss", linear_loss(), "3 products", three, shape.rollout ? 0.5 : (dense ? 1.03 : 1.08), tokens, true}};
+  if (target.has_wgmma) {
+    trials.push_back({"loss-portable", linear_loss({}, {.route = Route::kPortable}), "3 products", three,
+                      shape.rollout ? 0 : (dense ? 1.12 : 1.30), tokens, true});
+  }
+  if (dense) add_dense_trials(tokens, trials);
+  return trials;
+}
+
+}  // namespace grpojit::tools

@@ -1,0 +1,26 @@
+// A case: one loss call's inputs and settings, and perhaps its right answers.
+#pragma once
+
+#include "grpojit/objective.h"
+#include "tools/case/safetensors.h"
+
+namespace grpojit::tools {
+
+inline constexpr size_t kMaxCaseBytes = size_t{16} << 30;
+
+struct Case {
+  Arrays inputs;
+  Arrays expected;
+  Objective objective;
+  LogitTransform transform;
+
+  bool is_linear() const { return !inputs.contains("logits"); }
+  // The logits or the hidden states.
+  const Array& rows() const { return inputs.at(is_linear() ? "hidden" : "logits"); }
+  absl::Status set(std::string_view option, std::string_view value);
+};
+
+absl::StatusOr<Case> decode_case(std::string_view bytes);
+absl::StatusOr<Case> read_case(const std::string& path);
+
+}  // namespace grpojit::tools

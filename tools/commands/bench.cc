@@ -1,0 +1,198 @@
+#include <absl/strings/str_format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/core/json.h"
+#include "tools/bench/latency.h"
+#include "tools/bench/timing.h"
+#include "tools/bench/trials.h"
+#include "tools/commands/commands.h"
+
+namespace grpojit::tools {
+namespace {
+
+namespace json = llvm::json;
+
+constexpr double kStatisticsTolerance = 2e-4;
+constexpr double kGradientTolerance = 5e-3;
+
+absl::StatusOr<ForcedConfigs> parse_forced(const std::vector<std::string>& texts) {
+  ForcedConfigs forced;
+  for (const std::string_view text : texts) {
+    const size_t colon = text.find(':');
+    if (colon == std::string_view::npos) return invalid("--config is '", text, "'; wanted FAMILY:CONFIG");
+    GRPOJIT_ASSIGN_OR_RETURN(const auto family, parse_name<kernels::Family>("family", text.substr(0, colon)));
+    GRPOJIT_ASSIGN_OR_RETURN(forced[family], kernels::parse_config(text.substr(colon + 1)));
+  }
+  return forced;
+}
+
+std::string format_error(double error) { return error < 0 ? "-" : absl::StrFormat("%.1e", error); }
+json::Value json_error(double error) { return error >= 0 && std::isfinite(error) ? json::Value(error) : nullptr; }
+
+class Benchmark {
+ public:
+  Benchmark(const BenchOptions& options, ForcedConfigs forced, jit::Device& device)
+      : options_(options), forced_(std::move(forced)), device_(device), engine_(options.runtime_options(), forced_),
+        table_(options.json == "-" ? stderr : stdout) {}
+
+  absl::Status run() {
+    absl::FPrintF(table_, "%s (%s)\n", device_.info().model, device_.info().target.name);
+    if (selected("latency")) GRPOJIT_RETURN_IF_ERROR(run_latencies());
+    bool any = !latencies_.empty();
+    for (WorkloadShape shape : standard_workloads()) {
+      if (options_.positions > 0) shape.positions = options_.positions;
+      if (options_.hidden > 0 && shape.hidden > 0) shape.hidden = options_.hidden;
+      if (options_.vocab > 0) shape.vocab = options_.vocab;
+      std::vector<Trial> trials = trials_for(shape, device_.info().target);
+      std::erase_if(trials, [&](const Trial& trial) { return !selected(shape.name + "/" + trial.name); });
+      if (trials.empty()) continue;
+      any = true;
+      GRPOJIT_ASSIGN_OR_RETURN(const auto workload, Workload::create(shape, engine_, device_));
+      for (const Trial& trial : trials) GRPOJIT_RETURN_IF_ERROR(run_trial(*workload, trial));
+    }
+    if (!any) return invalid("--only matches nothing; names look like dense, logits-32000/loss or latency");
+    if (!options_.json.empty()) GRPOJIT_RETURN_IF_ERROR(write_json());
+    return wrong_ ? absl::AbortedError("a result is outside its tolerance") : absl::OkStatus();
+  }
+
+ private:
+  bool selected(const std::string& name) const {
+    return options_.only.empty() || std::ranges::any_of(options_.only, [&](const std::string& pattern) {
+             return std::ranges::any_of(std::array{"", "/*", "-[0-9]*/*"}, [&](const char* rest) {
+               return fnmatch((pattern + rest).c_str(), name.c_str(), 0) == 0;
+             });
+           });
+  }
+
+  // The targets are for the standard shapes on Hopper.
+  bool has_targets() const {
+    return device_.info().target.has_wgmma && options_.positions == 0 && options_.hidden == 0 && options_.vocab == 0;
+  }
+
+  absl::Status run_latencies() {
+    GRPOJIT_ASSIGN_OR_RETURN(const Latency cold, cold_start(device_));
+    GRPOJIT_ASSIGN_OR_RETURN(std::vector<Latency> all, warm_calls(options_.runtime_options(), device_));
+    all.insert(all.begin(), cold);
+    for (const Latency& latency : all) {
+      absl::FPrintF(table_, "%-40s %10.1f us%s\n", latency.name, latency.seconds * 1e6,
+                    has_targets() && latency.seconds > latency.target ? "  MISSED" : "");
+      latencies_.push_back(json::Object{{"name", latency.name}, {"seconds", latency.seconds}, {"target_seconds", latency.target}});
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status run_trial(Workload& workload, const Trial& trial) {
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared floor, trial.floor(workload, engine_, device_));
+    GRPOJIT_ASSIGN_OR_RETURN(const auto problems, measure(workload, trial, engine_, floor, ""));
+    if (options_.profile) GRPOJIT_RETURN_IF_ERROR(profile(workload, trial));
+    if (!options_.sweep) return absl::OkStatus();
+    for (const auto& [problem, route] : problems) {
+      for (const kernels::Family family : kernels::families_for(problem, route)) {
+        const std::vector<kernels::Config> configs = kernels::configs_of(family, problem, device_.info().target);
+        if (configs.size() == 1) continue;
+        for (const kernels::Config& config : configs) {
+          ForcedConfigs forced = forced_;
+          forced[family] = config;
+          Engine engine(options_.runtime_options(), forced);
+          GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text())).status());
+        }
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // Checks the result, then times it. Returns what was planned.
+  absl::StatusOr<std::vector<std::pair<Problem, Route>>> measure(Workload& workload, const Trial& trial, Engine& engine,
+                                                                 const Prepared& floor, const std::string& config) {
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
+    GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
+    GRPOJIT_RETURN_IF_ERROR(prepared.run());
+    GRPOJIT_ASSIGN_OR_RETURN(const Errors errors, workload.errors(trial.tokens, trial.has_true_gradients));
+    GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times, time_against_floor(device_, prepared.run, floor.run, options_.rounds));
+    report(workload.shape(), trial, config, prepared, errors, times);
+    return prepared.problems;
+  }
+
+  void report(const WorkloadShape& shape, const Trial& trial, const std::string& config, const Prepared& prepared,
+              const Errors& errors, const PairedTimes& times) {
+    if (results_.empty()) {
+      absl::FPrintF(table_, "%-28s %9s %9s %-11s %6s %6s %8s %7s %7s %7s %7s\n", "trial", "ms", "floor ms", "floor", "ratio",
+                    "target", "MiB", "logprob", "entropy", "dX", "dW");
+    }
+    const double ratio = times.seconds / times.floor_seconds;
+    const double target = has_targets() && config.empty() ? trial.target : 0;
+    const bool right = errors.logprob <= kStatisticsTolerance && errors.entropy <= kStatisticsTolerance &&
+                       errors.grad_input <= kGradientTolerance && errors.grad_weight <= kGradientTolerance;
+    wrong_ = wrong_ || !right;
+    absl::FPrintF(table_, "%-28s %9.3f %9.3f %-11s %6.3f %6s %8.1f %7s %7s %7s %7s%s%s%s\n",
+                  config.empty() ? shape.name + "/" + trial.name : "", times.seconds * 1e3, times.floor_seconds * 1e3,
+                  trial.floor_name, ratio, target > 0 ? absl::StrFormat("%.2f", target) : "-",
+                  std::ldexp(static_cast<double>(prepared.memory_bytes), -20), format_error(errors.logprob),
+                  format_error(errors.entropy), format_error(errors.grad_input), format_error(errors.grad_weight),
+                  target > 0 && ratio > target ? "  MISSED" : "", right ? "" : "  WRONG", config.empty() ? "" : "  " + config);
+    std::fflush(table_);
+    results_.push_back(json::Object{
+        {"workload", shape.name}, {"trial", trial.name}, {"config", config}, {"tokens", trial.tokens},
+        {"hidden", shape.hidden}, {"vocab", shape.vocab}, {"plan", prepared.plan}, {"seconds", times.seconds},
+        {"floor", trial.floor_name}, {"floor_seconds", times.floor_seconds}, {"ratio", ratio},
+        {"target", target > 0 ? json::Value(target) : nullptr}, {"memory_bytes", prepared.memory_bytes},
+        {"logprob_error", json_error(errors.logprob)}, {"entropy_error", json_error(errors.entropy)},
+        {"grad_input_error", json_error(errors.grad_input)}, {"grad_weight_error", json_error(errors.grad_weight)},
+        {"within_tolerance", right}});
+  }
+
+  absl::Status profile(Workload& workload, const Trial& trial) {
+    constexpr int kRuns = 5;
+    ProfilingDevice profiled(device_, ProfilingDevice::Clock::kDevice);
+    Engine engine(options_.runtime_options(), forced_);
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, profiled));
+    GRPOJIT_RETURN_IF_ERROR(prepared.run());
+    profiled.take_totals();
+    for (int i = 0; i < kRuns; ++i) GRPOJIT_RETURN_IF_ERROR(prepared.run());
+    absl::FPrintF(table_, "    %s\n", prepared.plan);
+    for (const ProfilingDevice::Total& total : profiled.take_totals()) {
+      absl::FPrintF(table_, "    %-24s %9.3f in %d\n", total.name, total.seconds / kRuns * 1e3, total.launches / kRuns);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status write_json() {
+    return write_output(options_.json,
+                        format_json(json::Object{{"bench_version", 1},
+                                                 {"device", device_.info().model},
+                                                 {"target", device_.info().target.name},
+                                                 {"compiler", device_.compiler().identity().value_or("")},
+                                                 {"latencies", std::move(latencies_)},
+                                                 {"results", std::move(results_)}},
+                                    2) + "\n");
+  }
+
+  const BenchOptions& options_;
+  ForcedConfigs forced_;
+  jit::Device& device_;
+  Engine engine_;
+  std::FILE* table_;
+  json::Array latencies_;
+  json::Array results_;
+  bool wrong_ = false;
+};
+
+}  // namespace
+
+absl::Status bench_command(const BenchOptions& options) {
+  GRPOJIT_ASSIGN_OR_RETURN(ForcedConfigs forced, parse_forced(options.configs));
+  GRPOJIT_ASSIGN_OR_RETURN(const Device chosen, options.parse_device());
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* device, open_device(chosen));
+  BenchOptions sized = options;
+  if (chosen.kind == DeviceKind::kCpu && options.positions == 0 && options.hidden == 0 && options.vocab == 0) {
+    absl::FPrintF(stderr, "The standard shapes are for GPUs, so this runs with --positions 16 --hidden 128.\n");
+    sized.positions = 16;
+    sized.hidden = 128;
+  }
+  return device->enter(nullptr, [&] { return Benchmark(sized, std::move(forced), *device).run(); });
+}
+
+}  // namespace grpojit::tools
