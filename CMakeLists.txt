@@ -73,3 +73,6 @@ if(GRPOJIT_BUILD_HOST_PLUGIN)
 endif()
 
 add_subdirectory(tools)
+if(GRPOJIT_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()

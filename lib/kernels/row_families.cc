@@ -49,7 +49,7 @@ std::vector<Config> row_configs(Family family, const Problem& problem, const Tar
     return {{.threads = 256, .blocks = 2}, {.threads = 128, .blocks = 4}, {.threads = 512, .blocks = 1}};
   }
   if (family == Family::kRowBackward) {
-    return {{.threads = 512, .blocks = 2}, {.threads = 1024, .blocks = 1}, {.threads = 256, .blocks = 4}};
+    return {{.threads = 256, .blocks = 3}, {.threads = 512, .blocks = 2}, {.threads = 1024, .blocks = 1}};
   }
   std::vector<Config> configs;
   if (target.has_clusters) {

@@ -84,15 +84,16 @@ GRPOJIT_INLINE Pack load_partial_pack(const Logit* address, int count) {
 }
 
 // `address` is aligned to the bytes that are stored.
-GRPOJIT_INLINE void store_pack(Gradient* address, const float (&values)[kPack]) {
-  constexpr int kWords = kPack * sizeof(Gradient) / 4;
+template <typename T>
+GRPOJIT_INLINE void store_pack(T* address, const float (&values)[kPack]) {
+  constexpr int kWords = kPack * sizeof(T) / 4;
   u32 words[4];
 #pragma unroll
   for (int i = 0; i < kWords; ++i) {
-    if constexpr (sizeof(Gradient) == 4) {
+    if constexpr (sizeof(T) == 4) {
       words[i] = __float_as_uint(values[i]);
     } else {
-      words[i] = round_pair(values[2 * i], values[2 * i + 1], Gradient{});
+      words[i] = round_pair(values[2 * i], values[2 * i + 1], T{});
     }
   }
   if constexpr (kWords == 4) {

@@ -1,0 +1,280 @@
+#include "tests/reference/reference.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/reference/model.h"
+
+namespace grpojit::reference {
+namespace {
+
+struct Token {
+  int64_t index;
+  double logprob;  // As the stop-gradient sees it; the finite differences leave it alone.
+  double old;
+  double ref;
+  double advantage;
+  double importance_weight;
+  double sampling;
+  double weight = 0;
+  bool kept = true;
+};
+
+using Sequence = std::vector<Token>;
+
+template <typename Value>
+double mean_of(const Sequence& tokens, Value value) {
+  double sum = 0;
+  for (const Token& token : tokens) sum += value(token);
+  return sum / static_cast<double>(tokens.size());
+}
+
+double ratio_of(double log_ratio) { return std::exp(std::clamp(log_ratio, -20.0, 20.0)); }
+
+struct Term {
+  double surrogate = 0;
+  double kl = 0;
+  bool low = false;
+  bool high = false;
+};
+
+// One sequence's terms, when the log-prob of the token `moved` is `step` away from its own.
+class SequenceTerms {
+ public:
+  SequenceTerms(const Objective& objective, const Sequence& tokens, bool weights_per_sequence)
+      : o_(objective), tokens_(tokens) {
+    mean_d_ = mean_of(tokens, [](const Token& t) { return t.logprob - t.old; });
+    mean_clipped_d_ = mean_of(tokens, [&](const Token& t) { return clipped_d(t, t.logprob); });
+    mean_advantage_ = mean_of(tokens, [](const Token& t) { return t.advantage; });
+    geometric_weight_ = std::exp(mean_of(tokens, [](const Token& t) { return std::log(t.importance_weight); }));
+    drift_ = mean_of(tokens, [](const Token& t) { return t.sampling - t.logprob; });
+    const auto bounded = [](double x) { return std::clamp(x, std::log(1e-8), 20.0); };
+    const double log_weights = mean_of(tokens, [&](const Token& t) { return bounded(std::log(t.importance_weight)); });
+    const double log_ratios = mean_of(tokens, [](const Token& t) { return std::clamp(t.logprob - t.old, -20.0, 20.0); });
+    vespo_u_ = bounded(log_ratios * length() + log_weights * (weights_per_sequence ? 1 : length()));
+  }
+
+  Term term(const Token& token, const Token* moved = nullptr, double step = 0) const {
+    const double l = token.logprob + (&token == moved ? step : 0);
+    double log_ratio = l - token.old;
+    double frozen_log_ratio = token.logprob - token.old;
+    if (o_.importance_sampling_level != ImportanceSamplingLevel::kToken) {
+      frozen_log_ratio = mean_d_;
+      const bool shared = o_.importance_sampling_level == ImportanceSamplingLevel::kSequence;
+      log_ratio = mean_d_ + (shared ? step / length() : l - token.logprob);
+    }
+    double mean_clipped_d = mean_clipped_d_;
+    if (moved != nullptr) mean_clipped_d += (clipped_d(*moved, moved->logprob + step) - clipped_d(*moved, moved->logprob)) / length();
+
+    Term result = surrogate(token, l, ratio_of(log_ratio), ratio_of(frozen_log_ratio), mean_clipped_d);
+    if (o_.loss_type != LossType::kVespo) {
+      result.surrogate *= o_.loss_type == LossType::kGeoMean ? geometric_weight_ : token.importance_weight;
+    }
+    const bool off_policy = o_.off_policy_mask_threshold && token.advantage < 0 && drift_ > *o_.off_policy_mask_threshold;
+    if (off_policy || !token.kept) result.surrogate = 0;
+    if (o_.beta != 0) result.kl = kl(token, l) * (o_.use_bias_correction_kl ? ratio_of(log_ratio) : 1);
+    return result;
+  }
+
+  double weighted(const Token& token, const Token* moved = nullptr, double step = 0) const {
+    const Term result = term(token, moved, step);
+    return token.weight * (result.surrogate + o_.beta * result.kl);
+  }
+
+  double derivative(const Token& moved) const {
+    constexpr double kStep = 1e-6;
+    const auto difference = [&](const Token& token) { return weighted(token, &moved, kStep) - weighted(token, &moved, -kStep); };
+    const bool moves_others = o_.importance_sampling_level == ImportanceSamplingLevel::kSequence || o_.loss_type == LossType::kGeoMean;
+    return (moves_others ? mean_of(tokens_, difference) * length() : difference(moved)) / (2 * kStep);
+  }
+
+ private:
+  double length() const { return static_cast<double>(tokens_.size()); }
+
+  double clipped_d(const Token& token, double l) const {
+    if (token.advantage == 0) return 0;
+    return token.advantage > 0 ? std::min(l - token.old, o_.epsilon_high) : std::max(l - token.old, -o_.epsilon_low);
+  }
+
+  Term surrogate(const Token& token, double l, double r, double frozen_r, double mean_clipped_d) const {
+    const double a = token.advantage;
+    switch (o_.loss_type) {
+      case LossType::kCispo:
+        return {-std::min(std::max(frozen_r, o_.cispo_floor), o_.epsilon_high) * a * l, 0, false, r > o_.epsilon_high && a > 0};
+      case LossType::kSapo: {
+        const double tau = a > 0 ? o_.sapo_temperature_pos : o_.sapo_temperature_neg;
+        return {-4 / tau / (1 + std::exp(-tau * (r - 1))) * a};
+      }
+      case LossType::kVespo: {
+        const double lambda = std::max(a >= 0 ? o_.vespo_lambda_pos : o_.vespo_lambda_neg, 1e-4);
+        const double k = a >= 0 ? o_.vespo_k_pos : o_.vespo_k_neg;
+        return {-std::exp(lambda + k * vespo_u_ - lambda * std::exp(vespo_u_)) * a * l};
+      }
+      case LossType::kGeoMean:
+        return {-mean_advantage_ * std::exp(mean_clipped_d), 0, l - token.old < -o_.epsilon_low && a < 0,
+                l - token.old > o_.epsilon_high && a > 0};
+      case LossType::kDppo: {
+        const double shift = std::exp(token.logprob) - std::exp(token.old);
+        const bool low = shift < -o_.epsilon_low && a <= 0;
+        const bool high = shift > o_.epsilon_high && a > 0;
+        return {low || high ? 0 : -std::min(frozen_r, o_.delta.value_or(20)) * a * l, 0, low, high};
+      }
+      case LossType::kReinforce:
+        return {-a * l};
+      default:
+        return {-std::min(std::min(r, o_.delta.value_or(r)) * a, std::clamp(r, 1 - o_.epsilon_low, 1 + o_.epsilon_high) * a), 0,
+                r < 1 - o_.epsilon_low && a < 0, r > 1 + o_.epsilon_high && a > 0};
+    }
+  }
+
+  double kl(const Token& token, double l) const {
+    const auto estimate = [](KlEstimator estimator, double e) {
+      if (estimator == KlEstimator::kK1) return -e;
+      if (estimator == KlEstimator::kK2) return e * e / 2;
+      if (estimator == KlEstimator::kAbs) return std::abs(e);
+      if (estimator == KlEstimator::kK3) return std::exp(e) - e - 1;
+      e = std::clamp(e, -20.0, 20.0);
+      return std::clamp(std::exp(e) - e - 1, -10.0, 10.0);
+    };
+    const int plain = static_cast<int>(o_.kl_estimator) - static_cast<int>(KlEstimator::kK3Plus);
+    if (plain < 0) return estimate(o_.kl_estimator, token.ref - l);
+    const double frozen = token.ref - token.logprob;
+    return estimate(static_cast<KlEstimator>(plain), frozen) + estimate(KlEstimator::kK2, token.ref - l) - estimate(KlEstimator::kK2, frozen);
+  }
+
+  const Objective& o_;
+  const Sequence& tokens_;
+  double mean_d_, mean_clipped_d_, mean_advantage_, geometric_weight_, drift_, vespo_u_;
+};
+
+std::vector<Sequence> live_sequences(const tools::Case& source, const Model& model) {
+  std::vector<double> offsets = values_of(source, "cu_seqlens");
+  if (offsets.empty()) {
+    const std::vector<int64_t>& shape = source.inputs.at("token_ids").shape;
+    for (int64_t i = 0; i <= shape[0]; ++i) offsets.push_back(static_cast<double>(i * shape[1]));
+  }
+  std::vector<Sequence> sequences(offsets.size() - 1);
+  for (size_t b = 0; b < sequences.size(); ++b) {
+    for (auto index = static_cast<int64_t>(offsets[b]); index < static_cast<int64_t>(offsets[b + 1]); ++index) {
+      if (!model.live(index)) continue;
+      const auto value = [&](const char* name, double absent) {
+        const auto found = source.inputs.find(name);
+        if (found == source.inputs.end()) return absent;
+        return found->second.get(found->second.size() == model.tokens() ? index : static_cast<int64_t>(b));
+      };
+      const double l = model.logprobs()[index];
+      const double old = value("old_logprobs", l);
+      sequences[b].push_back({index, l, old, value("ref_logprobs", 0), value("advantages", 0),
+                              value("importance_weights", 1), value("sampling_logprobs", old)});
+    }
+  }
+  return sequences;
+}
+
+double entropy_threshold(const Model& model, double quantile) {
+  std::vector<double> sorted;
+  for (int64_t i = 0; i < model.tokens(); ++i) {
+    if (model.live(i)) sorted.push_back(model.entropy()[i]);
+  }
+  if (quantile >= 1 || sorted.empty()) return -1;
+  std::ranges::sort(sorted);
+  const double position = (1 - quantile) * static_cast<double>(sorted.size() - 1);
+  const auto below = static_cast<size_t>(position);
+  const double fraction = position - static_cast<double>(below);
+  return fraction < 1e-9 ? sorted[below] : std::lerp(sorted[below], sorted[below + 1], fraction);
+}
+
+Aggregation aggregation_of(const Objective& objective) {
+  if (objective.aggregation) return *objective.aggregation;
+  switch (objective.loss_type) {
+    case LossType::kGrpo:
+    case LossType::kSapo:
+    case LossType::kGeoMean:
+      return Aggregation::kSequenceMean;
+    case LossType::kDrGrpo:
+      return Aggregation::kFixedLength;
+    case LossType::kLuspo:
+      return Aggregation::kSequenceSum;
+    default:
+      return Aggregation::kTokenMean;
+  }
+}
+
+struct Counts {
+  double live = 0;
+  double entropy_divisor = 0;
+};
+
+// Sets each token's weight, and whether the entropy mask keeps it.
+Counts weigh(const tools::Case& source, const Model& model, std::vector<Sequence>& sequences) {
+  const Objective& o = source.objective;
+  double live = 0;
+  for (const Sequence& sequence : sequences) live += static_cast<double>(sequence.size());
+  live = std::max(live, 1.0);
+  const bool global = o.num_items_in_batch && o.loss_type != LossType::kBnpo;
+  const double tokens = global ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
+  const double batch = o.num_sequences ? o.num_sequences->value / o.world_size : static_cast<double>(sequences.size());
+  const std::vector<double> given = values_of(source, "token_weights");
+  const double threshold = entropy_threshold(model, o.top_entropy_quantile);
+  double kept = 0;
+  for (Sequence& sequence : sequences) {
+    const double divisors[] = {tokens, batch * static_cast<double>(sequence.size()), batch,
+                               batch * o.max_completion_length.value_or(1)};
+    for (Token& token : sequence) {
+      token.weight = given.empty() ? 1 / divisors[static_cast<int>(aggregation_of(o))] : given[token.index];
+      token.kept = model.entropy()[token.index] >= threshold;
+      kept += token.kept ? 1 : 0;
+    }
+  }
+  const bool by_tokens = o.loss_type == LossType::kDapo || o.loss_type == LossType::kCispo || o.loss_type == LossType::kVespo;
+  return {live, by_tokens ? tokens : kept};
+}
+
+}  // namespace
+
+tools::Arrays loss(const tools::Case& source) {
+  const Objective& o = source.objective;
+  const Model model(source);
+  std::vector<Sequence> sequences = live_sequences(source, model);
+  const Counts counts = weigh(source, model, sequences);
+  const bool weights_per_sequence = std::ssize(values_of(source, "importance_weights")) != model.tokens();
+
+  std::map<std::string, double> sums{{"loss", 0}, {"mean_entropy", 0}, {"clip_ratio", 0}, {"clip_ratio_low", 0}, {"clip_ratio_high", 0}};
+  if (o.beta != 0) sums["kl"] = 0;
+  std::vector<double> by_logprob(model.tokens());
+  std::vector<double> by_entropy(model.tokens());
+  for (const Sequence& sequence : sequences) {
+    if (sequence.empty()) continue;
+    const SequenceTerms terms(o, sequence, weights_per_sequence);
+    for (const Token& token : sequence) {
+      const Term term = terms.term(token);
+      const double entropy = model.entropy()[token.index];
+      by_logprob[token.index] = o.loss_scale.value * terms.derivative(token);
+      by_entropy[token.index] = token.kept ? -o.loss_scale.value * o.entropy_coef / counts.entropy_divisor : 0;
+      sums["loss"] += o.loss_scale.value * terms.weighted(token) + by_entropy[token.index] * entropy;
+      if (o.beta != 0) sums["kl"] += term.kl / counts.live;
+      sums["mean_entropy"] += entropy / counts.live;
+      sums["clip_ratio"] += (term.low || term.high ? 1 : 0) / counts.live;
+      sums["clip_ratio_low"] += (term.low ? 1 : 0) / counts.live;
+      sums["clip_ratio_high"] += (term.high ? 1 : 0) / counts.live;
+    }
+  }
+  tools::Arrays results = model.outputs();
+  for (const auto& [name, sum] : sums) results[name] = to_array({sum}, {});
+  model.add_gradients(by_logprob, by_entropy, results);
+  return results;
+}
+
+tools::Arrays logprobs(const tools::Case& source) {
+  const Model model(source);
+  tools::Arrays results = model.outputs();
+  std::vector<double> by_logprob = values_of(source, "grad_logprobs");
+  std::vector<double> by_entropy = values_of(source, "grad_entropy");
+  if (by_logprob.empty() && by_entropy.empty()) return results;
+  by_logprob.resize(model.tokens());
+  by_entropy.resize(model.tokens());
+  model.add_gradients(by_logprob, by_entropy, results);
+  return results;
+}
+
+}  // namespace grpojit::reference
