@@ -160,7 +160,7 @@ class CallBuilder {
     check_.require(weight);
     const int64_t vocab = head.weight.shape[0];
     if (head.weight.rank != 2 || vocab < 1 || vocab > kMaxColumns) {
-      return check_.fail(invalid("weight must have shape [V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
+      return check_.fail_shape(weight, concat("[V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
     }
     problem_.vocab = static_cast<int32_t>(vocab);
     call_.weight = check_.matrix(weight, only(problem_.dtype), vocab, problem_.hidden);

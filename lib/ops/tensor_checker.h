@@ -36,6 +36,7 @@ class TensorChecker {
   const absl::Status& status() const { return status_; }
   bool ok() const { return status_.ok(); }
   void fail(const absl::Status& error) { status_.Update(error); }
+  void fail_shape(const Named& named, const std::string& wanted);
   void require(const Named& named);
 
   // Takes the batch's shape from `rows`, which is [B, T, columns] or [N, columns].
@@ -60,7 +61,6 @@ class TensorChecker {
   bool check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape);
   bool check_memory(const Named& named);
   bool check_contiguous_rows(const Named& named);
-  void fail_shape(const Named& named, const std::string& wanted);
   abi::Field token_field(const ConstTensor& tensor) const;
 
   Purpose purpose_;

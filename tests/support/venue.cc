@@ -68,12 +68,16 @@ std::vector<Venue> linear_venues() { return venues_where([](const Venue& venue) 
 std::vector<Venue> logits_venues() { return venues_where([](const Venue& venue) { return venue.route == Route::kDirect; }); }
 std::vector<Venue> gpu_venues() { return venues_where([](const Venue& venue) { return venue.device == DeviceKind::kCuda; }); }
 
+size_t least_in(const absl::Status& refusal) {
+  const std::string message = message_of(refusal);
+  const std::string marker = "needs at least ";
+  if (message.find(marker) == std::string::npos) throw std::runtime_error("not a refusal: " + message);
+  return std::stoull(message.substr(message.find(marker) + marker.size()));
+}
+
 size_t least_limit(ArgsRef args, PlanOptions options, jit::Device& device) {
   options.workspace_limit = 0;
-  const std::string refusal = message_of(shared_engine().plan(args, options, device).status());
-  const std::string marker = "needs at least ";
-  if (refusal.find(marker) == std::string::npos) throw std::runtime_error("not a refusal: " + refusal);
-  return std::stoull(refusal.substr(refusal.find(marker) + marker.size()));
+  return least_in(shared_engine().plan(args, options, device).status());
 }
 
 void VenueTest::SetUp() {

@@ -98,6 +98,7 @@ class VenueTest : public ::testing::TestWithParam<Venue> {
 };
 
 // The least limit that a refusal names.
+size_t least_in(const absl::Status& refusal);
 size_t least_limit(ArgsRef args, PlanOptions options, jit::Device& device);
 
 }  // namespace grpojit::test
