@@ -59,6 +59,7 @@ TEST_P(Shapes, LogprobsAndTheirBackwardAgreeWithTheReference) {
   for (unsigned seed = 0; seed < 10; ++seed) {
     SCOPED_TRACE(seed);
     Case source = random_case(draw_shape(), seed);
+    SCOPED_TRACE(::testing::PrintToString(source.rows().shape));
     if (seed % 5 != 0) reference::add_per_token(source, "grad_logprobs", -1, 1, seed);
     if (seed % 2 != 0) reference::add_per_token(source, "grad_entropy", -1, 1, seed + 1);
     const tools::LayoutFor layouts = draw_layouts();

@@ -16,7 +16,7 @@ struct Target {
   bool is_gpu = false;
   int shared_bytes_per_block = 0;
   int shared_bytes_per_multiprocessor = 0;
-  bool has_clusters = false;  // With bulk copies and transaction barriers.
+  bool has_clusters = false;  // With bulk copies, transaction barriers and early launches.
   bool has_wgmma = false;     // With TMA.
 };
 

@@ -86,9 +86,17 @@ class CudaDevice final : public jit::Device {
 
   absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
                       jit::Stream stream) override {
-    CUlaunchAttribute cluster{};
-    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    cluster.value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    std::array<CUlaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    if (shape.cluster > 1) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attributes[count++].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    }
+    // Every kernel starts by waiting for the one before it. Graphs take such launches from 12.3.
+    if (info_.target.has_clusters && cu_.version >= 12030) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
     const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
                                 .gridDimY = 1,
                                 .gridDimZ = 1,
@@ -97,8 +105,8 @@ class CudaDevice final : public jit::Device {
                                 .blockDimZ = 1,
                                 .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
                                 .hStream = to_stream(stream),
-                                .attrs = &cluster,
-                                .numAttrs = shape.cluster > 1 ? 1U : 0U};
+                                .attrs = attributes.data(),
+                                .numAttrs = count};
     void* parameter = const_cast<void*>(args);
     return cu_.check(cu_.cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel), &parameter, nullptr),
                      "launching a kernel");
@@ -112,17 +120,33 @@ class CudaDevice final : public jit::Device {
   }
 
   absl::Status encode_tensor_map(const jit::Matrix& matrix, int box_rows, abi::TensorMap& map) override {
+    // A training loop describes the same few matrices in every step.
+    struct Encoded {
+      abi::TensorMap map;
+      jit::Matrix matrix;
+      int box_rows;
+    };
+    thread_local std::array<Encoded, 12> recent{};
+    thread_local size_t oldest = 0;
+    for (const Encoded& known : recent) {
+      if (known.matrix != matrix || known.box_rows != box_rows) continue;
+      map = known.map;
+      return absl::OkStatus();
+    }
+
     static_assert(sizeof(map) == sizeof(CUtensorMap));
     const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
     const cuuint64_t pitch = matrix.pitch * abi::element_bytes(matrix.element);
     const std::array<cuuint32_t, 2> box{abi::kBoxSide, static_cast<cuuint32_t>(box_rows)};
     const std::array<cuuint32_t, 2> steps{1, 1};
-    return cu_.check(
+    GRPOJIT_RETURN_IF_ERROR(cu_.check(
         cu_.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
                                    matrix.data, sizes.data(), &pitch, box.data(), steps.data(),
                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a matrix for TMA");
+        "describing a matrix for TMA"));
+    recent[oldest++ % recent.size()] = {map, matrix, box_rows};
+    return absl::OkStatus();
   }
 
   absl::StatusOr<void*> allocate(size_t bytes, jit::Stream stream) override {

@@ -48,6 +48,8 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   SharedLibrary::open({directory / concat("libnvrtc-builtins.so.", major, ".", minor)}).IgnoreError();
 
   api.manners = {"--modify-stack-limit=false", "--no-source-include"};
+  // This leaves out declarations that no template uses, and with them much of a short compile.
+  if (major * 100 + minor >= 1204) api.manners.emplace_back("--minimal");
   // NVRTC's own cache calls cuInit, which breaks workers that are forked later.
   if (major * 100 + minor >= 1209) api.manners.emplace_back("--no-cache");
   return api;

@@ -32,6 +32,8 @@ struct Matrix {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t pitch = 0;  // In elements.
+
+  bool operator==(const Matrix&) const = default;
 };
 
 // out = a b + bias, or out += a b, with sums in fp32 (fp64 for fp64 operands).

@@ -10,8 +10,8 @@
 namespace grpojit::kernels {
 namespace {
 
-constexpr std::string_view kNames[] = {"threads", "blocks", "cluster", "tile_rows", "tile_columns", "stages", "group"};
-constexpr int Config::*kFields[] = {&Config::threads,      &Config::blocks, &Config::cluster, &Config::tile_rows,
+constexpr std::string_view kNames[] = {"threads", "blocks", "cluster", "prefetch_mib", "segment_kib", "tile_rows", "tile_columns", "stages", "group"};
+constexpr int Config::*kFields[] = {&Config::threads,      &Config::blocks, &Config::cluster, &Config::prefetch_mib, &Config::segment_kib, &Config::tile_rows,
                                     &Config::tile_columns, &Config::stages, &Config::group};
 
 }  // namespace

@@ -12,6 +12,8 @@ struct Config {
   int threads = 0;
   int blocks = 0;   // How many must fit on a multiprocessor at once.
   int cluster = 0;  // Blocks that share a row, or an operand. For a row, 0 means to read it twice.
+  int prefetch_mib = 0;  // How far ahead a cluster asks L2 for rows.
+  int segment_kib = 0;   // The most of a row that one block takes; 0 for all.
   int tile_rows = 0;
   int tile_columns = 0;
   int stages = 0;

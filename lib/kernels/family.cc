@@ -17,10 +17,11 @@ Specialisation specialise_helpers(Family family, const Problem& problem, const T
                                   const Config& config) {
   SourceBuilder source(family, config.threads, config.blocks);
   if (family == Family::kBatch) {
-    for (const char* header : {"prepare", "upstream", "entropy_threshold", "select", "publish"}) {
-      source.include(concat("common/", header, ".h"));
-    }
-    source.kernels(kPrepareBatch, kLoadUpstream, kFindEntropyThreshold, kSelectRows, kPublishLoss);
+    for (const char* header : {"prepare", "upstream", "publish"}) source.include(concat("common/", header, ".h"));
+    source.kernels(kPrepareBatch, kLoadUpstream, kPublishLoss);
+  } else if (family == Family::kSelection) {
+    for (const char* header : {"entropy_threshold", "select", "cut_chunks"}) source.include(concat("common/", header, ".h"));
+    source.kernels(kFindEntropyThreshold, kSelectRows, kCutChunks);
   } else if (family == Family::kMatrix) {
     source.include("common/matrix.h");
     source.kernels(kGatherRows, kScatterRows, kConvertRows, kClearPaddingRows, kClearInactiveRows, kMoveRows, kSumColumns);
@@ -47,8 +48,9 @@ struct FamilyFunctions {
 // In the order of `Family`.
 constexpr FamilyFunctions kFamilies[kFamilyCount] = {
     {one_config<1024>, specialise_helpers},
+    {one_config<1024>, specialise_helpers},
     {one_config<256, 4>, specialise_helpers},
-    {one_config<512>, specialise_helpers},
+    {one_config<1024>, specialise_helpers},
     {one_config<256>, specialise_helpers},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
@@ -64,7 +66,7 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
 
 Names names_of(Family /*type*/) {
   static constexpr std::string_view kNames[kFamilyCount] = {
-      "batch",        "matrix",     "objective", "advantages",    "row_statistics",  "row_one_pass",
+      "batch", "selection",      "matrix",     "objective", "advantages",    "row_statistics",  "row_one_pass",
       "row_backward", "score_rows", "scores",    "slab_gradient", "hidden_gradient", "weight_gradient"};
   return kNames;
 }
@@ -86,6 +88,7 @@ std::vector<Family> families_for(const Problem& problem, Route route) {
   };
   const bool wgmma = uses_wgmma(route);
   const bool one_pass = !wgmma && !is_lean(route) && problem.is_one_pass();
+  add(Family::kSelection, (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
   add(Family::kMatrix, problem.is_linear());
   add(Family::kObjective, problem.is_loss() && !one_pass);
   add(Family::kRowOnePass, one_pass);

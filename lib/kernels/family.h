@@ -16,6 +16,7 @@ namespace grpojit::kernels {
 
 enum class Family : int32_t {
   kBatch,
+  kSelection,
   kMatrix,
   kObjective,
   kAdvantages,

@@ -34,9 +34,11 @@ struct Kernel {
 
 inline constexpr Kernel<abi::PrepareArgs> kPrepareBatch{Family::kBatch, 0, "prepare_batch"};
 inline constexpr Kernel<abi::UpstreamArgs> kLoadUpstream{Family::kBatch, 1, "load_upstream"};
-inline constexpr Kernel<abi::EntropyThresholdArgs> kFindEntropyThreshold{Family::kBatch, 2, "find_entropy_threshold"};
-inline constexpr Kernel<abi::SelectArgs> kSelectRows{Family::kBatch, 3, "select_rows"};
-inline constexpr Kernel<abi::PublishArgs> kPublishLoss{Family::kBatch, 4, "publish_loss"};
+inline constexpr Kernel<abi::PublishArgs> kPublishLoss{Family::kBatch, 2, "publish_loss"};
+
+inline constexpr Kernel<abi::EntropyThresholdArgs> kFindEntropyThreshold{Family::kSelection, 0, "find_entropy_threshold"};
+inline constexpr Kernel<abi::SelectArgs> kSelectRows{Family::kSelection, 1, "select_rows"};
+inline constexpr Kernel<abi::CutChunksArgs> kCutChunks{Family::kSelection, 2, "cut_chunks"};
 
 inline constexpr Kernel<abi::MatrixArgs> kGatherRows{Family::kMatrix, 0, "gather_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kScatterRows{Family::kMatrix, 1, "scatter_rows"};

@@ -32,36 +32,47 @@ void add_cluster_config(const Problem& problem, const Target& target, int blocks
                         std::vector<Config>& configs) {
   for (int cluster = 1; cluster <= kMaxPortableCluster; ++cluster) {
     if (resident_blocks(problem, target, cluster) < blocks) continue;
-    const Config config{.threads = threads, .blocks = blocks, .cluster = cluster};
-    const auto same_launch = [&](const Config& other) {
-      return other.cluster == cluster && other.threads == threads;
-    };
-    if (std::ranges::none_of(configs, same_launch)) configs.push_back(config);
+    const auto same_launch = [&](const Config& other) { return other.cluster == cluster && other.threads == threads && other.blocks >= blocks; };
+    if (std::ranges::any_of(configs, same_launch)) return;
+    for (const int prefetch_mib : {8, 0, 3}) {
+      configs.push_back({.threads = threads, .blocks = blocks, .cluster = cluster, .prefetch_mib = prefetch_mib});
+    }
     return;
   }
+}
+
+std::vector<Config> cluster_configs(const Problem& problem, const Target& target) {
+  std::vector<Config> configs;
+  if (!target.has_clusters) return configs;
+  add_cluster_config(problem, target, 3, 256, configs);
+  add_cluster_config(problem, target, 4, 256, configs);
+  add_cluster_config(problem, target, 2, 512, configs);
+  add_cluster_config(problem, target, 4, 128, configs);
+  add_cluster_config(problem, target, 3, 128, configs);
+  add_cluster_config(problem, target, 6, 128, configs);
+  if (configs.empty()) add_cluster_config(problem, target, 1, 512, configs);
+  return configs;
 }
 
 }  // namespace
 
 std::vector<Config> row_configs(Family family, const Problem& problem, const Target& target) {
   if (!target.is_gpu) return {Config{}};
-  if (family == Family::kRowStatistics) {
-    return {{.threads = 256, .blocks = 2}, {.threads = 128, .blocks = 4}, {.threads = 512, .blocks = 1}};
-  }
   if (family == Family::kRowBackward) {
-    return {{.threads = 256, .blocks = 3}, {.threads = 512, .blocks = 2}, {.threads = 1024, .blocks = 1}};
+    // A narrower gradient overwrites logits to its left, so one block must take the whole row.
+    const int split = problem.is_linear() && problem.dtype != DType::kFloat32 ? 0 : 1;
+    if (split == 0) return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};
+    return {{.threads = 256, .blocks = 3, .segment_kib = 32}, {.threads = 256, .blocks = 3, .segment_kib = 16},
+            {.threads = 256, .blocks = 4, .segment_kib = 32}, {.threads = 128, .blocks = 8, .segment_kib = 16},
+            {.threads = 512, .blocks = 2, .segment_kib = 64}, {.threads = 128, .blocks = 8, .segment_kib = 8}, {.threads = 256, .blocks = 3}};
   }
-  std::vector<Config> configs;
-  if (target.has_clusters) {
-    add_cluster_config(problem, target, 3, 256, configs);
-    add_cluster_config(problem, target, 2, 256, configs);
-    add_cluster_config(problem, target, 3, 128, configs);
-    add_cluster_config(problem, target, 4, 128, configs);
-    add_cluster_config(problem, target, 6, 128, configs);
-    if (configs.empty()) add_cluster_config(problem, target, 1, 512, configs);
+  std::vector<Config> configs = cluster_configs(problem, target);
+  if (family == Family::kRowStatistics) {
+    configs.insert(configs.begin(), {{.threads = 256, .blocks = 2}, {.threads = 128, .blocks = 4}, {.threads = 128, .blocks = 8}, {.threads = 64, .blocks = 12}});
+  } else {
+    // Few large blocks keep few rows in flight, so that the second read finds them in L2.
+    configs.push_back({.threads = 512, .blocks = 1});
   }
-  // Few large blocks keep few rows in flight, so that the second read finds them in L2.
-  configs.push_back({.threads = 512, .blocks = 1});
   return configs;
 }
 
@@ -78,31 +89,26 @@ Specialisation specialise_rows(Family family, const Problem& problem, const Targ
   source.flag("kSoftcap", problem.softcap);
   if (target.is_gpu) source.flag("kAligned", problem.aligned || problem.is_linear());
 
+  const bool clustered = config.cluster != 0;
+  if (clustered) source.constant("kCluster", config.cluster);
+
   if (family == Family::kRowStatistics) {
-    source.include("common/row_statistics.h");
+    source.include(clustered ? "cuda/cluster_statistics.h" : "common/row_statistics.h");
     source.kernels(kRowStatistics);
-    return std::move(source).finish();
-  }
-  if (family == Family::kRowBackward) {
+  } else if (family == Family::kRowBackward) {
     source.include("common/row_backward.h");
     source.kernels(kRowBackward);
-    return std::move(source).finish();
-  }
-
-  if (problem.is_loss()) {
-    source.objective("CoefficientSource", problem.objective);
   } else {
-    source.include("common/stored_coefficients.h");
-    source.alias("CoefficientSource", "StoredCoefficients");
+    if (problem.is_loss()) {
+      source.objective("CoefficientSource", problem.objective);
+    } else {
+      source.include("common/stored_coefficients.h");
+      source.alias("CoefficientSource", "StoredCoefficients");
+    }
+    source.include(clustered ? "cuda/cluster_one_pass.h" : "common/row_two_reads.h");
+    source.kernels(kRowOnePass);
   }
-  source.kernels(kRowOnePass);
-  if (config.cluster == 0) {
-    source.include("common/row_two_reads.h");
-    return std::move(source).finish();
-  }
-  source.constant("kCluster", config.cluster);
-  source.include("cuda/row_cluster.h");
-  return std::move(source).finish(static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster)));
+  return std::move(source).finish(clustered ? static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster)) : 0);
 }
 
 }  // namespace grpojit::kernels

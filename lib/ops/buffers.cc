@@ -94,7 +94,8 @@ class HeadLayout {
 
   void take_chunk(Arena& saved) {
     const int64_t rows = schedule_.chunk_rows;
-    buffers_.inputs = workspace_.matrix(rows, problem_.hidden, operand_);
+    // TMA is slow to fill the part of a box that lies outside its matrix.
+    buffers_.inputs = workspace_.matrix(wgmma_ ? abi::round_up<int64_t>(rows, abi::kBoxSide) : rows, problem_.hidden, operand_);
     if (problem_.saved && !lean_) {
       buffers_.scores = saved.matrix(shape_.tokens, problem_.vocab, score_);
     } else if (!wgmma_ || (problem_.has_gradient() && !lean_)) {

@@ -149,7 +149,8 @@ class CallBuilder {
   template <typename Args>
   void add_logits(Op op, const Args& args) {
     problem_.vocab = add_rows(op, input("logits", args.logits), "V", args);
-    problem_.aligned = is_aligned(call_.input);
+    // A single row has no stride to tell by, and must not compile anew.
+    problem_.aligned = is_aligned(call_.input) && problem_.vocab * size_of(problem_.dtype) % abi::kPackBytes == 0;
   }
 
   template <typename Args>

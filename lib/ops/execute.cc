@@ -22,10 +22,10 @@ absl::Status check_buffer(const char* name, const Buffer& buffer, size_t needed)
 void run_rows(Steps& steps) {
   const abi::RowArgs args = steps.row_args(steps.call.input, steps.call.grad_input);
   const int tokens = steps.call.shape.tokens;
-  if (steps.problem.is_one_pass()) return steps.launch_one_pass(args, tokens);
-  steps.launch(kernels::kRowStatistics, tokens, args);
+  if (steps.problem.is_one_pass()) return steps.launch_rows(kernels::kRowOnePass, args, tokens);
+  steps.launch_rows(kernels::kRowStatistics, args, tokens);
   steps.apply_objective(steps.live_rows());
-  if (steps.problem.has_gradient()) steps.launch(kernels::kRowBackward, tokens, args);
+  if (steps.problem.has_gradient()) steps.launch_rows(kernels::kRowBackward, args, tokens);
 }
 
 void run_linear(Steps& steps, Saved saved) {

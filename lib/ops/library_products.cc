@@ -40,7 +40,7 @@ abi::RowArgs LibraryProducts::row_args(const abi::RowList& rows, const abi::Fiel
 void LibraryProducts::forward(const abi::RowList& rows) {
   const Buffers& buffers = steps_.buffers;
   logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
-  steps_.launch(kernels::kRowStatistics, rows.limit, row_args(rows, buffers.scores));
+  steps_.launch_rows(kernels::kRowStatistics, row_args(rows, buffers.scores), rows.limit);
 }
 
 bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
@@ -51,12 +51,12 @@ bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
   }
   const Buffers& buffers = steps_.buffers;
   logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
-  steps_.launch_one_pass(row_args(rows, buffers.scores), rows.limit);
+  steps_.launch_rows(kernels::kRowOnePass, row_args(rows, buffers.scores), rows.limit);
   return true;
 }
 
 void LibraryProducts::differentiate_in_place(const abi::RowList& rows) {
-  steps_.launch(kernels::kRowBackward, rows.limit, row_args(rows, steps_.buffers.scores));
+  steps_.launch_rows(kernels::kRowBackward, row_args(rows, steps_.buffers.scores), rows.limit);
 }
 
 void LibraryProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {
@@ -65,7 +65,7 @@ void LibraryProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {
   abi::RowArgs args = row_args(rows, buffers.backward_scores);
   args.first_column = slab.first;
   args.columns = slab.columns;
-  steps_.launch(kernels::kRowBackward, rows.limit, args);
+  steps_.launch_rows(kernels::kRowBackward, args, rows.limit);
 }
 
 void LibraryProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn turn) {

@@ -16,10 +16,17 @@ abi::RowList Steps::live_rows() const {
 }
 
 void Steps::prepare_batch() {
-  launch(kernels::kPrepareBatch, 1,
+  // Each block reads the tokens before its own, so their number is kept small.
+  constexpr int kMostBlocks = 32;
+  const int tokens = std::max(call.shape.tokens, 1);
+  const int threads = kernels[kernels::Family::kBatch].threads;
+  const int per_block = threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
+  launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
          {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs, call.status,
-          call.shape.longest, problem.vocab, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
-          schedule.chunk_rows});
+          call.shape.longest, problem.vocab, per_block});
+  if (buffers.chunk_starts == nullptr) return;
+  launch(kernels::kCutChunks, 1,
+         {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule), schedule.chunk_rows});
 }
 
 void Steps::load_upstream() {
@@ -60,9 +67,19 @@ abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradien
           .loss = call.loss};
 }
 
-void Steps::launch_one_pass(const abi::RowArgs& args, int rows) {
-  const int cluster = std::max(kernels[kernels::Family::kRowOnePass].config.cluster, 1);
-  launch(kernels::kRowOnePass, int64_t{rows} * cluster, args, cluster);
+void Steps::launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArgs args, int rows) {
+  const kernels::Config& config = kernels[kernel.family].config;
+  const int64_t row_bytes = int64_t{args.columns} * abi::element_bytes(args.logits.element);
+  args.row_count = rows;
+  args.rows_ahead = static_cast<int>((int64_t{config.prefetch_mib} << 20) / row_bytes);
+  args.segment_columns = args.columns;
+  if (config.segment_kib != 0) {
+    // Even segments, each of which starts on a cache line.
+    const auto segments = static_cast<int>(abi::ceil_div(row_bytes, int64_t{config.segment_kib} << 10));
+    args.segment_columns = abi::round_up(abi::ceil_div(args.columns, segments), abi::kBoxSide);
+  }
+  const int cluster = std::max(config.cluster, 1);
+  launch(kernel, int64_t{rows} * cluster * abi::ceil_div(args.columns, args.segment_columns), args, cluster);
 }
 
 abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,

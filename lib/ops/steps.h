@@ -46,7 +46,7 @@ class Steps {
   void publish_loss();
 
   abi::RowArgs row_args(const abi::Field& logits, const abi::Field& gradient) const;
-  void launch_one_pass(const abi::RowArgs& args, int rows);
+  void launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArgs args, int rows);
 
   abi::MatrixArgs matrix_args(const abi::RowList& rows, const abi::Field& source,
                               const abi::Field& destination, int columns) const;

@@ -71,7 +71,7 @@ void WgmmaProducts::forward(const abi::RowList& rows) {
   const abi::ScoreRowArgs by_row = row_args(rows);
   const int row_blocks = ceil_div(rows.limit, abi::kScoreRowsPerBlock);
   steps_.launch(kernels::kAnchorRows, row_blocks, by_row);
-  abi::ProductArgs args = product_args(rows, all, matrix_of(buffers.inputs, rows.limit, steps_.problem.hidden),
+  abi::ProductArgs args = product_args(rows, all, matrix_of(buffers.inputs, abi::round_up(rows.limit, abi::kBoxSide), steps_.problem.hidden),
                                        weight_slab(steps_.call, all));
   if (buffers.scores.data != nullptr) store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
   launch(kernels::kScores, rows.limit, all.columns, args);
@@ -124,6 +124,7 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   args.add_partial = share.add;
   args.first_chunk = share.turn.first;
   args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
+  if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
   if (tma_can_store(share.destination)) store_through_tma(matrix_of(share.destination, columns, hidden), args);
   launch(kernels::kWeightGradient, columns, hidden, args);
 }

@@ -99,8 +99,12 @@ struct PrepareArgs {
   i64* status;
   int positions;  // T; in the packed layout, the most that a sequence may have.
   int vocab;
-  // If given, receives chunk_count + 1 offsets into `live` that keep sequences whole.
-  int* chunk_starts;
+  int tokens_per_block;
+};
+
+struct CutChunksArgs {
+  Batch batch;
+  int* chunk_starts;  // Receives chunk_count + 1 offsets into `live`.
   int chunk_count;
   int chunk_rows;
 };

@@ -23,6 +23,9 @@ struct RowArgs {
   TokenOutputs outputs;
   int first_column;  // The backward kernel may be given a slab of the vocabulary.
   int columns;
+  int segment_columns;  // How much of a row each of its blocks takes.
+  int row_count;
+  int rows_ahead;  // Each cluster asks L2 for the row this far on; 0 for none.
   bool normalised;  // Leave each row's scale out of the gradient, to keep it in fp16's range.
   Loss loss;
 };

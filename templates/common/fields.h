@@ -50,17 +50,34 @@ GRPOJIT_INLINE void publish_statistics(const Batch& batch, const TokenOutputs& o
 
 inline constexpr int kNoPosition = 0x7fffffff;
 
+// The first index in [0, count) for which `reached` holds, or count.
+template <typename Predicate>
+GRPOJIT_INLINE int partition_point(int count, Predicate reached) {
+  int low = 0;
+#pragma unroll 1
+  while (low < count) {
+    const int middle = low + (count - low) / 2;
+    if (reached(middle)) {
+      count = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
 // The first of `segments + 1` offsets that is not part of a rise from 0 to `end`, or kNoPosition.
 template <typename Team>
 int first_bad_offset(Team team, const Field& offsets, int segments, int end) {
   int first = kNoPosition;
+#pragma unroll 1
   for (int i = team.rank(); i <= segments; i += Team::kSize) {
     const i64 offset = read_index(offsets.row(i), offsets.element);
     const bool rises =
         i == 0 ? offset == 0 : offset >= read_index(offsets.row(i - 1), offsets.element);
     if (!rises || offset > end || (i == segments && offset != end)) first = smaller(first, i);
   }
-  return team.reduce(first, [](int a, int b) { return smaller(a, b); });
+  return team.minimum(first);
 }
 
 }  // namespace grpojit::kernel

@@ -1,13 +1,12 @@
-// The first kernel of every call: checks the ids and offsets, and lists the live tokens.
+// The first kernel of every call: checks the ids and offsets, and lists the live tokens. Each
+// block writes its own range of tokens, and counts those before it again rather than wait for
+// another block. The last has seen them all, so it writes the summary.
 #pragma once
 
 #include "templates/common/fields.h"
 #include "templates/common/team.h"
 
 namespace grpojit::kernel {
-
-// A thread takes this many neighbouring tokens, and issues all their loads before it uses one.
-inline constexpr int kTokenRun = 4;
 
 GRPOJIT_INLINE int sequence_offset(const PrepareArgs& args, int sequence) {
   if (args.offsets.data == nullptr) return sequence * args.positions;
@@ -20,159 +19,149 @@ inline i64 check_offsets(const PrepareArgs& args, Team team) {
   const int bad = first_bad_offset(team, args.offsets, sequences, args.batch.token_count);
   if (bad != kNoPosition) return status_word(Fault::kSequenceOffsets, bad);
   int too_long = kNoPosition;
+#pragma unroll 1
   for (int i = team.rank(); i < sequences; i += Team::kSize) {
     const int length = sequence_offset(args, i + 1) - sequence_offset(args, i);
     if (length > args.positions) too_long = smaller(too_long, i);
   }
-  too_long = team.reduce(too_long, [](int a, int b) { return smaller(a, b); });
+  too_long = team.minimum(too_long);
   return too_long == kNoPosition ? 0 : status_word(Fault::kSequenceLength, too_long);
 }
 
-// The first index in [0, count) for which `reached` holds, or count.
-template <typename Predicate>
-GRPOJIT_INLINE int partition_point(int count, Predicate reached) {
-  int low = 0;
-  while (low < count) {
-    const int middle = low + (count - low) / 2;
-    if (reached(middle)) {
-      count = middle;
-    } else {
-      low = middle + 1;
-    }
-  }
-  return low;
+// Packed per-token tensors have no sequence stride, so this addresses them without a search.
+GRPOJIT_INLINE Token place_of(const PrepareArgs& args, int index) {
+  if (args.offsets.data != nullptr) return {kMasked, 0, index};
+  const auto sequence = static_cast<int>(static_cast<u32>(index) / static_cast<u32>(args.positions));
+  return {kMasked, sequence, index - sequence * args.positions};
 }
 
-// A run that passes the end of the batch repeats its last token.
-GRPOJIT_INLINE void locate_run(const PrepareArgs& args, int first, Token (&run)[kTokenRun]) {
-  const int last = args.batch.token_count - 1;
-  int index = smaller(first, last);
-  const bool packed = args.offsets.data != nullptr;
-  const auto ends_after = [&](int sequence) { return sequence_offset(args, sequence + 1) > index; };
-  const int last_sequence = args.batch.sequence_count - 1;
-  int sequence = packed ? partition_point(last_sequence, ends_after) : index / args.positions;
+template <typename T, int kCount>
+GRPOJIT_INLINE void read_all_as(const Field& field, const Token (&tokens)[kCount], i64 (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kTokenRun; ++i) {
-    index = smaller(first + i, last);
-#pragma unroll 1
-    while (sequence < last_sequence && !ends_after(sequence)) ++sequence;
-    run[i] = {kMasked, sequence, packed ? index : index - sequence * args.positions};
-  }
+  for (int i = 0; i < kCount; ++i) values[i] = read<T>(field.at(tokens[i].sequence, tokens[i].position));
 }
 
-template <typename T>
-GRPOJIT_INLINE void read_run_as(const Field& field, const Token (&run)[kTokenRun],
-                                i64 (&values)[kTokenRun]) {
-#pragma unroll
-  for (int i = 0; i < kTokenRun; ++i) {
-    values[i] = read<T>(field.at(run[i].sequence, run[i].position));
-  }
-}
-
-// Reads the elements' bits, sign-extended.
-GRPOJIT_INLINE void read_run(const Field& field, const Token (&run)[kTokenRun],
-                             i64 (&values)[kTokenRun]) {
+// Reads the elements' bits, sign-extended. All the loads are issued before one is used.
+template <int kCount>
+GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount], i64 (&values)[kCount]) {
   const int bytes = element_bytes(field.element);
-  if (bytes == 8) return read_run_as<i64>(field, run, values);
-  if (bytes == 4) return read_run_as<int>(field, run, values);
-  if (bytes == 2) return read_run_as<short>(field, run, values);
-  read_run_as<signed char>(field, run, values);
+  if (bytes == 8) return read_all_as<i64>(field, tokens, values);
+  if (bytes == 4) return read_all_as<int>(field, tokens, values);
+  if (bytes == 2) return read_all_as<short>(field, tokens, values);
+  read_all_as<signed char>(field, tokens, values);
 }
 
-// One bit for each token of the run whose element is not zero.
-GRPOJIT_INLINE u32 nonzero_in_run(const Field& field, const Token (&run)[kTokenRun]) {
-  if (field.data == nullptr) return 0;
-  i64 values[kTokenRun];
-  read_run(field, run, values);
+// One bit for each token whose element is not zero.
+template <int kCount>
+GRPOJIT_INLINE u32 nonzero_bits(const Field& field, const Token (&tokens)[kCount]) {
+  i64 values[kCount];
+  read_all(field, tokens, values);
   // Shifting out the sign makes a float's -0 zero.
   const int shift = field.element <= Element::kF64 ? 65 - 8 * element_bytes(field.element) : 0;
   u32 bits = 0;
 #pragma unroll
-  for (int i = 0; i < kTokenRun; ++i) bits |= u32{static_cast<u64>(values[i]) << shift != 0} << i;
+  for (int i = 0; i < kCount; ++i) bits |= u32{static_cast<u64>(values[i]) << shift != 0} << i;
   return bits;
 }
 
-GRPOJIT_INLINE u32 wanted_in_run(const PrepareArgs& args, const Token (&run)[kTokenRun]) {
-  u32 wanted = args.mask.data == nullptr ? ~0U : nonzero_in_run(args.mask, run);
+inline constexpr int kBadId = -2;
+
+// Sets each token's target to its id, kMasked or kBadId.
+template <int kCount>
+GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&tokens)[kCount]) {
+  i64 ids[kCount];
+  read_all(args.token_ids, tokens, ids);
+  u32 wanted = args.mask.data == nullptr ? ~0U : nonzero_bits(args.mask, tokens);
   if (args.upstream.logprobs.data != nullptr || args.upstream.entropy.data != nullptr) {
-    wanted &= nonzero_in_run(args.upstream.logprobs, run) | nonzero_in_run(args.upstream.entropy, run);
+    u32 has_gradient = 0;
+#pragma unroll 1
+    for (int which = 0; which < 2; ++which) {
+      const Field& field = which == 0 ? args.upstream.logprobs : args.upstream.entropy;
+      if (field.data != nullptr) has_gradient |= nonzero_bits(field, tokens);
+    }
+    wanted &= has_gradient;
   }
-  return wanted;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const bool valid = offsets_ok && ids[i] >= 0 && ids[i] < args.vocab;
+    if ((wanted >> i & 1) != 0) tokens[i].target = valid ? static_cast<int>(ids[i]) : kBadId;
+  }
 }
 
-// Packs whole sequences into chunks, greedily.
-inline void cut_chunks(const PrepareArgs& args) {
-  const int* starts = args.batch.sequence_starts;
-  int begin = 0;
-  args.chunk_starts[0] = 0;
-  for (int chunk = 1; chunk <= args.chunk_count; ++chunk) {
-    const auto too_far = [&](int i) { return starts[i] - begin > args.chunk_rows; };
-    begin = starts[partition_point(args.batch.sequence_count + 1, too_far) - 1];
-    args.chunk_starts[chunk] = begin;
+inline int count_live_before(const PrepareArgs& args, Team team, int end, bool offsets_ok, int& first_bad_id) {
+  constexpr int kAtOnce = 4;
+  int live = 0;
+#pragma unroll 1
+  for (int first = team.rank(); first < end; first += kAtOnce * Team::kSize) {
+    Token tokens[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) tokens[i] = place_of(args, smaller(first + i * Team::kSize, end - 1));
+    classify(args, offsets_ok, tokens);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int index = first + i * Team::kSize;
+      if (index < end && tokens[i].target >= 0) ++live;
+      if (index < end && tokens[i].target == kBadId) first_bad_id = smaller(first_bad_id, index);
+    }
   }
+  return team.sum(live);
+}
+
+// `slot` is how many live tokens come before this one.
+GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token, int slot, bool offsets_ok) {
+  const Batch& batch = args.batch;
+  if (args.offsets.data != nullptr) {
+    token.sequence = partition_point(batch.sequence_count - 1, [&](int i) { return sequence_offset(args, i + 1) > index; });
+  }
+  // Empty sequences start where the next one does.
+#pragma unroll 1
+  for (int i = token.sequence; offsets_ok && i >= 0 && sequence_offset(args, i) == index; --i) {
+    batch.sequence_starts[i] = slot;
+  }
+  if (token.target >= 0) {
+    batch.live[slot] = index;
+  } else {
+    const float output = token.target == kBadId ? not_a_number() : 0.0F;
+    write(args.outputs.logprobs, token, output);
+    write(args.outputs.entropy, token, output);
+    token.target = kMasked;
+  }
+  batch.tokens[index] = token;
+  batch.coefficients[index] = {};
 }
 
 GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
   const Batch& batch = args.batch;
   i64 status = check_offsets(args, team);
   const bool offsets_ok = status == 0;
+  const int begin = team.block() * args.tokens_per_block;
+  const int end = smaller(begin + args.tokens_per_block, batch.token_count);
   int first_bad_id = kNoPosition;
-  int live_count = 0;
+  int live = begin == 0 ? 0 : count_live_before(args, team, begin, offsets_ok, first_bad_id);
 
-  for (int base = 0; base < batch.token_count; base += Team::kSize * kTokenRun) {
-    const int first = base + team.rank() * kTokenRun;
-    Token run[kTokenRun];
-    locate_run(args, first, run);
-    i64 ids[kTokenRun];
-    read_run(args.token_ids, run, ids);
-    const u32 wanted = wanted_in_run(args, run);
-
-    int live_in_run = 0;
-#pragma unroll
-    for (int i = 0; i < kTokenRun; ++i) {
-      if (first + i >= batch.token_count || (wanted >> i & 1) == 0) continue;
-      if (offsets_ok && ids[i] >= 0 && ids[i] < args.vocab) {
-        run[i].target = static_cast<int>(ids[i]);
-        ++live_in_run;
-      } else {
-        first_bad_id = smaller(first_bad_id, first + i);
-      }
-    }
+#pragma unroll 1
+  for (int base = begin; base < end; base += Team::kSize) {
+    const int index = base + team.rank();
+    Token token[1] = {place_of(args, smaller(index, end - 1))};
+    classify(args, offsets_ok, token);
     int live_in_pass = 0;
-    int slot = live_count + team.exclusive_sum(live_in_run, live_in_pass);
-    live_count += live_in_pass;
-
-#pragma unroll
-    for (int i = 0; i < kTokenRun; ++i) {
-      const int index = first + i;
-      if (index >= batch.token_count) continue;
-      batch.tokens[index] = run[i];
-      batch.coefficients[index] = {};
-      if (run[i].target != kMasked) {
-        batch.live[slot++] = index;
-      } else {
-        const float output = (wanted >> i & 1) != 0 ? not_a_number() : 0.0F;
-        write(args.outputs.logprobs, run[i], output);
-        write(args.outputs.entropy, run[i], output);
-      }
-    }
+    const int slot = live + team.exclusive_sum(index < end && token[0].target >= 0 ? 1 : 0, live_in_pass);
+    live += live_in_pass;
+    if (index >= end) continue;
+    if (token[0].target == kBadId) first_bad_id = smaller(first_bad_id, index);
+    record_token(args, index, token[0], slot, offsets_ok);
   }
+  if (end < batch.token_count) return;
 
-  first_bad_id = team.reduce(first_bad_id, [](int a, int b) { return smaller(a, b); });
-  if (offsets_ok && first_bad_id != kNoPosition) status = status_word(Fault::kTokenId, first_bad_id);
-
-  const bool all_live = live_count == batch.token_count && offsets_ok;
-  for (int sequence = team.rank(); sequence <= batch.sequence_count; sequence += Team::kSize) {
-    const int offset = sequence_offset(args, sequence);
-    batch.sequence_starts[sequence] =
-        all_live ? offset
-                 : partition_point(live_count, [&](int i) { return batch.live[i] >= offset; });
+#pragma unroll 1
+  for (int i = team.rank(); i <= batch.sequence_count; i += Team::kSize) {
+    if (!offsets_ok || sequence_offset(args, i) == end) batch.sequence_starts[i] = live;
   }
-  team.sync();
+  first_bad_id = team.minimum(first_bad_id);
   if (team.rank() != 0) return;
-  *batch.summary = {status, {0, live_count}, {0, 0}, -infinity(), live_count, {1, 0, 1}};
+  if (offsets_ok && first_bad_id != kNoPosition) status = status_word(Fault::kTokenId, first_bad_id);
+  *batch.summary = {status, {0, live}, {0, 0}, -infinity(), live, {1, 0, 1}};
   if (args.status != nullptr) *args.status = status;
-  if (args.chunk_starts != nullptr) cut_chunks(args);
 }
 
 }  // namespace grpojit::kernel

@@ -17,7 +17,7 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
     const auto inputs = Source::load(args.batch, args.loss, job.index, job.token);
     coefficients = Source::apply(args.batch, args.loss, job.index, inputs, statistics, publish);
   }
-  write_gradient(args, job, statistics, coefficients);
+  write_gradient(args, job, statistics, coefficients, 0, spec::kVocab);
 }
 
 }  // namespace grpojit::kernel

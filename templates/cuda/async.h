@@ -82,4 +82,9 @@ GRPOJIT_INLINE void bulk_load(u32 destination, const void* source, int bytes, Ba
       : "memory");
 }
 
+// Into L2. The address and the size are multiples of 16.
+GRPOJIT_INLINE void bulk_prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes) : "memory");
+}
+
 }  // namespace grpojit::kernel

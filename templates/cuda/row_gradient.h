@@ -29,9 +29,12 @@ GRPOJIT_INLINE ColumnRange split_columns(const Gradient* row, int begin, int end
   return {begin, body_begin, body_begin + larger(end - kMargin - body_begin, 0) / kPack * kPack, end};
 }
 
-GRPOJIT_INLINE void write_zeros(Gradient* row, int begin, int end) {
+GRPOJIT_INLINE void write_zeros(const RowJob& job, int begin, int end) {
+  if (!job.needs_zeros) return;
+  Gradient* row = job.gradient;
   const ColumnRange range = split_columns(row, begin, end);
   const float zeros[kPack] = {};
+#pragma unroll 1
   for (int column = range.body_begin + static_cast<int>(threadIdx.x) * kPack;
        column < range.body_end; column += spec::kThreads * kPack) {
     store_pack(row + column, zeros);
@@ -94,7 +97,7 @@ GRPOJIT_INLINE void write_body(const Logit* logits, Gradient* gradient, const Co
 // lands on logits that other threads read: it only trails them, so a barrier a pass is enough.
 template <bool kOverwrites>
 GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient, int begin, int end,
-                                         const RowGradient& row, const Transform& transform) {
+                                         const RowGradient row, const Transform& transform) {
   const ColumnRange range = split_columns(gradient, begin, end);
   const int peeled = range.peeled_column();
   float value[1] = {peeled < end ? to_float(logits[peeled]) : 0.0F};

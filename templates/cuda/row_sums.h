@@ -17,6 +17,7 @@ struct alignas(16) SpanSums {
   float maximum;
   float sum;
   float weighted;
+  float target_logit;  // Only of the span that holds it, and only in a cluster.
 };
 
 // `total` has a maximum no lower than that of `part`.
@@ -58,7 +59,8 @@ GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksP
     const int at = column + i * kStride;
     if (is_whole(at)) continue;
     constexpr bool kHasPartialPacks = kMargin != 0 || spec::kVocab % kPack != 0;
-    packs[i] = load_partial_pack(row + at, kHasPartialPacks ? spec::kVocab - at : 0);
+    packs[i] = load_partial_pack(row, 0);
+    if (kHasPartialPacks && at < spec::kVocab) packs[i] = load_partial_pack(row + at, spec::kVocab - at);
   }
 }
 

@@ -148,7 +148,7 @@ GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
 }
 
 // Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
-// or a softcap there is none, so the row is rewritten. One block takes one row.
+// or a softcap there is none, so the row is rewritten, and keeps its factor of 1. One block takes one row.
 GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const int row = team.block();
   if (row >= args.rows.count()) return;
@@ -156,8 +156,13 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const RowGradient gradient = gradient_of(args, index);
   const float per_score = exp2(-gradient.log2_sum);
   const bool rewrite = spec::kSoftcap || gradient.linear != 0;
-  if (team.rank() == 0) args.row_scales[row] = rewrite ? 1.0F : gradient.constant * per_score;
-  if (!rewrite) return;
+  if (!rewrite) {
+    if (team.rank() != 0) return;
+    // The target's score is the row's largest, so the factor also undoes its rounding.
+    const float target_score = to_float(scores_of(args, row)[gradient.target]);
+    args.row_scales[row] = target_score == 0 ? 0.0F : gradient.at_target / target_score;
+    return;
+  }
 
   const float per_exponent = 1 / args.transform.exponent;
   const auto with_cap = [&](float value, float log2_score) {

@@ -7,6 +7,7 @@
   GRPOJIT_INLINE void name##_body(const Args& args, Team team);                     \
   extern "C" __global__ void __launch_bounds__(spec::kThreads, spec::kMinBlocks)    \
       name(const __grid_constant__ Args args) {                                     \
+    follow_previous_kernel();  \
     name##_body(args, Team{});                                                      \
   }                                                                                 \
   GRPOJIT_INLINE void name##_body(const Args& args, [[maybe_unused]] Team team)
@@ -17,6 +18,15 @@ namespace grpojit::kernel {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr u32 kAllLanes = 0xffffffffU;
+
+// From sm_90 on, a kernel is launched while the one before it still runs, which hides the gap
+// between them. This waits for that one's results, then lets the next be launched.
+GRPOJIT_INLINE void follow_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
 
 GRPOJIT_INLINE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 GRPOJIT_INLINE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
@@ -66,6 +76,11 @@ struct Team {
   template <typename T>
   T sum(T value) const {
     return reduce(value, [](T a, T b) { return a + b; });
+  }
+
+  template <typename T>
+  T minimum(T value) const {
+    return reduce(value, [](T a, T b) { return smaller(a, b); });
   }
 
   int exclusive_sum(int value, int& total) const {

@@ -45,15 +45,15 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
 }
 
 inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,
-                           const Coefficients& coefficients) {
+                           const Coefficients& coefficients, int begin, int end) {
   if (coefficients.zero()) {
-    if (job.needs_zeros) __builtin_memset(job.gradient, 0, args.columns * sizeof(Gradient));
+    if (job.needs_zeros) __builtin_memset(job.gradient + begin, 0, (end - begin) * sizeof(Gradient));
     return;
   }
   const Transform transform = args.transform;
   const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
                                        coefficients, transform.slope, args.normalised);
-  for_each_lanes(0, args.columns, [&](int column, int count) {
+  for_each_lanes(begin, end, [&](int column, int count) {
     const Lanes y = capped<spec::kSoftcap>(load_lanes(job.logits + column, count), transform);
     const Lanes others =
         column_gradient<true>(fma(y - row.anchor, transform.exponent, -row.log2_sum), row);

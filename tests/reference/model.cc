@@ -5,6 +5,13 @@
 #include <numeric>
 
 namespace grpojit::reference {
+namespace {
+
+void add_scaled(double* sums, double scale, const double* values, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) sums[i] += scale * values[i];
+}
+
+}  // namespace
 
 std::vector<double> values_of(const tools::Case& source, const std::string& name) {
   const auto found = source.inputs.find(name);
@@ -28,13 +35,14 @@ Model::Model(const tools::Case& source)
       vocab_(source.is_linear() ? source.inputs.at("weight").shape[0] : width_),
       tokens_(source.inputs.at("token_ids").size()),
       live_(tokens_),
+      softmaxes_(tokens_),
       logprobs_(tokens_),
       entropy_(tokens_) {
   const std::vector<double> mask = values_of(source, "mask");
   for (int64_t token = 0; token < tokens_; ++token) {
     live_[token] = mask.empty() || mask[token] != 0;
     if (!live_[token]) continue;
-    const std::vector<double> log_p = row(token).log_probabilities;
+    const std::vector<double>& log_p = (softmaxes_[token] = row(token)).log_probabilities;
     logprobs_[token] = log_p.at(static_cast<size_t>(source.inputs.at("token_ids").get(token)));
     for (const double value : log_p) {
       if (!std::isinf(value)) entropy_[token] -= std::exp(value) * value;
@@ -48,7 +56,7 @@ Model::Row Model::row(int64_t token) const {
   Row result{std::vector<double>(vocab_), std::vector<double>(vocab_, transform.logit_scale / transform.temperature)};
   std::vector<double>& z = result.log_probabilities;
   for (int64_t j = 0; j < vocab_; ++j) {
-    z[j] = weight_.empty() ? input[j] : std::inner_product(input, input + width_, &weight_[j * width_], 0.0);
+    z[j] = weight_.empty() ? input[j] : std::transform_reduce(input, input + width_, &weight_[j * width_], 0.0);
     z[j] = (z[j] + (bias_.empty() ? 0 : bias_[j])) * transform.logit_scale;
     if (transform.logit_softcap) {
       const double capped = std::tanh(z[j] / *transform.logit_softcap);
@@ -75,8 +83,8 @@ void Model::add_gradients(const std::vector<double>& by_logprob, const std::vect
   std::vector<double> by_weight(weight_.size());
   std::vector<double> by_bias(vocab_);
   for (int64_t token = 0; token < tokens_; ++token) {
-    if (!live_[token]) continue;
-    const auto [log_p, slopes] = row(token);
+    if (!live_[token] || (by_logprob[token] == 0 && by_entropy[token] == 0)) continue;
+    const auto& [log_p, slopes] = softmaxes_[token];
     const auto target = static_cast<int64_t>(case_.inputs.at("token_ids").get(token));
     for (int64_t j = 0; j < vocab_; ++j) {
       const double p = std::exp(log_p[j]);
@@ -84,10 +92,9 @@ void Model::add_gradients(const std::vector<double>& by_logprob, const std::vect
       const double by_logit = (by_logprob[token] * ((j == target ? 1 : 0) - p) + by_entropy[token] * of_entropy) * slopes[j];
       by_bias[j] += by_logit;
       if (weight_.empty()) by_rows[token * width_ + j] = by_logit;
-      for (int64_t k = 0; k < width_ && !weight_.empty(); ++k) {
-        by_rows[token * width_ + k] += by_logit * weight_[j * width_ + k];
-        by_weight[j * width_ + k] += by_logit * rows_[token * width_ + k];
-      }
+      if (weight_.empty()) continue;
+      add_scaled(&by_rows[token * width_], by_logit, &weight_[j * width_], width_);
+      add_scaled(&by_weight[j * width_], by_logit, &rows_[token * width_], width_);
     }
   }
   results[case_.is_linear() ? "grad_hidden" : "grad_logits"] = to_array(by_rows, case_.rows().shape);

@@ -36,6 +36,7 @@ class Model {
   int64_t vocab_;
   int64_t tokens_;
   std::vector<bool> live_;
+  std::vector<Row> softmaxes_;
   std::vector<double> logprobs_;
   std::vector<double> entropy_;
 };

@@ -8,7 +8,7 @@
 namespace grpojit::tools {
 namespace {
 
-constexpr double kWarmUpSeconds = 0.25;
+constexpr double kWarmUpSecondsPerRound = 0.02;
 // A sample is long enough to hide the wait for its first launch.
 constexpr double kSampleSeconds = 0.01;
 
@@ -35,7 +35,7 @@ absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device, const std::f
     });
   };
   GRPOJIT_RETURN_IF_ERROR(floor());
-  for (double warm = 0; warm < kWarmUpSeconds;) {
+  for (double warm = 0; warm < kWarmUpSecondsPerRound * rounds;) {
     for (Side& side : sides) {
       GRPOJIT_ASSIGN_OR_RETURN(const double seconds, sample(side));
       warm += seconds;

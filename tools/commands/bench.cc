@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "lib/core/json.h"
+#include "lib/jit/parallel.h"
 #include "tools/bench/latency.h"
 #include "tools/bench/timing.h"
 #include "tools/bench/trials.h"
@@ -91,15 +93,26 @@ class Benchmark {
     if (!options_.sweep) return absl::OkStatus();
     for (const auto& [problem, route] : problems) {
       for (const kernels::Family family : kernels::families_for(problem, route)) {
-        const std::vector<kernels::Config> configs = kernels::configs_of(family, problem, device_.info().target);
-        if (configs.size() == 1) continue;
-        for (const kernels::Config& config : configs) {
-          ForcedConfigs forced = forced_;
-          forced[family] = config;
-          Engine engine(options_.runtime_options(), forced);
-          GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text())).status());
-        }
+        if (swept_.emplace(workload.shape().name, family).second) GRPOJIT_RETURN_IF_ERROR(sweep(workload, trial, floor, problem, family));
       }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& floor, const Problem& problem, kernels::Family family) {
+    const Target& target = device_.info().target;
+    const std::vector<kernels::Config> configs = kernels::configs_of(family, problem, target);
+    if (configs.size() == 1) return absl::OkStatus();
+    // This only fills the cache, in parallel; a failure shows again below.
+    jit::run_jobs(configs.size(), jit::available_processors(), [&](size_t i) {
+      const jit::ModuleSource source = kernels::specialise(family, problem, target, configs[i]).source;
+      device_.enter(nullptr, [&] { return engine_.kernel_cache().load(source, device_).status(); }).IgnoreError();
+    });
+    for (const kernels::Config& config : configs) {
+      ForcedConfigs forced = forced_;
+      forced[family] = config;
+      Engine engine(options_.runtime_options(), forced);
+      GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text())).status());
     }
     return absl::OkStatus();
   }
@@ -177,6 +190,7 @@ class Benchmark {
   std::FILE* table_;
   json::Array latencies_;
   json::Array results_;
+  std::set<std::pair<std::string, kernels::Family>> swept_;
   bool wrong_ = false;
 };
 

@@ -52,7 +52,7 @@ struct GradientEpilogue {
     }
   }
 
-  GRPOJIT_INLINE static void add_partial(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
+  GRPOJIT_INLINE static void add_from_partial(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
     if (!args.add_partial) return;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -80,6 +80,23 @@ struct GradientEpilogue {
       assign(pair.second, fragment.at(r, i + 1));
       if (Fragment::column_offset(i) < left) *reinterpret_cast<Pair*>(start + Fragment::column_offset(i)) = pair;
     }
+  }
+
+  // Adding in L2 spares the wait for a load. Each element has one writer, so the order is fixed.
+  GRPOJIT_INLINE static bool add_to_partial(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
+    if (!args.add_partial || !holds_aligned_pairs(args.partial)) return false;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const u64 row = __cvta_generic_to_global(args.partial.row(fragment.row(r))) + fragment.first_column() * sizeof(float);
+      const int left = fragment.row(r) < extent.m ? extent.n - fragment.first_column() : 0;
+#pragma unroll
+      for (int i = 0; i < Fragment::kPerRow; i += 2) {
+        if (Fragment::column_offset(i) >= left) continue;
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(row + Fragment::column_offset(i) * sizeof(float)),
+                     "f"(fragment.at(r, i)), "f"(fragment.at(r, i + 1)) : "memory");
+      }
+    }
+    return true;
   }
 
   // `row` is a row of `field`.
@@ -111,8 +128,9 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
-    Base::add_partial(args, extent, fragment);
     const bool finished = args.finish == Finish::kAlways;
+    if (!finished && Base::add_to_partial(args, extent, fragment)) return;
+    Base::add_from_partial(args, extent, fragment);
     const Field& field = finished ? args.destination : args.partial;
 #pragma unroll
     for (int r = 0; r < Fragment::kRows; ++r) {
@@ -157,7 +175,8 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
-    Base::add_partial(args, extent, fragment);
+    if (!finished && Base::add_to_partial(args, extent, fragment)) return;
+    Base::add_from_partial(args, extent, fragment);
     if (finished && args.store) {
 #pragma unroll
       for (int box = 0; box < Fragment::kBoxes; ++box) fragment.store(args.out, box);

@@ -42,12 +42,14 @@ template <typename Epilogue>
 GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
   const bool paired = cluster_size() == 2;
   for_each_tile<spec::kTileRows, spec::kTileColumns>(extent, args.group, [&](Tile tile) {
+    const int row_boxes = smaller(ceil_div(larger(extent.m - tile.row, 0), kBoxSide), kRowBoxes);
 #pragma unroll 1
     for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
-      ring.full().arrive_expecting(kStageBytes);
+      ring.full().arrive_expecting((row_boxes + kColumnBoxes) * kBoxBytes);
 #pragma unroll
       for (int box = 0; box < kRowBoxes; ++box) {
+        if (box >= row_boxes) continue;
         const int m = tile.row + box * kBoxSide;
         load_box(ring.a(box), args.a, Epilogue::kTransposeA ? m : k, Epilogue::kTransposeA ? k : m,
                  ring.full());
