@@ -74,5 +74,7 @@ endif()
 
 add_subdirectory(tools)
 if(GRPOJIT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
   add_subdirectory(tests)
 endif()

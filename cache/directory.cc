@@ -30,7 +30,7 @@ std::string Directory::path_of(const Key& key) const {
 }
 
 absl::Status Directory::check_private() const {
-  struct stat info {};
+  struct stat info{};
   if (stat(path_.c_str(), &info) != 0) return absl::OkStatus();
   const bool owned = info.st_uid == geteuid() || info.st_uid == 0;
   // Many systems give each user a group of one, with the same number, and a umask of 002.

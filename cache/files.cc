@@ -21,7 +21,7 @@ absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes)
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return error_from_errno("open", path);
   const absl::Cleanup closer = [file] { close(file); };
-  struct stat info {};
+  struct stat info{};
   if (fstat(file, &info) != 0) return error_from_errno("read", path);
   if (!S_ISREG(info.st_mode)) return absl::InvalidArgumentError(path + " is not a regular file");
   if (static_cast<size_t>(info.st_size) > max_bytes) {

@@ -13,20 +13,22 @@ using Values = std::vector<double>;
 
 class Advantages : public VenueTest {
  protected:
-  static absl::StatusOr<Values> advantages(const Values& rewards, AdvantageEstimator estimator, int64_t group_size,
-                                           const Values& offsets = {}, DType dtype = DType::kFloat32) {
+  static absl::StatusOr<Values> advantages(const Values& rewards, AdvantageEstimator estimator,
+                                           int64_t group_size, const Values& offsets = {},
+                                           DType dtype = DType::kFloat32) {
     Stage stage(device());
     const auto place = [&](const char* name, DType type, const Values& values) {
       Array array(type, {std::ssize(values)});
       for (int64_t i = 0; i < array.size(); ++i) array.set(i, values[i]);
       return stage.input(name, array);
     };
-    const GroupAdvantagesArgs args{.rewards = place("rewards", dtype, rewards),
-                                   .group_size = group_size,
-                                   .group_offsets = offsets.empty() ? Tensor{} : place("offsets", DType::kInt64, offsets),
-                                   .estimator = estimator,
-                                   .advantages = stage.output("advantages", DType::kFloat32, {std::ssize(rewards)}),
-                                   .status = stage.output("status", DType::kInt64, {})};
+    const GroupAdvantagesArgs args{
+        .rewards = place("rewards", dtype, rewards),
+        .group_size = group_size,
+        .group_offsets = offsets.empty() ? Tensor{} : place("offsets", DType::kInt64, offsets),
+        .estimator = estimator,
+        .advantages = stage.output("advantages", DType::kFloat32, {std::ssize(rewards)}),
+        .status = stage.output("status", DType::kInt64, {})};
     GRPOJIT_RETURN_IF_ERROR(shared_engine().run(args, {}, {}, device()));
     GRPOJIT_ASSIGN_OR_RETURN(Arrays results, collect_results(stage));
     return reference::values_of({std::move(results)}, "advantages");
@@ -35,14 +37,20 @@ class Advantages : public VenueTest {
 
 TEST_P(Advantages, FollowEachEstimatorsFormula) {
   const Values rewards{1, 2, 3, 10, 10, 16};
-  const auto near = [](Values expected) { return Pointwise(DoubleNear(1e-6), std::move(expected)); };
-  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kDrGrpo, 3)), near({-1, 0, 1, -2, -2, 4}));
-  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kLeaveOneOut, 3)), near({-1.5, 0, 1.5, -3, -3, 6}));
+  const auto near = [](Values expected) {
+    return Pointwise(DoubleNear(1e-6), std::move(expected));
+  };
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kDrGrpo, 3)),
+              near({-1, 0, 1, -2, -2, 4}));
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kLeaveOneOut, 3)),
+              near({-1.5, 0, 1.5, -3, -3, 6}));
   const double first = 1 / (1 + 1e-4);
   const double second = 1 / (std::sqrt(12) + 1e-4);
-  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kGrpo, 3)), near({-first, 0, first, -2 * second, -2 * second, 4 * second}));
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kGrpo, 3)),
+              near({-first, 0, first, -2 * second, -2 * second, 4 * second}));
   const double batch = 1 / (std::sqrt(176.0 / 5) + 1e-4);
-  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kBatchScaled, 3)), near({-batch, 0, batch, -2 * batch, -2 * batch, 4 * batch}));
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kBatchScaled, 3)),
+              near({-batch, 0, batch, -2 * batch, -2 * batch, 4 * batch}));
 }
 
 TEST_P(Advantages, EqualRewardsGiveExactlyZero) {
@@ -51,13 +59,16 @@ TEST_P(Advantages, EqualRewardsGiveExactlyZero) {
       Values rewards(8, 0.7);
       rewards.resize(15, 0.1);
       rewards.push_back(5);
-      EXPECT_THAT(must(advantages(rewards, static_cast<AdvantageEstimator>(i), 0, {0, 8, 15, 16}, dtype)), Each(0.0));
+      EXPECT_THAT(
+          must(advantages(rewards, static_cast<AdvantageEstimator>(i), 0, {0, 8, 15, 16}, dtype)),
+          Each(0.0));
     }
   }
 }
 
 TEST_P(Advantages, NanRewardsAreLeftOutOfUnevenGroups) {
-  EXPECT_EQ(must(advantages({NAN, 1, 3, NAN, NAN, 0, 4, NAN, 8}, AdvantageEstimator::kLeaveOneOut, 0, {0, 3, 3, 5, 9})),
+  EXPECT_EQ(must(advantages({NAN, 1, 3, NAN, NAN, 0, 4, NAN, 8}, AdvantageEstimator::kLeaveOneOut,
+                            0, {0, 3, 3, 5, 9})),
             (Values{0, -2, 2, 0, 0, -6, 0, 0, 6}));
 }
 

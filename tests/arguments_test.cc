@@ -29,32 +29,48 @@ void expect_refusal(const std::string& message, void (*spoil)(LinearGrpoLossArgs
   EXPECT_THAT(refusal(args), HasSubstr(message));
 }
 
-#define EXPECT_REFUSAL(change, message) expect_refusal(message, [](LinearGrpoLossArgs& a) { change; })
+#define EXPECT_REFUSAL(change, message) \
+  expect_refusal(message, [](LinearGrpoLossArgs& a) { change; })
 
 TEST(Arguments, AWrongTensorIsNamedWithWhatWasWanted) {
   EXPECT_REFUSAL(a.tokens.token_ids = {}, "token_ids is missing");
-  EXPECT_REFUSAL(a.tokens.token_ids.dtype = DType::kFloat32, "token_ids has dtype fp32; wanted int32 or int64");
-  EXPECT_REFUSAL(a.tokens.mask = shaped(DType::kBool, {4, 8}), "mask has shape [4, 8]; wanted [4, 7]");
-  EXPECT_REFUSAL(a.rollout.advantages.shape[0] = 7, "advantages has shape [7]; wanted [4], [4, 1] or [4, 7]");
-  EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {16, 53}), "weight has shape [16, 53]; wanted [16, 16]");
-  EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {53}), "weight has shape [53]; wanted [V, 16]");
+  EXPECT_REFUSAL(a.tokens.token_ids.dtype = DType::kFloat32,
+                 "token_ids has dtype fp32; wanted int32 or int64");
+  EXPECT_REFUSAL(a.tokens.mask = shaped(DType::kBool, {4, 8}),
+                 "mask has shape [4, 8]; wanted [4, 7]");
+  EXPECT_REFUSAL(a.rollout.advantages.shape[0] = 7,
+                 "advantages has shape [7]; wanted [4], [4, 1] or [4, 7]");
+  EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {16, 53}),
+                 "weight has shape [16, 53]; wanted [16, 16]");
+  EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {53}),
+                 "weight has shape [53]; wanted [V, 16]");
   EXPECT_REFUSAL(a.head.weight.dtype = DType::kFloat16, "weight has dtype fp16; wanted bf16");
-  EXPECT_REFUSAL(a.head.hidden.dtype = DType::kFloat64, "hidden has dtype fp64; wanted fp32 or bf16 or fp16");
-  EXPECT_REFUSAL(a.head.hidden = shaped(DType::kBFloat16, {1, 4, 7, 16}), "hidden has more than 3 axes");
+  EXPECT_REFUSAL(a.head.hidden.dtype = DType::kFloat64,
+                 "hidden has dtype fp64; wanted fp32 or bf16 or fp16");
+  EXPECT_REFUSAL(a.head.hidden = shaped(DType::kBFloat16, {1, 4, 7, 16}),
+                 "hidden has more than 3 axes");
   EXPECT_REFUSAL(a.head.hidden.shape[1] = -7, "hidden has shape [4, -7, 16]");
   EXPECT_REFUSAL(a.head.hidden.strides[2] = 2, "hidden has stride 2 on its last axis; wanted 1");
   EXPECT_REFUSAL(a.outputs.loss = shaped(DType::kFloat32, {2}), "loss has shape [2]");
   EXPECT_REFUSAL(a.gradients.grad_bias = shaped(DType::kFloat32, {53}), "there is no bias");
-  EXPECT_REFUSAL(a.tokens.cu_seqlens = shaped(DType::kInt32, {5}), "wanted [N, H], as cu_seqlens is given");
-  EXPECT_REFUSAL((a.head.hidden = shaped(DType::kBFloat16, {28, 16}), a.tokens.token_ids = shaped(DType::kInt64, {28})), "cu_seqlens is needed");
-  EXPECT_REFUSAL((a.gradients = {.grad_weight = shaped(DType::kBFloat16, {53, 16}), .accumulate = true}), "grad_weight has dtype bf16; wanted fp32");
-  EXPECT_THAT(refusal(good_args(), ops::Purpose::kRun), HasSubstr("hidden has a null data pointer"));
+  EXPECT_REFUSAL(a.tokens.cu_seqlens = shaped(DType::kInt32, {5}),
+                 "wanted [N, H], as cu_seqlens is given");
+  EXPECT_REFUSAL((a.head.hidden = shaped(DType::kBFloat16, {28, 16}),
+                  a.tokens.token_ids = shaped(DType::kInt64, {28})),
+                 "cu_seqlens is needed");
+  EXPECT_REFUSAL(
+      (a.gradients = {.grad_weight = shaped(DType::kBFloat16, {53, 16}), .accumulate = true}),
+      "grad_weight has dtype bf16; wanted fp32");
+  EXPECT_THAT(refusal(good_args(), ops::Purpose::kRun),
+              HasSubstr("hidden has a null data pointer"));
 }
 
 TEST(Arguments, MemoryThatWouldBeCorruptedIsRefused) {
-  EXPECT_REFUSAL((a.outputs.logprobs = Tensor(nullptr, DType::kFloat32, {4, 7}, {0, 1})), "its elements overlap");
+  EXPECT_REFUSAL((a.outputs.logprobs = Tensor(nullptr, DType::kFloat32, {4, 7}, {0, 1})),
+                 "its elements overlap");
   std::vector<float> memory(4 * 7 * 53 + 1);
-  GrpoLossArgs args{Tensor(memory.data(), DType::kFloat32, {4, 7, 53}), good_args().tokens, good_args().rollout};
+  GrpoLossArgs args{Tensor(memory.data(), DType::kFloat32, {4, 7, 53}), good_args().tokens,
+                    good_args().rollout};
   args.grad_logits = Tensor(memory.data() + 1, DType::kFloat32, {4, 7, 53});
   EXPECT_THAT(refusal(args), HasSubstr("grad_logits overlaps logits"));
   args.logits.data = reinterpret_cast<char*>(memory.data()) + 2;
@@ -68,7 +84,8 @@ TEST(Arguments, AWrongSettingIsNamed) {
   EXPECT_REFUSAL(a.objective.top_entropy_quantile = 1.5, "top_entropy_quantile is 1.5");
   EXPECT_REFUSAL(a.objective.beta = 0.1, "beta is 0.1, so ref_logprobs is needed");
   EXPECT_REFUSAL(a.objective.loss_type = LossType::kDrGrpo, "dr_grpo needs max_completion_length");
-  EXPECT_REFUSAL(a.objective.surrogate = UserSurrogate{"return ref_logprob;"}, "needs ref_logprobs");
+  EXPECT_REFUSAL(a.objective.surrogate = UserSurrogate{"return ref_logprob;"},
+                 "needs ref_logprobs");
 }
 
 TEST(Options, NamesTakeAnyCaseAndDashes) {
@@ -89,7 +106,8 @@ TEST(Options, AMistakeSuggestsTheNearestAndChangesNothing) {
   Case source;
   EXPECT_THAT(message_of(source.set("tempreature", "1")), HasSubstr("did you mean 'temperature'?"));
   EXPECT_THAT(message_of(source.set("loss_type", "cisp")), HasSubstr("did you mean 'cispo'?"));
-  EXPECT_THAT(message_of(source.set("temperature", "0,7")), HasSubstr("temperature is '0,7'; wanted a number"));
+  EXPECT_THAT(message_of(source.set("temperature", "0,7")),
+              HasSubstr("temperature is '0,7'; wanted a number"));
   EXPECT_FALSE(source.set("temperature", "-1").ok());
   EXPECT_EQ(source.transform.temperature, 1);
 }
@@ -101,9 +119,12 @@ TEST(Options, NoneTakesNan) {
 }
 
 TEST(Names, SizesAndArchitecturesAreReadAsPeopleWriteThem) {
-  for (const char* text : {"268435456", "256MiB", "256 m", "0.25GB"}) EXPECT_EQ(must(parse_bytes("size", text)), 256 << 20) << text;
-  for (const char* text : {"", "-1", "1e30", "nan", "MiB"}) EXPECT_FALSE(parse_bytes("size", text).ok()) << text;
-  for (const char* text : {"sm_90", "SM90", "9.0", "sm_90a", "90"}) EXPECT_EQ(must(parse_target(text)).name, "sm_90") << text;
+  for (const char* text : {"268435456", "256MiB", "256 m", "0.25GB"})
+    EXPECT_EQ(must(parse_bytes("size", text)), 256 << 20) << text;
+  for (const char* text : {"", "-1", "1e30", "nan", "MiB"})
+    EXPECT_FALSE(parse_bytes("size", text).ok()) << text;
+  for (const char* text : {"sm_90", "SM90", "9.0", "sm_90a", "90"})
+    EXPECT_EQ(must(parse_target(text)).name, "sm_90") << text;
   for (const char* text : {"sm_75", "hopper", ""}) EXPECT_FALSE(parse_target(text).ok()) << text;
 }
 

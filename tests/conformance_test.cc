@@ -10,7 +10,8 @@ namespace {
 std::map<std::string, Case> worked_cases() {
   std::map<std::string, Case> cases;
   for (const auto& file : std::filesystem::directory_iterator(test_data("cases"))) {
-    if (file.path().extension() == ".safetensors") cases[file.path().stem()] = must(tools::read_case(file.path()));
+    if (file.path().extension() == ".safetensors")
+      cases[file.path().stem()] = must(tools::read_case(file.path()));
   }
   EXPECT_GE(cases.size(), 40);
   return cases;
@@ -28,7 +29,9 @@ using Conformance = VenueTest;
 TEST_P(Conformance, WorkedCasesPass) {
   int taken = 0;
   for (const auto& [name, source] : worked_cases()) {
-    if (source.is_linear() != is_linear() || (is_wgmma() && source.rows().dtype != DType::kBFloat16)) continue;
+    if (source.is_linear() != is_linear() ||
+        (is_wgmma() && source.rows().dtype != DType::kBFloat16))
+      continue;
     SCOPED_TRACE(name);
     expect_close(run_loss(source), source.expected, source.rows().dtype);
     expect_close(run_loss(source, squeezed(source, 0)), source.expected, source.rows().dtype);

@@ -5,7 +5,9 @@
 namespace grpojit::test {
 namespace {
 
-Arrays statistics_in(const Arrays& results) { return {{"logprobs", results.at("logprobs")}, {"entropy", results.at("entropy")}}; }
+Arrays statistics_in(const Arrays& results) {
+  return {{"logprobs", results.at("logprobs")}, {"entropy", results.at("entropy")}};
+}
 
 class Determinism : public VenueTest {
  protected:
@@ -25,14 +27,16 @@ class Determinism : public VenueTest {
     ASSERT_OK(is_linear() ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
                           : describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
     for (const kernels::Family family : kernels::families_for(call.problem, GetParam().route)) {
-      const std::vector<kernels::Config> configs = configs_of(family, call.problem, device().info().target);
+      const std::vector<kernels::Config> configs =
+          configs_of(family, call.problem, device().info().target);
       if (configs.size() == 1) continue;
       for (const kernels::Config& config : configs) {
         SCOPED_TRACE(concat(call.problem.text(), ": ", name_of(family), " ", config.text()));
         Engine engine(runtime_options(), {{family, config}});
         const Arrays results = run_loss(source, plan, layout, engine);
         expect_close(results, loss, source.rows().dtype);
-        expect_close(run_logprobs(source, options(), layout, engine), logprobs, source.rows().dtype);
+        expect_close(run_logprobs(source, options(), layout, engine), logprobs,
+                     source.rows().dtype);
         if (promises_same_bits()) expect_same_bits(results, usual);
       }
     }
@@ -46,14 +50,17 @@ class Determinism : public VenueTest {
     };
     force_each_config(source, layout);
     if (is_wgmma() || is_lean()) return;
-    source.objective = {.importance_sampling_level = ImportanceSamplingLevel::kSequence, .entropy_coef = 0.05};
+    source.objective = {.importance_sampling_level = ImportanceSamplingLevel::kSequence,
+                        .entropy_coef = 0.05};
     force_each_config(source, layout);
   }
 };
 
 TEST_P(Determinism, TwoRunsGiveTheSameBits) {
   const Case source = random_case(tiled(), 1);
-  for (const double share : {0.3, 1.0}) expect_same_bits(run_loss(source, squeezed(source, share)), run_loss(source, squeezed(source, share)));
+  for (const double share : {0.3, 1.0})
+    expect_same_bits(run_loss(source, squeezed(source, share)),
+                     run_loss(source, squeezed(source, share)));
 }
 
 TEST_P(Determinism, ARowsBitsDoNotDependOnItsBatchOrItsOperation) {
@@ -67,7 +74,9 @@ TEST_P(Determinism, ARowsBitsDoNotDependOnItsBatchOrItsOperation) {
   expect_same_bits(run_loss(source), whole);
   expect_same_bits(run_loss(source, squeezed(source, 0.2)), whole);
   for (int64_t offset = 1; offset < 8; ++offset) {
-    const auto shifted = [=](const std::string& name) { return name == "weight" ? tools::Layout{} : tools::Layout{offset, offset}; };
+    const auto shifted = [=](const std::string& name) {
+      return name == "weight" ? tools::Layout{} : tools::Layout{offset, offset};
+    };
     expect_same_bits(run_logprobs(source, options(), shifted), whole);
     expect_same_bits(run_loss(source, options(), shifted), whole);
   }
@@ -80,7 +89,8 @@ TEST_P(Determinism, ARowsBitsDoNotDependOnItsBatchOrItsOperation) {
       array.bytes = array.bytes.substr(token * bytes, bytes);
       array.shape[0] = array.shape[1] = 1;
     }
-    for (const auto& [name, array] : run_logprobs(alone)) EXPECT_EQ(array.get(0), whole.at(name).get(token)) << name;
+    for (const auto& [name, array] : run_logprobs(alone))
+      EXPECT_EQ(array.get(0), whole.at(name).get(token)) << name;
   }
 }
 
@@ -91,14 +101,22 @@ using Configs = Determinism;
 TEST_P(Configs, EachIsRightOnSeveralTiles) { force_each_config(tiled(), true); }
 
 TEST_P(Configs, EachIsRightOnAMisalignedCappedRow) {
-  force_each_config({.hidden = 8, .vocab = 50257, .dtype = DType::kFloat16, .bias = true, .transform = {.logit_softcap = 30}}, false);
+  force_each_config({.hidden = 8,
+                     .vocab = 50257,
+                     .dtype = DType::kFloat16,
+                     .bias = true,
+                     .transform = {.logit_softcap = 30}},
+                    false);
 }
 
 TEST_P(Configs, EachIsRightOnARowThatNeedsACluster) {
-  force_each_config({.positions = 3, .hidden = 8, .vocab = 151936, .dtype = DType::kBFloat16}, true);
+  force_each_config({.positions = 3, .hidden = 8, .vocab = 151936, .dtype = DType::kBFloat16},
+                    true);
 }
 
-TEST_P(Configs, EachIsRightOnAMisalignedFp32Row) { force_each_config({.positions = 3, .hidden = 8, .vocab = 100003}, false); }
+TEST_P(Configs, EachIsRightOnAMisalignedFp32Row) {
+  force_each_config({.positions = 3, .hidden = 8, .vocab = 100003}, false);
+}
 
 GRPOJIT_TEST_ON(Configs, gpu_venues());
 

@@ -28,7 +28,8 @@ class Head : public VenueTest {
     explicit Forward(Case from) : source(std::move(from)), stage(device()), staged(source, stage) {
       LinearLogprobsArgs args = staged.linear_logprobs();
       args.saved = &saved;
-      saved.buffer = stage.scratch("saved", must(shared_engine().plan(args, options(), device())).saved_bytes());
+      saved.buffer = stage.scratch(
+          "saved", must(shared_engine().plan(args, options(), device())).saved_bytes());
       EXPECT_OK(shared_engine().run(args, options(), {}, device()));
     }
 
@@ -52,7 +53,9 @@ TEST_P(Head, ManyChunksLeaveTheWeightGradientAsAccurate) {
   shape.positions = 131;
   const Case source = random_case(shape, 1);
   const Arrays expected{{"grad_weight", reference::loss(source).at("grad_weight")}};
-  const auto error = [&](double share) { return compare(run_loss(source, squeezed(source, share)), expected, shape.dtype)[0].error; };
+  const auto error = [&](double share) {
+    return compare(run_loss(source, squeezed(source, share)), expected, shape.dtype)[0].error;
+  };
   EXPECT_LT(error(0), 1.05 * error(1));
 }
 
@@ -83,7 +86,8 @@ TEST_P(Head, ABackwardNeedsNoSavedState) {
     Stage stage(device());
     const LinearLogprobsBackwardArgs args = StagedCase(source, stage).linear_logprobs_backward();
     must(plan_and_run(shared_engine(), args, squeezed(args, share), stage));
-    expect_close(must(collect_results(stage)), gradients_in(reference::logprobs(source)), source.rows().dtype);
+    expect_close(must(collect_results(stage)), gradients_in(reference::logprobs(source)),
+                 source.rows().dtype);
   }
 }
 
@@ -101,19 +105,22 @@ TEST_P(Head, AnotherCallsSavedStateIsRefused) {
   LinearLogprobsBackwardArgs args = forward.staged.linear_logprobs_backward();
   SavedState unused{forward.saved.buffer};
   args.saved = &unused;
-  EXPECT_THAT(message_of(shared_engine().run(args, options(), {}, device())), HasSubstr("no forward call has filled"));
+  EXPECT_THAT(message_of(shared_engine().run(args, options(), {}, device())),
+              HasSubstr("no forward call has filled"));
   args.saved = &forward.saved;
   args.transform.temperature = 2;
-  EXPECT_THAT(message_of(shared_engine().run(args, options(), {}, device())), HasSubstr("other shapes or settings"));
+  EXPECT_THAT(message_of(shared_engine().run(args, options(), {}, device())),
+              HasSubstr("other shapes or settings"));
 }
 
 TEST_P(Head, EachGradientMayBeWantedAlone) {
   const Case source = with_upstream(10);
   const Arrays expected = reference::loss(source);
-  const std::pair<const char*, Tensor HeadGradients::*> members[] = {{"grad_hidden", &HeadGradients::grad_hidden},
-                                                                     {"grad_weight", &HeadGradients::grad_weight},
-                                                                     {"grad_bias", &HeadGradients::grad_bias},
-                                                                     {"loss", nullptr}};
+  const std::pair<const char*, Tensor HeadGradients::*> members[] = {
+      {"grad_hidden", &HeadGradients::grad_hidden},
+      {"grad_weight", &HeadGradients::grad_weight},
+      {"grad_bias", &HeadGradients::grad_bias},
+      {"loss", nullptr}};
   for (const auto& [name, member] : members) {
     for (const double share : {0.1, 1.0}) {
       SCOPED_TRACE(concat(name, " at ", share));
@@ -130,11 +137,15 @@ TEST_P(Head, EachGradientMayBeWantedAlone) {
 TEST_P(Head, GradientsAddIntoFp32Buffers) {
   const Case source = with_upstream(11);
   Arrays expected = gradients_in(reference::loss(source));
-  const tools::LayoutFor odd = [](const std::string& name) { return name.starts_with("grad_") ? tools::Layout{3, 1} : tools::Layout{}; };
+  const tools::LayoutFor odd = [](const std::string& name) {
+    return name.starts_with("grad_") ? tools::Layout{3, 1} : tools::Layout{};
+  };
   for (const auto& [share, layout] : {std::pair(0.1, odd), std::pair(1.0, tools::LayoutFor())}) {
     Stage stage(device(), layout);
     LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-    const auto wide = [&](const char* name) { return stage.output(name, DType::kFloat32, expected.at(name).shape); };
+    const auto wide = [&](const char* name) {
+      return stage.output(name, DType::kFloat32, expected.at(name).shape);
+    };
     args.gradients = {wide("grad_hidden"), wide("grad_weight"), wide("grad_bias")};
     args.objective.loss_scale = -1.0;
     must(plan_and_run(shared_engine(), args, squeezed(args, share), stage));
@@ -154,7 +165,8 @@ class ProductCounter final : public jit::ForwardingDevice {
 
   absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
     const int64_t columns = product.transpose_b ? product.out.columns : product.a.columns;
-    (product.transpose_b ? logits : (product.transpose_a ? weight : hidden)) += product.a.rows * columns;
+    (product.transpose_b ? logits : (product.transpose_a ? weight : hidden)) +=
+        product.a.rows * columns;
     return inner_.multiply(product, stream);
   }
 
@@ -164,8 +176,10 @@ class ProductCounter final : public jit::ForwardingDevice {
 };
 
 TEST_P(Head, OnlyRowsThatTeachCostProducts) {
-  if (is_wgmma()) GTEST_SKIP() << "its row counts stay on the device; the benchmark's rollout shows them";
-  for (const auto level : {ImportanceSamplingLevel::kToken, ImportanceSamplingLevel::kSequenceToken}) {
+  if (is_wgmma())
+    GTEST_SKIP() << "its row counts stay on the device; the benchmark's rollout shows them";
+  for (const auto level :
+       {ImportanceSamplingLevel::kToken, ImportanceSamplingLevel::kSequenceToken}) {
     Case source = random_case(tiled(), 12);
     source.objective.importance_sampling_level = level;
     const Array gradient = reference::loss(source).at("grad_hidden");
@@ -201,7 +215,9 @@ TEST_P(Head, ASequenceLargerThanTheWorkspaceIsStillRight) {
 
 TEST_P(Head, AWeightThatTmaCannotTakeGoesThePortableWay) {
   const Case source = random_case(tiled(), 14);
-  Stage stage(device(), [](const std::string& name) { return name == "weight" ? tools::Layout{1} : tools::Layout{}; });
+  Stage stage(device(), [](const std::string& name) {
+    return name == "weight" ? tools::Layout{1} : tools::Layout{};
+  });
   const tools::CaseRun run = must(run_case(shared_engine(), source, {}, stage));
   EXPECT_THAT(run.plan, ::testing::StartsWith("portable route"));
   expect_close(run.results, reference::loss(source), source.rows().dtype);

@@ -1,4 +1,5 @@
-// Sizes beyond 32-bit indices. Almost all of each tensor is zeros, so the answers have closed forms.
+// Sizes beyond 32-bit indices. Almost all of each tensor is zeros, so the answers have closed
+// forms.
 
 #include <unistd.h>
 
@@ -14,7 +15,8 @@ class Large : public VenueTest {
   void SetUp() override {
     VenueTest::SetUp();
     if (IsSkipped()) return;
-    const size_t memory = on_gpu() ? device().info().default_workspace_limit * 10 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    const size_t memory = on_gpu() ? device().info().default_workspace_limit * 10
+                                   : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     if (memory < size_t{15} << 30) GTEST_SKIP() << "it needs 16 GB of memory";
   }
 
@@ -46,7 +48,8 @@ class Large : public VenueTest {
   // Every token is the last of the vocabulary, with an advantage of 1 and a weight of 1. Only the
   // last token's logit for it is not 0, but kPeak.
   struct Batch {
-    Batch(int64_t tokens, int64_t vocab) : stage(device()), count(tokens), others(static_cast<double>(vocab - 1)) {
+    Batch(int64_t tokens, int64_t vocab)
+        : stage(device()), count(tokens), others(static_cast<double>(vocab - 1)) {
       Array ids(DType::kInt64, {1, tokens});
       for (int64_t i = 0; i < tokens; ++i) ids.set(i, others);
       Array one(DType::kFloat32, {1});
@@ -82,11 +85,21 @@ class Large : public VenueTest {
     poke(hidden, tokens * width - 1, 3);
     poke(weight, vocab * width - 1, 4);
     const Batch batch(tokens, vocab);
-    const auto rows = [&](const jit::Memory& memory) { return Tensor(memory.data(), DType::kBFloat16, {1, tokens, width}); };
-    const auto head = [&](const jit::Memory& memory) { return Tensor(memory.data(), DType::kBFloat16, {vocab, width}); };
-    const LinearGrpoLossArgs args{{rows(hidden), head(weight)}, batch.token_args, batch.rollout, {}, batch.objective,
-                                  batch.outputs, {rows(grad_hidden), head(grad_weight)}};
-    ASSERT_OK(shared_engine().run(args, options(on_gpu() ? size_t{12} << 30 : size_t{1} << 30), {}, device()));
+    const auto rows = [&](const jit::Memory& memory) {
+      return Tensor(memory.data(), DType::kBFloat16, {1, tokens, width});
+    };
+    const auto head = [&](const jit::Memory& memory) {
+      return Tensor(memory.data(), DType::kBFloat16, {vocab, width});
+    };
+    const LinearGrpoLossArgs args{{rows(hidden), head(weight)},
+                                  batch.token_args,
+                                  batch.rollout,
+                                  {},
+                                  batch.objective,
+                                  batch.outputs,
+                                  {rows(grad_hidden), head(grad_weight)}};
+    ASSERT_OK(shared_engine().run(args, options(on_gpu() ? size_t{12} << 30 : size_t{1} << 30), {},
+                                  device()));
     batch.check_logprobs();
     const double slope = batch.last_probability() - 1;
     EXPECT_NEAR(peek(grad_hidden, tokens * width - 1) / (4 * slope), 1, 1e-2);
@@ -98,11 +111,14 @@ class Large : public VenueTest {
     poke(memory, tokens * vocab - 1, Batch::kPeak);
     const Batch batch(tokens, vocab);
     const Tensor logits(memory.data(), DType::kBFloat16, {1, tokens, vocab});
-    ASSERT_OK(shared_engine().run(GrpoLossArgs{logits, batch.token_args, batch.rollout, {}, batch.objective, batch.outputs, logits},
-                                  {}, {}, device()));
+    ASSERT_OK(shared_engine().run(
+        GrpoLossArgs{
+            logits, batch.token_args, batch.rollout, {}, batch.objective, batch.outputs, logits},
+        {}, {}, device()));
     batch.check_logprobs();
     EXPECT_NEAR(peek(memory, tokens * vocab - 1) / (batch.last_probability() - 1), 1, 1e-2);
-    EXPECT_NEAR(peek(memory, tokens * vocab - 2) * batch.others / (1 - batch.last_probability()), 1, 1e-2);
+    EXPECT_NEAR(peek(memory, tokens * vocab - 2) * batch.others / (1 - batch.last_probability()), 1,
+                1e-2);
   }
 };
 
@@ -117,7 +133,9 @@ TEST_P(Large, AWeightOfMoreThanTwoBillionIsRightToTheLastRow) {
   check_head(2, 262200, 8192);
 }
 
-TEST_P(Large, AVocabularyOfMillionsIsRight) { is_linear() ? check_head(2, 5'000'001, 8) : check_logits(2, 5'000'001); }
+TEST_P(Large, AVocabularyOfMillionsIsRight) {
+  is_linear() ? check_head(2, 5'000'001, 8) : check_logits(2, 5'000'001);
+}
 
 GRPOJIT_TEST_ON(Large, all_venues());
 

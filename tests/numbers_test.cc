@@ -16,7 +16,8 @@ class Numbers : public VenueTest {
   template <typename Shift>
   static void shift_logits(Case& source, Shift shift) {
     Array& array = source.inputs.at(is_linear() ? "bias" : "logits");
-    for (int64_t i = 0; i < array.size(); ++i) array.set(i, array.get(i) + shift(i % array.shape.back()));
+    for (int64_t i = 0; i < array.size(); ++i)
+      array.set(i, array.get(i) + shift(i % array.shape.back()));
   }
 
   static void set_ids(Case& source, int64_t modulus) {
@@ -27,7 +28,8 @@ class Numbers : public VenueTest {
   // Runs a case whose status word reports a fault.
   static Arrays run_faulty(const Case& source, const std::string& fault) {
     Stage stage(device());
-    EXPECT_THAT(message_of(run_case(shared_engine(), source, options(), stage).status()), HasSubstr(fault));
+    EXPECT_THAT(message_of(run_case(shared_engine(), source, options(), stage).status()),
+                HasSubstr(fault));
     Arrays results = must(stage.download());
     EXPECT_TRUE(std::isnan(results.at("loss").get(0)));
     return results;
@@ -38,8 +40,14 @@ TEST_P(Numbers, PaddingColumnsAddNothing) {
   for (const int64_t vocab : {50257, 129920}) {
     for (const std::optional<double> softcap : {std::optional<double>(), std::optional(30.0)}) {
       SCOPED_TRACE(concat(vocab, " capped at ", softcap.value_or(0)));
-      Case source = random_case(fitted({.sequences = 2, .positions = 3, .hidden = 8, .vocab = vocab, .dtype = DType::kBFloat16,
-                                        .bias = true, .transform = {.logit_softcap = softcap}}), 1);
+      Case source = random_case(fitted({.sequences = 2,
+                                        .positions = 3,
+                                        .hidden = 8,
+                                        .vocab = vocab,
+                                        .dtype = DType::kBFloat16,
+                                        .bias = true,
+                                        .transform = {.logit_softcap = softcap}}),
+                                1);
       shift_logits(source, [](int64_t) { return -40.0; });
       reference::draw_rollout_logprobs(source, 1);
       const Arrays results = run_loss(source);
@@ -75,7 +83,8 @@ TEST_P(Numbers, ImprobableTokensKeepTheirGradient) {
       shape.bias = true;
       shape.positions = std::min<int64_t>(shape.positions, 30);
       Case source = random_case(shape, 3);
-      shift_logits(source, [&](int64_t column) { return column < std::ssize(shifts) ? shifts[column] : 0; });
+      shift_logits(
+          source, [&](int64_t column) { return column < std::ssize(shifts) ? shifts[column] : 0; });
       set_ids(source, std::ssize(shifts));
       reference::draw_rollout_logprobs(source, 3);
       source.objective.entropy_coef = entropy_coef;
@@ -109,8 +118,10 @@ TEST_P(Numbers, GarbageUnderTheMaskChangesNoBit) {
 }
 
 TEST_P(Numbers, NothingLiveGivesZeros) {
-  for (const CaseShape& shape : {CaseShape{.masked = 2}, CaseShape{.positions = 0}, CaseShape{.sequences = 0},
-                                 CaseShape{.positions = 0, .packed = true}, CaseShape{.positions = 40, .bias = true, .masked = 2}}) {
+  for (const CaseShape& shape :
+       {CaseShape{.masked = 2}, CaseShape{.positions = 0}, CaseShape{.sequences = 0},
+        CaseShape{.positions = 0, .packed = true},
+        CaseShape{.positions = 40, .bias = true, .masked = 2}}) {
     for (const LossType type : {LossType::kDapo, LossType::kGeoMean}) {
       Case source = random_case(fitted(shape), 5);
       source.objective = {.loss_type = type, .beta = 0.1, .entropy_coef = 0.1};
@@ -137,11 +148,13 @@ TEST_P(Numbers, ABadIdIsReportedAndNeverRead) {
 TEST_P(Numbers, OffsetsThatDoNotRiseAreReported) {
   Case source = random_case(fitted({.sequences = 5, .positions = 30, .packed = true}), 7);
   source.objective.importance_sampling_level = ImportanceSamplingLevel::kSequence;
-  const std::pair<int, double> edits[] = {{0, 1}, {2, -5}, {3, 1e9}, {5, source.inputs.at("cu_seqlens").get(5) + 1}};
+  const std::pair<int, double> edits[] = {
+      {0, 1}, {2, -5}, {3, 1e9}, {5, source.inputs.at("cu_seqlens").get(5) + 1}};
   for (const auto& [entry, value] : edits) {
     Case broken = source;
     broken.inputs.at("cu_seqlens").set(entry, value);
-    run_faulty(broken, concat("cu_seqlens must rise from 0 to the number of tokens, and entry ", entry));
+    run_faulty(broken,
+               concat("cu_seqlens must rise from 0 to the number of tokens, and entry ", entry));
   }
   Stage stage(device());
   StagedCase staged(source, stage);
@@ -154,7 +167,8 @@ TEST_P(Numbers, OffsetsThatDoNotRiseAreReported) {
 }
 
 TEST_P(Numbers, ASequenceMayBeLongerThan65535) {
-  check_loss(random_case(fitted({.sequences = 2, .positions = 66001, .hidden = 8, .vocab = 17}), 8));
+  check_loss(
+      random_case(fitted({.sequences = 2, .positions = 66001, .hidden = 8, .vocab = 17}), 8));
 }
 
 TEST_P(Numbers, UnequalMicroBatchesSumToTheWhole) {
@@ -191,9 +205,13 @@ TEST_P(Numbers, NewLengthsAndSettingsCompileNothing) {
   Engine engine({.cache_dir = ""});
   int64_t after_first = 0;
   for (int i = 0; i < 100; ++i) {
-    Case source = random_case(fitted({.sequences = 1 + i % 3, .positions = 1 + i, .masked = i % 2 * 0.3}), i);
+    Case source =
+        random_case(fitted({.sequences = 1 + i % 3, .positions = 1 + i, .masked = i % 2 * 0.3}), i);
     source.transform.temperature = 1 + 0.01 * i;
-    source.objective = {.loss_type = static_cast<LossType>(i % 3), .epsilon_high = 0.2 + 0.001 * i, .beta = 0.01 * i, .entropy_coef = 0.001 * i};
+    source.objective = {.loss_type = static_cast<LossType>(i % 3),
+                        .epsilon_high = 0.2 + 0.001 * i,
+                        .beta = 0.01 * i,
+                        .entropy_coef = 0.001 * i};
     run_loss(source, options(), nullptr, engine);
     if (i == 0) after_first = engine.counters().compiles;
   }

@@ -14,19 +14,32 @@ std::vector<Settings> every_objective() {
   const auto each = [&](const char* name, Names values, const Settings& rest) {
     for (const std::string_view value : values) all.emplace_back(rest).emplace_back(name, value);
   };
-  each("loss_type", names_of(LossType{}), {{"max_completion_length", "200"}, {"epsilon_high", "1.2"}, {"entropy_coef", "0.01"}});
   each("loss_type", names_of(LossType{}),
-       {{"max_completion_length", "200"}, {"importance_sampling_level", "sequence"}, {"beta", "0.1"}, {"use_bias_correction_kl", "1"}});
+       {{"max_completion_length", "200"}, {"epsilon_high", "1.2"}, {"entropy_coef", "0.01"}});
+  each("loss_type", names_of(LossType{}),
+       {{"max_completion_length", "200"},
+        {"importance_sampling_level", "sequence"},
+        {"beta", "0.1"},
+        {"use_bias_correction_kl", "1"}});
   each("aggregation", names_of(Aggregation{}),
-       {{"max_completion_length", "99"}, {"num_sequences", "24"}, {"num_items_in_batch", "900"}, {"world_size", "3"}});
-  each("importance_sampling_level", names_of(ImportanceSamplingLevel{}), {{"epsilon_low", "0.02"}, {"epsilon_high", "0.02"}});
+       {{"max_completion_length", "99"},
+        {"num_sequences", "24"},
+        {"num_items_in_batch", "900"},
+        {"world_size", "3"}});
+  each("importance_sampling_level", names_of(ImportanceSamplingLevel{}),
+       {{"epsilon_low", "0.02"}, {"epsilon_high", "0.02"}});
   each("kl_estimator", names_of(KlEstimator{}), {{"beta", "0.3"}});
   all.push_back({{"delta", "1.5"}, {"loss_scale", "-3"}});
   all.push_back({{"loss_type", "cispo"}, {"cispo_floor", "0.8"}, {"epsilon_high", "1.28"}});
   all.push_back({{"off_policy_mask_threshold", "-0.01"}});
   all.push_back({{"top_entropy_quantile", "0.3"}, {"entropy_coef", "0.05"}, {"loss_type", "grpo"}});
-  all.push_back({{"top_entropy_quantile", "0.7"}, {"off_policy_mask_threshold", "0"}, {"loss_type", "geo_mean"}, {"beta", "0.1"},
-                 {"kl_estimator", "k3+"}, {"use_bias_correction_kl", "true"}, {"importance_sampling_level", "sequence_token"}});
+  all.push_back({{"top_entropy_quantile", "0.7"},
+                 {"off_policy_mask_threshold", "0"},
+                 {"loss_type", "geo_mean"},
+                 {"beta", "0.1"},
+                 {"kl_estimator", "k3+"},
+                 {"use_bias_correction_kl", "true"},
+                 {"importance_sampling_level", "sequence_token"}});
   return all;
 }
 
@@ -44,7 +57,8 @@ class Objectives : public VenueTest {
     }
   }
 
-  static Case with_surrogate(std::string source_text, std::vector<SurrogateParameter> parameters = {}) {
+  static Case with_surrogate(std::string source_text,
+                             std::vector<SurrogateParameter> parameters = {}) {
     Case source = random_case(fitted({}), 4);
     source.objective.surrogate = UserSurrogate{std::move(source_text), std::move(parameters)};
     return source;
@@ -56,7 +70,9 @@ class Objectives : public VenueTest {
   }
 };
 
-TEST_P(Objectives, AgreeWithFiniteDifferences) { check_every_objective(random_case(tiled(), 1), 0, 1); }
+TEST_P(Objectives, AgreeWithFiniteDifferences) {
+  check_every_objective(random_case(tiled(), 1), 0, 1);
+}
 
 TEST_P(Objectives, AgreeWhenPackedInOtherDTypes) {
   CaseShape shape = tiled();
@@ -81,10 +97,12 @@ TEST_P(Objectives, AnOnPolicyRatioIsExactlyOne) {
 }
 
 TEST_P(Objectives, TheUsersDppoMatchesTheBuiltInOne) {
-  const Case user = with_surrogate(must(cache::read_file(test_data("../examples/dppo.surrogate"), 4096)),
-                                   {{"epsilon_low", 0.05}, {"epsilon_high", 0.1}, {"delta", 1.3}});
+  const Case user =
+      with_surrogate(must(cache::read_file(test_data("../examples/dppo.surrogate"), 4096)),
+                     {{"epsilon_low", 0.05}, {"epsilon_high", 0.1}, {"delta", 1.3}});
   Case built_in = user;
-  built_in.objective = {.loss_type = LossType::kDppo, .epsilon_low = 0.05, .epsilon_high = 0.1, .delta = 1.3};
+  built_in.objective = {
+      .loss_type = LossType::kDppo, .epsilon_low = 0.05, .epsilon_high = 0.1, .delta = 1.3};
   const Arrays results = run_loss(user);
   EXPECT_GT(results.at("clip_ratio").get(0), 0);
   expect_same_bits(results, run_loss(built_in));
@@ -96,9 +114,13 @@ TEST_P(Objectives, TheUsersSurrogateReadsTheSequenceAndTheReference) {
       "return -min(r * advantage, clamp(r, 0.8, 1.2) * advantage) + weight * pow(abs(e), 2) / 2;",
       {{"weight", 0.3}});
   Case built_in = user;
-  built_in.objective = {.importance_sampling_level = ImportanceSamplingLevel::kSequence, .beta = 0.3, .kl_estimator = KlEstimator::kK2};
+  built_in.objective = {.importance_sampling_level = ImportanceSamplingLevel::kSequence,
+                        .beta = 0.3,
+                        .kl_estimator = KlEstimator::kK2};
   Arrays expected = reference::loss(built_in);
-  std::erase_if(expected, [](const auto& item) { return item.first == "kl" || item.first.starts_with("clip"); });
+  std::erase_if(expected, [](const auto& item) {
+    return item.first == "kl" || item.first.starts_with("clip");
+  });
   expect_close(run_loss(user), expected, user.rows().dtype);
 }
 
@@ -118,18 +140,23 @@ TEST_P(Objectives, EachFunctionOfADualHasItsDerivative) {
 }
 
 TEST_P(Objectives, AMistakeInASurrogateNamesTheUsersLine) {
-  const absl::Status status = status_of(with_surrogate("Dual x = logprob;\n\nreturn x * advantge;"));
+  const absl::Status status =
+      status_of(with_surrogate("Dual x = logprob;\n\nreturn x * advantge;"));
   EXPECT_TRUE(absl::IsInvalidArgument(status));
   EXPECT_THAT(message_of(status), ::testing::ContainsRegex("surrogate[(:]3"));
   EXPECT_THAT(message_of(status), HasSubstr("advantge"));
   EXPECT_THAT(message_of(status_of(with_surrogate("logprob;"))), HasSubstr("returns nothing"));
-  EXPECT_THAT(message_of(status_of(with_surrogate("return 0;", {{"a b", 1}}))), HasSubstr("'a b' is not a C++ identifier"));
+  EXPECT_THAT(message_of(status_of(with_surrogate("return 0;", {{"a b", 1}}))),
+              HasSubstr("'a b' is not a C++ identifier"));
 }
 
 TEST_P(Objectives, SettingsOnTheDeviceActLikeThoseOnTheHost) {
   Case source = random_case(fitted({}), 6);
-  source.objective = {.aggregation = Aggregation::kSequenceMean, .entropy_coef = 0.1, .loss_scale = 0.25,
-                      .num_items_in_batch = 40.0, .num_sequences = 12.0};
+  source.objective = {.aggregation = Aggregation::kSequenceMean,
+                      .entropy_coef = 0.1,
+                      .loss_scale = 0.25,
+                      .num_items_in_batch = 40.0,
+                      .num_sequences = 12.0};
   const Arrays expected = run_loss(source);
   Stage stage(device());
   const auto on_device = [&](const char* name, DType dtype, double value) {

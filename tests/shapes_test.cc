@@ -24,9 +24,11 @@ class Shapes : public VenueTest {
                     .packed = pick<bool>({false, false, true}),
                     .masked = pick<double>({0, 0.3}),
                     .zero_advantages = pick<double>({0, 0.4})};
-    shape.transform = {pick<double>({1, 0.7}), pick<double>({1, 0.5}), pick<std::optional<double>>({{}, {}, 20.0})};
+    shape.transform = {pick<double>({1, 0.7}), pick<double>({1, 0.5}),
+                       pick<std::optional<double>>({{}, {}, 20.0})};
     // With a handful of gradient elements, one cancellation is the whole norm.
-    if (shape.dtype != DType::kFloat32 && shape.hidden < 8) shape.positions = std::max<int64_t>(shape.positions, 16);
+    if (shape.dtype != DType::kFloat32 && shape.hidden < 8)
+      shape.positions = std::max<int64_t>(shape.positions, 16);
     return fitted(shape);
   }
 

@@ -6,8 +6,10 @@
 #include "tests/support/venue.h"
 
 // A driver function that the library itself has no use for.
-#define DRIVER_CALL(name, version, ...) \
-  ASSERT_EQ(reinterpret_cast<PFN_##name##_v##version>(must(cuda::driver())->find(#name, version))(__VA_ARGS__), CUDA_SUCCESS)
+#define DRIVER_CALL(name, version, ...)                                                            \
+  ASSERT_EQ(reinterpret_cast<PFN_##name##_v##version>(must(cuda::driver())->find(#name, version))( \
+                __VA_ARGS__),                                                                      \
+            CUDA_SUCCESS)
 
 namespace grpojit::test {
 namespace {
@@ -29,7 +31,8 @@ class Streams : public VenueTest {
     StagedCase staged(source, stage);
     const Launch own{nullptr, stage.scratch("workspace", pooled ? 0 : size_t{64} << 20)};
     const GrpoLossArgs from_logits = is_linear() ? GrpoLossArgs{} : staged.grpo_loss();
-    const LinearGrpoLossArgs from_hidden = is_linear() ? staged.linear_grpo_loss() : LinearGrpoLossArgs{};
+    const LinearGrpoLossArgs from_hidden =
+        is_linear() ? staged.linear_grpo_loss() : LinearGrpoLossArgs{};
     ASSERT_OK(device().synchronize(nullptr));
 
     CUstream stream = nullptr;
@@ -37,7 +40,8 @@ class Streams : public VenueTest {
     CUgraphExec executable = nullptr;
     DRIVER_CALL(cuStreamCreate, 2000, &stream, CU_STREAM_NON_BLOCKING);
     DRIVER_CALL(cuStreamBeginCapture, 10010, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
-    EXPECT_OK(engine.run(is_linear() ? ArgsRef(from_hidden) : ArgsRef(from_logits), plan, {stream, pooled ? Buffer{} : own.workspace}, device()));
+    EXPECT_OK(engine.run(is_linear() ? ArgsRef(from_hidden) : ArgsRef(from_logits), plan,
+                         {stream, pooled ? Buffer{} : own.workspace}, device()));
     DRIVER_CALL(cuStreamEndCapture, 10000, stream, &graph);
     DRIVER_CALL(cuGraphInstantiateWithFlags, 11040, &executable, graph, 0);
 
@@ -45,7 +49,8 @@ class Streams : public VenueTest {
     const Array first_mask = mask;
     for (const int64_t period : {1, 5, 0, 2}) {
       SCOPED_TRACE(period);
-      for (int64_t i = 0; i < mask.size(); ++i) mask.set(i, period != 0 && i % period == 0 ? first_mask.get(i) : 0);
+      for (int64_t i = 0; i < mask.size(); ++i)
+        mask.set(i, period != 0 && i % period == 0 ? first_mask.get(i) : 0);
       stage.input("mask", mask);
       DRIVER_CALL(cuGraphLaunch, 10000, executable, stream);
       ASSERT_OK(device().synchronize(stream));

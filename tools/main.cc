@@ -18,12 +18,14 @@ using Action = std::function<absl::Status()>;
 // Adds a subcommand whose options live until it has run.
 template <typename Options>
 std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, const char* description,
-                                           absl::Status (*command)(const Options&), Action& action) {
+                                           absl::Status (*command)(const Options&),
+                                           Action& action) {
   const auto options = std::make_shared<Options>();
   CLI::App* parser = app.add_subcommand(name, description);
   parser->callback([=, &action] { action = [=] { return command(*options); }; });
   if constexpr (std::is_base_of_v<CommonOptions, Options>) {
-    parser->add_option("--device", options->device, "auto, cpu, cuda or cuda:N")->capture_default_str();
+    parser->add_option("--device", options->device, "auto, cpu, cuda or cuda:N")
+        ->capture_default_str();
     parser->add_option("--cache-dir", options->cache_dir, "Instead of $GRPOJIT_CACHE_DIR");
   }
   return {parser, options.get()};
@@ -32,15 +34,18 @@ std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, cons
 CLI::Range up_to(int64_t most) { return {1, static_cast<int>(most)}; }
 
 void add_settings(CLI::App& parser, std::vector<std::string>& settings) {
-  parser.add_option("--set", settings, "A setting of the loss, as name=value; repeatable")->allow_extra_args(false);
+  parser.add_option("--set", settings, "A setting of the loss, as name=value; repeatable")
+      ->allow_extra_args(false);
 }
 
 void add_route(CLI::App& parser, std::string& route) {
-  parser.add_option("--route", route, "auto, fused, lean, portable or portable_lean")->capture_default_str();
+  parser.add_option("--route", route, "auto, fused, lean, portable or portable_lean")
+      ->capture_default_str();
 }
 
 void add_run(CLI::App& app, Action& action) {
-  const auto [parser, options] = add_command(app, "run", "Compute a case file's loss and gradients", run_command, action);
+  const auto [parser, options] =
+      add_command(app, "run", "Compute a case file's loss and gradients", run_command, action);
   parser->add_option("case", options->path, "A safetensors case file")->required();
   add_settings(*parser, options->settings);
   parser->add_option("--out", options->out, "Write the results to this safetensors file");
@@ -50,38 +55,59 @@ void add_run(CLI::App& app, Action& action) {
 }
 
 void add_demo(CLI::App& app, Action& action) {
-  const auto [parser, options] = add_command(app, "demo", "Train a tiny policy with GRPO", demo_command, action);
-  parser->add_option("--steps", options->steps, "Rollouts to learn from")->check(up_to(100000))->capture_default_str();
+  const auto [parser, options] =
+      add_command(app, "demo", "Train a tiny policy with GRPO", demo_command, action);
+  parser->add_option("--steps", options->steps, "Rollouts to learn from")
+      ->check(up_to(100000))
+      ->capture_default_str();
   parser->add_option("--seed", options->seed, "Of the sampler")->capture_default_str();
 }
 
 void add_bench(CLI::App& app, Action& action) {
-  const auto [parser, options] = add_command(app, "bench", "Time the workloads against their floors", bench_command, action);
-  parser->add_option("--only", options->only, "Workloads or trials, such as dense,logits-*/loss,latency")->delimiter(',');
-  parser->add_option("--json", options->json, "Also write the results to this file; - or nothing for stdout")
-      ->expected(0, 1)->default_str("-");
-  parser->add_option("--rounds", options->rounds, "Timings to take the median of")->check(up_to(1000))->capture_default_str();
-  parser->add_option("--positions", options->positions, "Instead of each workload's T")->check(up_to(1 << 20));
-  parser->add_option("--hidden", options->hidden, "Instead of each workload's H")->check(up_to(1 << 20));
-  parser->add_option("--vocab", options->vocab, "Instead of each workload's V")->check(up_to(1 << 24));
-  parser->add_option("--config", options->configs, "Force a kernel family's config, as FAMILY:CONFIG");
+  const auto [parser, options] =
+      add_command(app, "bench", "Time the workloads against their floors", bench_command, action);
+  parser
+      ->add_option("--only", options->only,
+                   "Workloads or trials, such as dense,logits-*/loss,latency")
+      ->delimiter(',');
+  parser
+      ->add_option("--json", options->json,
+                   "Also write the results to this file; - or nothing for stdout")
+      ->expected(0, 1)
+      ->default_str("-");
+  parser->add_option("--rounds", options->rounds, "Timings to take the median of")
+      ->check(up_to(1000))
+      ->capture_default_str();
+  parser->add_option("--positions", options->positions, "Instead of each workload's T")
+      ->check(up_to(1 << 20));
+  parser->add_option("--hidden", options->hidden, "Instead of each workload's H")
+      ->check(up_to(1 << 20));
+  parser->add_option("--vocab", options->vocab, "Instead of each workload's V")
+      ->check(up_to(1 << 24));
+  parser->add_option("--config", options->configs,
+                     "Force a kernel family's config, as FAMILY:CONFIG");
   parser->add_flag("--sweep", options->sweep, "Also time every config of every family");
   parser->add_flag("--profile", options->profile, "Also time each kernel");
 }
 
 void add_emit(CLI::App& app, Action& action) {
-  const auto [parser, options] = add_command(app, "emit", "Show a problem's kernels, for any architecture", emit_command, action);
-  parser->add_option("--op", options->op, "An operation, such as linear_grpo_loss")->capture_default_str();
+  const auto [parser, options] = add_command(
+      app, "emit", "Show a problem's kernels, for any architecture", emit_command, action);
+  parser->add_option("--op", options->op, "An operation, such as linear_grpo_loss")
+      ->capture_default_str();
   parser->add_option("--vocab", options->vocab, "V")->check(up_to(ops::kMaxColumns));
-  parser->add_option("--hidden", options->hidden, "H, for the linear operations")->check(up_to(ops::kMaxColumns));
+  parser->add_option("--hidden", options->hidden, "H, for the linear operations")
+      ->check(up_to(ops::kMaxColumns));
   parser->add_option("--dtype", options->dtype, "bf16, fp16 or fp32")->capture_default_str();
   parser->add_flag("--bias", options->bias, "The head has a bias");
   parser->add_option("--arch", options->arch, "sm_80 or later, or host")->capture_default_str();
   add_settings(*parser, options->settings);
   add_route(*parser, options->route);
-  parser->add_option("--family", options->family, "One of the kernel families that the summary lists");
+  parser->add_option("--family", options->family,
+                     "One of the kernel families that the summary lists");
   parser->add_option("--config", options->config, "One of that family's configs");
-  parser->add_option("--format", options->format, "summary, source, ptx or cubin")->capture_default_str();
+  parser->add_option("--format", options->format, "summary, source, ptx or cubin")
+      ->capture_default_str();
   parser->add_option("--out", options->out, "Write to this file");
 }
 

@@ -47,8 +47,9 @@ Status decode_status_word(int64_t word) {
     case abi::Fault::kSequenceLength:
       return to_public(invalid("sequence ", position, " is longer than max_seqlen"));
     case abi::Fault::kGroupOffsets:
-      return to_public(invalid("group_offsets must rise from 0 to the number of rewards, and entry ",
-                               position, " does not"));
+      return to_public(
+          invalid("group_offsets must rise from 0 to the number of rewards, and entry ", position,
+                  " does not"));
   }
   return to_public(invalid(word, " is not a status word"));
 }

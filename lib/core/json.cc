@@ -32,7 +32,8 @@ absl::StatusOr<llvm::json::Value> parse_json(std::string_view text) {
   // PowerShell saves UTF-16.
   std::string converted;
   const llvm::ArrayRef<char> bytes(text.data(), text.size());
-  if (llvm::hasUTF16ByteOrderMark(bytes) && text.size() % 2 == 0 && llvm::convertUTF16ToUTF8String(bytes, converted)) {
+  if (llvm::hasUTF16ByteOrderMark(bytes) && text.size() % 2 == 0 &&
+      llvm::convertUTF16ToUTF8String(bytes, converted)) {
     text = converted;
   }
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);

@@ -18,8 +18,9 @@ Names names_of(DType /*type*/) {
 }
 
 Names names_of(LossType /*type*/) {
-  static constexpr std::string_view kNames[] = {"dapo",  "bnpo", "grpo",      "dr_grpo", "luspo",   "cispo",
-                                                "vespo", "dppo", "reinforce", "sapo",    "geo_mean"};
+  static constexpr std::string_view kNames[] = {"dapo",      "bnpo",  "grpo",    "dr_grpo",
+                                                "luspo",     "cispo", "vespo",   "dppo",
+                                                "reinforce", "sapo",  "geo_mean"};
   return kNames;
 }
 
@@ -67,8 +68,9 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
   constexpr size_t kLongestShown = 80;
   const llvm::StringRef typed = llvm::StringRef(name).take_front(kLongestShown);
   const auto distance = [&](std::string_view known) { return typed.edit_distance(known); };
-  std::string message = concat("unknown ", what, " '", text.substr(0, kLongestShown),
-                               "'; did you mean '", *std::ranges::min_element(names, {}, distance), "'?");
+  std::string message =
+      concat("unknown ", what, " '", text.substr(0, kLongestShown), "'; did you mean '",
+             *std::ranges::min_element(names, {}, distance), "'?");
   constexpr size_t kMostListed = 12;
   if (names.size() <= kMostListed) {
     message += " The choices are";
@@ -79,7 +81,7 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
 }
 
 absl::StatusOr<DType> parse_model_dtype(std::string_view what, std::string_view text) {
-  static constexpr std::string_view kNames[] = {"fp32",    "bf16",     "fp16",    //
+  static constexpr std::string_view kNames[] = {"fp32",    "bf16",     "fp16",     //
                                                 "float32", "bfloat16", "float16",  //
                                                 "float",   "bfloat",   "half"};
   std::string name = normalise_name(text);
@@ -93,7 +95,8 @@ absl::StatusOr<size_t> parse_bytes(std::string_view what, std::string_view text)
   absl::string_view number = lower;
   if (!absl::ConsumeSuffix(&number, "ib")) absl::ConsumeSuffix(&number, "b");
   int shift = 0;
-  const size_t unit = number.empty() ? std::string::npos : std::string_view("kmgt").find(number.back());
+  const size_t unit =
+      number.empty() ? std::string::npos : std::string_view("kmgt").find(number.back());
   if (unit != std::string::npos) {
     shift = 10 * static_cast<int>(unit + 1);
     number.remove_suffix(1);

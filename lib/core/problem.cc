@@ -21,17 +21,14 @@ constexpr SurrogateInfo kGeoMean{"geo_mean", "GeoMean", true};
 
 // In the order of `LossType`.
 constexpr LossTypeInfo kLossTypes[] = {
-    {&kClip, Aggregation::kTokenMean, true},   // dapo
-    {&kClip, Aggregation::kTokenMean},         // bnpo
-    {&kClip, Aggregation::kSequenceMean},      // grpo
-    {&kClip, Aggregation::kFixedLength},       // dr_grpo
-    {&kClip, Aggregation::kSequenceSum},       // luspo
-    {&kCispo, Aggregation::kTokenMean, true},
-    {&kVespo, Aggregation::kTokenMean, true},
-    {&kDppo, Aggregation::kTokenMean},
-    {&kReinforce, Aggregation::kTokenMean},
-    {&kSapo, Aggregation::kSequenceMean},
-    {&kGeoMean, Aggregation::kSequenceMean},
+    {&kClip, Aggregation::kTokenMean, true},  // dapo
+    {&kClip, Aggregation::kTokenMean},        // bnpo
+    {&kClip, Aggregation::kSequenceMean},     // grpo
+    {&kClip, Aggregation::kFixedLength},      // dr_grpo
+    {&kClip, Aggregation::kSequenceSum},      // luspo
+    {&kCispo, Aggregation::kTokenMean, true}, {&kVespo, Aggregation::kTokenMean, true},
+    {&kDppo, Aggregation::kTokenMean},        {&kReinforce, Aggregation::kTokenMean},
+    {&kSapo, Aggregation::kSequenceMean},     {&kGeoMean, Aggregation::kSequenceMean},
 };
 
 bool is_word_character(char c) { return absl::ascii_isalnum(c) || c == '_'; }
@@ -47,7 +44,8 @@ absl::Status take_user_surrogate(const UserSurrogate& user, bool has_ref_logprob
     return invalid("the surrogate reads ref_logprob, so it needs ref_logprobs");
   }
   for (const auto& [name, value] : user.parameters) {
-    if (name.empty() || absl::ascii_isdigit(name[0]) || !std::ranges::all_of(name, is_word_character)) {
+    if (name.empty() || absl::ascii_isdigit(name[0]) ||
+        !std::ranges::all_of(name, is_word_character)) {
       return invalid("the surrogate's parameter '", name, "' is not a C++ identifier");
     }
     if (std::isnan(value)) return invalid("the surrogate's parameter ", name, " is NaN");
@@ -62,8 +60,9 @@ absl::Status take_user_surrogate(const UserSurrogate& user, bool has_ref_logprob
 
 Names names_of(Op /*type*/) {
   static constexpr std::string_view kNames[] = {
-      "logprobs",         "logprobs_backward", "grpo_loss",       "linear_logprobs",
-      "linear_logprobs_backward", "linear_grpo_loss",  "group_advantages"};
+      "logprobs",        "logprobs_backward",        "grpo_loss",
+      "linear_logprobs", "linear_logprobs_backward", "linear_grpo_loss",
+      "group_advantages"};
   return kNames;
 }
 

@@ -68,7 +68,8 @@ struct Problem {
   int32_t vocab = 0;
   int32_t hidden = 0;
   DType dtype = DType::kFloat32;
-  // Rows of the logits and their gradient, or of the weight, start and end on multiples of 16 bytes.
+  // Rows of the logits and their gradient, or of the weight, start and end on multiples of 16
+  // bytes.
   bool aligned = true;
   bool softcap = false;
   bool bias = false;

@@ -144,7 +144,9 @@ absl::Status check_settings(const Objective& objective) {
 Names option_names() {
   static const auto* const kNames = [] {
     auto* names = new std::vector<std::string_view>;
-    const auto add = [&](std::string_view name, const auto&, const Range&) { names->push_back(name); };
+    const auto add = [&](std::string_view name, const auto&, const Range&) {
+      names->push_back(name);
+    };
     const LogitTransform transform;
     const Objective objective;
     for_each_transform_setting(transform, add);

@@ -18,7 +18,9 @@ std::string build_id_in(const dl_phdr_info& object) {
     if (segment.p_type != PT_NOTE) continue;
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the loader gives addresses as integers.
     const auto* notes = reinterpret_cast<const char*>(object.dlpi_addr + segment.p_vaddr);
-    const auto aligned = [&](size_t size) { return segment.p_align == 8 ? (size + 7) & ~7UL : (size + 3) & ~3UL; };
+    const auto aligned = [&](size_t size) {
+      return segment.p_align == 8 ? (size + 7) & ~7UL : (size + 3) & ~3UL;
+    };
     for (size_t at = 0; at + sizeof(ElfW(Nhdr)) <= segment.p_memsz;) {
       const auto* note = reinterpret_cast<const ElfW(Nhdr)*>(notes + at);
       const size_t description = aligned(at + sizeof(*note) + note->n_namesz);
@@ -41,7 +43,8 @@ SharedLibrary::SharedLibrary(void* handle) : handle_(handle) {
 absl::StatusOr<SharedLibrary> SharedLibrary::open(const std::vector<std::string>& candidates) {
   std::string reason;
   for (const std::string& candidate : candidates) {
-    if (void* handle = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL)) return SharedLibrary(handle);
+    if (void* handle = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL))
+      return SharedLibrary(handle);
     // A file that is there but does not load says more than one that is missing.
     std::error_code ignored;
     if (reason.empty() || std::filesystem::exists(candidate, ignored)) reason = dlerror();

@@ -14,14 +14,17 @@ namespace {
 Target gpu(int capability, int shared_kib, bool clusters = false, bool wgmma = false) {
   const std::string name = concat("sm_", capability);
   // The driver keeps 1 KiB of each block's share for itself.
-  return {name, wgmma ? name + "a" : name, true, (shared_kib - 1) << 10, shared_kib << 10, clusters, wgmma};
+  return {name, wgmma ? name + "a" : name, true, (shared_kib - 1) << 10, shared_kib << 10, clusters,
+          wgmma};
 }
 
 // From the least capable to the most.
 std::span<const Target> cpu_targets() {
   static const auto* const kTargets = new std::vector<Target>{
 #ifdef __x86_64__
-      {"x86-64-v2", "x86-64-v2"}, {"x86-64-v3", "x86-64-v3"}, {"x86-64-v4", "x86-64-v4"},
+      {"x86-64-v2", "x86-64-v2"},
+      {"x86-64-v3", "x86-64-v3"},
+      {"x86-64-v4", "x86-64-v4"},
 #else
       {"aarch64", "generic"},
 #endif
@@ -54,8 +57,8 @@ const Target& host_target() {
 
 absl::StatusOr<Target> target_for_capability(int major, int minor) {
   if (major < 8) {
-    return absl::UnavailableError(
-        concat("compute capability ", major, ".", minor, " is too old; grpojit needs 8.0 or later"));
+    return absl::UnavailableError(concat("compute capability ", major, ".", minor,
+                                         " is too old; grpojit needs 8.0 or later"));
   }
   Target plain = gpu(major * 10 + minor, 100);
   const auto known = std::ranges::find(gpu_targets(), plain.name, &Target::name);
@@ -74,7 +77,8 @@ absl::StatusOr<Target> parse_target(std::string_view text) {
   if (!absl::ConsumeSuffix(&digits, "a")) absl::ConsumeSuffix(&digits, "f");
   int capability = 0;
   if (!absl::SimpleAtoi(digits, &capability) || capability < 80 || capability > 999) {
-    return invalid("unknown arch '", text, "'; wanted host, or a GPU's from sm_80 on, such as sm_90");
+    return invalid("unknown arch '", text,
+                   "'; wanted host, or a GPU's from sm_80 on, such as sm_90");
   }
   return target_for_capability(capability / 10, capability % 10);
 }

@@ -8,24 +8,27 @@
 #include "lib/cuda/toolkit.h"
 
 // The `Init` forms fill descriptors on the stack, so a product allocates nothing.
-#define GRPOJIT_CUBLASLT_FUNCTIONS(X)                                                        \
-  X(cublasLtGetVersion) X(cublasLtGetStatusName) X(cublasLtCreate)                           \
-  X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute)                       \
-  X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatmulPreferenceInit_internal)              \
-  X(cublasLtMatmulPreferenceSetAttribute) X(cublasLtMatmulAlgoGetHeuristic) X(cublasLtMatmul)
+#define GRPOJIT_CUBLASLT_FUNCTIONS(X)                                                      \
+  X(cublasLtGetVersion)                                                                    \
+  X(cublasLtGetStatusName) X(cublasLtCreate) X(cublasLtMatmulDescInit_internal)            \
+      X(cublasLtMatmulDescSetAttribute) X(cublasLtMatrixLayoutInit_internal)               \
+          X(cublasLtMatmulPreferenceInit_internal) X(cublasLtMatmulPreferenceSetAttribute) \
+              X(cublasLtMatmulAlgoGetHeuristic) X(cublasLtMatmul)
 
 namespace grpojit::cuda {
 namespace {
 
 struct Api {
-#define GRPOJIT_DECLARE(name) decltype(::name)* name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+#define GRPOJIT_DECLARE(name) \
+  decltype(::name)* name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   GRPOJIT_CUBLASLT_FUNCTIONS(GRPOJIT_DECLARE)
 #undef GRPOJIT_DECLARE
   std::string path;
 
   absl::Status check(cublasStatus_t status, const char* action) const {
     if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
-    return absl::InternalError(concat("cuBLASLt failed ", action, ": ", cublasLtGetStatusName(status)));
+    return absl::InternalError(
+        concat("cuBLASLt failed ", action, ": ", cublasLtGetStatusName(status)));
   }
 };
 
@@ -76,12 +79,16 @@ struct Descriptors {
 
 absl::Status describe(const Api& api, const jit::Product& product, Descriptors& described) {
   absl::Status status;
-  const auto keep = [&](cublasStatus_t result) { status.Update(api.check(result, "to describe a product")); };
+  const auto keep = [&](cublasStatus_t result) {
+    status.Update(api.check(result, "to describe a product"));
+  };
   const auto set = [&](cublasLtMatmulDescAttributes_t name, auto value) {
-    keep(api.cublasLtMatmulDescSetAttribute(&described.operation, name, static_cast<const void*>(&value), sizeof(value)));
+    keep(api.cublasLtMatmulDescSetAttribute(&described.operation, name,
+                                            static_cast<const void*>(&value), sizeof(value)));
   };
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
-    keep(api.cublasLtMatmulPreferenceSetAttribute(&described.preference, name, &value, sizeof(value)));
+    keep(api.cublasLtMatmulPreferenceSetAttribute(&described.preference, name, &value,
+                                                  sizeof(value)));
   };
   const auto lay_out = [&](cublasLtMatrixLayoutOpaque_t& layout, const jit::Matrix& matrix) {
     keep(api.cublasLtMatrixLayoutInit_internal(&layout, sizeof(layout), data_type(matrix.element),
@@ -90,12 +97,14 @@ absl::Status describe(const Api& api, const jit::Product& product, Descriptors& 
 
   const bool wide = product.a.element == abi::Element::kF64;
   cublasComputeType_t compute = wide ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
-  if (product.allow_tf32 && product.a.element == abi::Element::kF32) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
-  keep(api.cublasLtMatmulDescInit_internal(&described.operation, sizeof(described.operation), compute,
-                                           wide ? CUDA_R_64F : CUDA_R_32F));
+  if (product.allow_tf32 && product.a.element == abi::Element::kF32)
+    compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+  keep(api.cublasLtMatmulDescInit_internal(&described.operation, sizeof(described.operation),
+                                           compute, wide ? CUDA_R_64F : CUDA_R_32F));
   set(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (product.scalars != nullptr) set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
+  if (product.scalars != nullptr)
+    set(CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
   if (product.bias != nullptr) {
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias);
@@ -104,10 +113,12 @@ absl::Status describe(const Api& api, const jit::Product& product, Descriptors& 
   lay_out(described.second, product.a);
   lay_out(described.out, product.out);
 
-  keep(api.cublasLtMatmulPreferenceInit_internal(&described.preference, sizeof(described.preference)));
+  keep(api.cublasLtMatmulPreferenceInit_internal(&described.preference,
+                                                 sizeof(described.preference)));
   prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{product.scratch_bytes});
   // Otherwise the parts of a split sum may be added in 16 bits.
-  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(product.b));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(product.a));
   prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(product.out));
@@ -138,10 +149,10 @@ absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream)
   // cuBLASLt remembers its own answers, so asking again is cheap.
   cublasLtMatmulHeuristicResult_t best{};
   int found = 0;
-  GRPOJIT_RETURN_IF_ERROR(api.check(
-      api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second, &d.out, &d.out,
-                                         &d.preference, 1, &best, &found),
-      "to choose a kernel"));
+  GRPOJIT_RETURN_IF_ERROR(
+      api.check(api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second,
+                                                   &d.out, &d.out, &d.preference, 1, &best, &found),
+                "to choose a kernel"));
   if (found == 0) return api.check(CUBLAS_STATUS_NOT_SUPPORTED, "to choose a kernel");
 
   static constexpr float kScalars[] = {1, 0, 1};
@@ -151,12 +162,11 @@ absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream)
     if (product.a.element == abi::Element::kF64) return &kWideScalars[index];
     return (product.scalars != nullptr ? product.scalars : kScalars) + index;
   };
-  return api.check(
-      api.cublasLtMatmul(handle, &d.operation, scalar(0), product.b.data, &d.first, product.a.data,
-                         &d.second, scalar(beta), product.out.data, &d.out, product.out.data, &d.out,
-                         &best.algo, product.scratch, product.scratch_bytes,
-                         static_cast<cudaStream_t>(stream)),
-      "to multiply");
+  return api.check(api.cublasLtMatmul(handle, &d.operation, scalar(0), product.b.data, &d.first,
+                                      product.a.data, &d.second, scalar(beta), product.out.data,
+                                      &d.out, product.out.data, &d.out, &best.algo, product.scratch,
+                                      product.scratch_bytes, static_cast<cudaStream_t>(stream)),
+                   "to multiply");
 }
 
 }  // namespace grpojit::cuda

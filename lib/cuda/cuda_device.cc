@@ -46,12 +46,14 @@ class CudaDevice final : public jit::Device {
     GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuCtxGetCurrent(&current), "finding the context"));
     CUcontext wanted = current;
     if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuStreamGetCtx(to_stream(stream), &wanted), "finding the stream's context"));
+      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuStreamGetCtx(to_stream(stream), &wanted),
+                                        "finding the stream's context"));
     } else if (current == nullptr || !context_is_ours()) {
       GRPOJIT_ASSIGN_OR_RETURN(wanted, primary_context());
     }
     const bool switches = wanted != current;
-    if (switches) GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuCtxPushCurrent(wanted), "entering the context"));
+    if (switches)
+      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuCtxPushCurrent(wanted), "entering the context"));
     const absl::Cleanup leave = [&] {
       if (switches) cu_.cuCtxPopCurrent(&wanted);
     };
@@ -72,12 +74,15 @@ class CudaDevice final : public jit::Device {
     for (const char* name : names) {
       CUkernel kernel = nullptr;
       CUfunction loaded_now = nullptr;
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuLibraryGetKernel(&kernel, library, name), "finding a kernel"));
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuKernelGetFunction(&loaded_now, kernel), "loading a kernel"));
+      GRPOJIT_RETURN_IF_ERROR(
+          cu_.check(cu_.cuLibraryGetKernel(&kernel, library, name), "finding a kernel"));
+      GRPOJIT_RETURN_IF_ERROR(
+          cu_.check(cu_.cuKernelGetFunction(&loaded_now, kernel), "loading a kernel"));
       if (shared_bytes > 0) {
-        GRPOJIT_RETURN_IF_ERROR(cu_.check(
-            cu_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes, kernel, device_),
-            "reserving shared memory"));
+        GRPOJIT_RETURN_IF_ERROR(
+            cu_.check(cu_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                               shared_bytes, kernel, device_),
+                      "reserving shared memory"));
       }
       kernels.push_back(kernel);
     }
@@ -108,8 +113,9 @@ class CudaDevice final : public jit::Device {
                                 .attrs = attributes.data(),
                                 .numAttrs = count};
     void* parameter = const_cast<void*>(args);
-    return cu_.check(cu_.cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel), &parameter, nullptr),
-                     "launching a kernel");
+    return cu_.check(
+        cu_.cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel), &parameter, nullptr),
+        "launching a kernel");
   }
 
   absl::Status prepare_products() override { return cublaslt().status(); }
@@ -119,7 +125,8 @@ class CudaDevice final : public jit::Device {
     return library->multiply(product, stream);
   }
 
-  absl::Status encode_tensor_map(const jit::Matrix& matrix, int box_rows, abi::TensorMap& map) override {
+  absl::Status encode_tensor_map(const jit::Matrix& matrix, int box_rows,
+                                 abi::TensorMap& map) override {
     // A training loop describes the same few matrices in every step.
     struct Encoded {
       abi::TensorMap map;
@@ -135,15 +142,17 @@ class CudaDevice final : public jit::Device {
     }
 
     static_assert(sizeof(map) == sizeof(CUtensorMap));
-    const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns), static_cast<cuuint64_t>(matrix.rows)};
+    const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
+                                          static_cast<cuuint64_t>(matrix.rows)};
     const cuuint64_t pitch = matrix.pitch * abi::element_bytes(matrix.element);
     const std::array<cuuint32_t, 2> box{abi::kBoxSide, static_cast<cuuint32_t>(box_rows)};
     const std::array<cuuint32_t, 2> steps{1, 1};
     GRPOJIT_RETURN_IF_ERROR(cu_.check(
-        cu_.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
-                                   matrix.data, sizes.data(), &pitch, box.data(), steps.data(),
-                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        cu_.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map),
+                                   CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.data, sizes.data(),
+                                   &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a matrix for TMA"));
     recent[oldest++ % recent.size()] = {map, matrix, box_rows};
     return absl::OkStatus();
@@ -152,21 +161,27 @@ class CudaDevice final : public jit::Device {
   absl::StatusOr<void*> allocate(size_t bytes, jit::Stream stream) override {
     GRPOJIT_ASSIGN_OR_RETURN(const CUmemoryPool* pool, pool_.get(0, [&] { return make_pool(); }));
     CUdeviceptr address = 0;
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuMemAllocFromPoolAsync(&address, bytes, *pool, to_stream(stream)),
-                                      "allocating device memory"));
+    GRPOJIT_RETURN_IF_ERROR(
+        cu_.check(cu_.cuMemAllocFromPoolAsync(&address, bytes, *pool, to_stream(stream)),
+                  "allocating device memory"));
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
   }
 
   absl::Status release(void* memory, jit::Stream stream) override {
-    return cu_.check(cu_.cuMemFreeAsync(to_address(memory), to_stream(stream)), "freeing device memory");
+    return cu_.check(cu_.cuMemFreeAsync(to_address(memory), to_stream(stream)),
+                     "freeing device memory");
   }
 
-  absl::Status copy(void* destination, const void* source, size_t bytes, jit::Stream stream) override {
-    return cu_.check(cu_.cuMemcpyAsync(to_address(destination), to_address(source), bytes, to_stream(stream)), "copying");
+  absl::Status copy(void* destination, const void* source, size_t bytes,
+                    jit::Stream stream) override {
+    return cu_.check(
+        cu_.cuMemcpyAsync(to_address(destination), to_address(source), bytes, to_stream(stream)),
+        "copying");
   }
 
   absl::Status fill(void* destination, uint8_t byte, size_t bytes, jit::Stream stream) override {
-    return cu_.check(cu_.cuMemsetD8Async(to_address(destination), byte, bytes, to_stream(stream)), "filling memory");
+    return cu_.check(cu_.cuMemsetD8Async(to_address(destination), byte, bytes, to_stream(stream)),
+                     "filling memory");
   }
 
   absl::Status synchronize(jit::Stream stream) override {
@@ -187,14 +202,16 @@ class CudaDevice final : public jit::Device {
       }
     };
     for (CUevent& event : events) {
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event"));
+      GRPOJIT_RETURN_IF_ERROR(
+          cu_.check(cu_.cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event"));
     }
     GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventRecord(events[0], to_stream(stream)), "timing"));
     GRPOJIT_RETURN_IF_ERROR(body());
     GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventRecord(events[1], to_stream(stream)), "timing"));
     GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventSynchronize(events[1]), "work on the stream"));
     float milliseconds = 0;
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventElapsedTime(&milliseconds, events[0], events[1]), "timing"));
+    GRPOJIT_RETURN_IF_ERROR(
+        cu_.check(cu_.cuEventElapsedTime(&milliseconds, events[0], events[1]), "timing"));
     return milliseconds / 1e3;
   }
 
@@ -205,11 +222,13 @@ class CudaDevice final : public jit::Device {
   }
 
   absl::StatusOr<CUcontext> primary_context() {
-    GRPOJIT_ASSIGN_OR_RETURN(const CUcontext* context, primary_.get(0, [&]() -> absl::StatusOr<CUcontext> {
-      CUcontext retained = nullptr;
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuDevicePrimaryCtxRetain(&retained, device_), "opening the device"));
-      return retained;
-    }));
+    GRPOJIT_ASSIGN_OR_RETURN(
+        const CUcontext* context, primary_.get(0, [&]() -> absl::StatusOr<CUcontext> {
+          CUcontext retained = nullptr;
+          GRPOJIT_RETURN_IF_ERROR(
+              cu_.check(cu_.cuDevicePrimaryCtxRetain(&retained, device_), "opening the device"));
+          return retained;
+        }));
     return *context;
   }
 
@@ -229,9 +248,12 @@ class CudaDevice final : public jit::Device {
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device_};
     CUmemoryPool pool = nullptr;
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuMemPoolCreate(&pool, &properties), "making a memory pool"));
+    GRPOJIT_RETURN_IF_ERROR(
+        cu_.check(cu_.cuMemPoolCreate(&pool, &properties), "making a memory pool"));
     cuuint64_t keep = info_.default_workspace_limit;
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep), "making a memory pool"));
+    GRPOJIT_RETURN_IF_ERROR(
+        cu_.check(cu_.cuMemPoolSetAttribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep),
+                  "making a memory pool"));
     return pool;
   }
 
@@ -246,11 +268,14 @@ class CudaDevice final : public jit::Device {
 absl::StatusOr<jit::Device*> make_device(int ordinal) {
   GRPOJIT_ASSIGN_OR_RETURN(const int count, device_count());
   if (ordinal < 0 || ordinal >= count) {
-    return absl::UnavailableError(concat("there is no cuda:", ordinal, "; the driver sees ", count, " devices"));
+    return absl::UnavailableError(
+        concat("there is no cuda:", ordinal, "; the driver sees ", count, " devices"));
   }
   const Driver& cu = **driver();
   absl::Status status;
-  const auto keep = [&](CUresult result) { status.Update(cu.check(result, "querying the device")); };
+  const auto keep = [&](CUresult result) {
+    status.Update(cu.check(result, "querying the device"));
+  };
   CUdevice device = 0;
   keep(cu.cuDeviceGet(&device, ordinal));
   const auto attribute = [&](CUdevice_attribute name) {
@@ -264,7 +289,10 @@ absl::StatusOr<jit::Device*> make_device(int ordinal) {
   keep(cu.cuDeviceTotalMem(&memory, device));
   const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
   const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  jit::DeviceInfo info{name.data(), {}, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT), memory / 10,
+  jit::DeviceInfo info{name.data(),
+                       {},
+                       attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                       memory / 10,
                        static_cast<size_t>(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE))};
   GRPOJIT_RETURN_IF_ERROR(status);
   GRPOJIT_ASSIGN_OR_RETURN(info.target, target_for_capability(major, minor));
@@ -287,7 +315,8 @@ absl::StatusOr<int> driver_version() {
 
 absl::StatusOr<jit::Device*> open_device(int ordinal) {
   static auto* const kDevices = new jit::OnceMap<int, jit::Device*>;
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* const* device, kDevices->get(ordinal, [&] { return make_device(ordinal); }));
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* const* device,
+                           kDevices->get(ordinal, [&] { return make_device(ordinal); }));
   return *device;
 }
 

@@ -15,7 +15,7 @@ absl::StatusOr<Driver> open_driver() {
   Driver api;
   library->bind("cuGetProcAddress_v2", api.get_proc_address);
   if (!library->status().ok()) return too_old;
-#define GRPOJIT_BIND(name, version)                                       \
+#define GRPOJIT_BIND(name, version)                                          \
   api.name = reinterpret_cast<decltype(api.name)>(api.find(#name, version)); \
   if (api.name == nullptr) return absl::UnavailableError("the CUDA driver lacks " #name);
   GRPOJIT_DRIVER_FUNCTIONS(GRPOJIT_BIND)
@@ -41,8 +41,9 @@ absl::Status Driver::explain(CUresult result, const char* action) const {
   const char* meaning = nullptr;
   cuGetErrorName(result, &name);
   cuGetErrorString(result, &meaning);
-  const std::string message = concat(action, " failed: ", meaning != nullptr ? meaning : "unknown error",
-                                     " (", name != nullptr ? name : concat(static_cast<int>(result)), ")");
+  const std::string message =
+      concat(action, " failed: ", meaning != nullptr ? meaning : "unknown error", " (",
+             name != nullptr ? name : concat(static_cast<int>(result)), ")");
   if (result == CUDA_ERROR_OUT_OF_MEMORY) return absl::ResourceExhaustedError(message);
   return absl::InternalError(message);
 }

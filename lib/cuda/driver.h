@@ -6,41 +6,41 @@
 #include <cudaTypedefs.h>
 
 // Each function with the version of it that is called, since a newer driver may change one.
-#define GRPOJIT_DRIVER_FUNCTIONS(X)     \
-  X(cuInit, 2000)                       \
-  X(cuDriverGetVersion, 2020)           \
-  X(cuGetErrorName, 6000)               \
-  X(cuGetErrorString, 6000)             \
-  X(cuDeviceGetCount, 2000)             \
-  X(cuDeviceGet, 2000)                  \
-  X(cuDeviceGetName, 2000)              \
-  X(cuDeviceGetAttribute, 2000)         \
-  X(cuDeviceTotalMem, 3020)             \
-  X(cuDevicePrimaryCtxRetain, 7000)     \
-  X(cuCtxGetCurrent, 4000)              \
-  X(cuCtxGetDevice, 2000)               \
-  X(cuCtxPushCurrent, 4000)             \
-  X(cuCtxPopCurrent, 4000)              \
-  X(cuStreamGetCtx, 9020)               \
-  X(cuStreamIsCapturing, 10000)         \
-  X(cuStreamSynchronize, 2000)          \
+#define GRPOJIT_DRIVER_FUNCTIONS(X)           \
+  X(cuInit, 2000)                             \
+  X(cuDriverGetVersion, 2020)                 \
+  X(cuGetErrorName, 6000)                     \
+  X(cuGetErrorString, 6000)                   \
+  X(cuDeviceGetCount, 2000)                   \
+  X(cuDeviceGet, 2000)                        \
+  X(cuDeviceGetName, 2000)                    \
+  X(cuDeviceGetAttribute, 2000)               \
+  X(cuDeviceTotalMem, 3020)                   \
+  X(cuDevicePrimaryCtxRetain, 7000)           \
+  X(cuCtxGetCurrent, 4000)                    \
+  X(cuCtxGetDevice, 2000)                     \
+  X(cuCtxPushCurrent, 4000)                   \
+  X(cuCtxPopCurrent, 4000)                    \
+  X(cuStreamGetCtx, 9020)                     \
+  X(cuStreamIsCapturing, 10000)               \
+  X(cuStreamSynchronize, 2000)                \
   X(cuThreadExchangeStreamCaptureMode, 10010) \
-  X(cuLibraryLoadData, 12000)           \
-  X(cuLibraryGetKernel, 12000)          \
-  X(cuKernelGetFunction, 12000)         \
-  X(cuKernelSetAttribute, 12000)        \
-  X(cuLaunchKernelEx, 11060)            \
-  X(cuTensorMapEncodeTiled, 12000)      \
-  X(cuMemPoolCreate, 11020)             \
-  X(cuMemPoolSetAttribute, 11020)       \
-  X(cuMemAllocFromPoolAsync, 11020)     \
-  X(cuMemFreeAsync, 11020)              \
-  X(cuMemcpyAsync, 4000)                \
-  X(cuMemsetD8Async, 3020)              \
-  X(cuEventCreate, 2000)                \
-  X(cuEventDestroy, 4000)               \
-  X(cuEventRecord, 2000)                \
-  X(cuEventSynchronize, 2000)           \
+  X(cuLibraryLoadData, 12000)                 \
+  X(cuLibraryGetKernel, 12000)                \
+  X(cuKernelGetFunction, 12000)               \
+  X(cuKernelSetAttribute, 12000)              \
+  X(cuLaunchKernelEx, 11060)                  \
+  X(cuTensorMapEncodeTiled, 12000)            \
+  X(cuMemPoolCreate, 11020)                   \
+  X(cuMemPoolSetAttribute, 11020)             \
+  X(cuMemAllocFromPoolAsync, 11020)           \
+  X(cuMemFreeAsync, 11020)                    \
+  X(cuMemcpyAsync, 4000)                      \
+  X(cuMemsetD8Async, 3020)                    \
+  X(cuEventCreate, 2000)                      \
+  X(cuEventDestroy, 4000)                     \
+  X(cuEventRecord, 2000)                      \
+  X(cuEventSynchronize, 2000)                 \
   X(cuEventElapsedTime, 2000)
 
 namespace grpojit::cuda {

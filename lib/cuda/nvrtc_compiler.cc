@@ -14,16 +14,18 @@
 #include "lib/jit/elf.h"
 #include "lib/jit/templates.h"
 
-#define GRPOJIT_NVRTC_FUNCTIONS(X)                                                     \
-  X(nvrtcVersion) X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram)  \
-  X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog)               \
-  X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+#define GRPOJIT_NVRTC_FUNCTIONS(X)                                                           \
+  X(nvrtcVersion)                                                                            \
+  X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
+      X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)  \
+          X(nvrtcGetPTXSize) X(nvrtcGetPTX)
 
 namespace grpojit::cuda {
 namespace {
 
 struct Nvrtc {
-#define GRPOJIT_DECLARE(name) decltype(::name)* name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+#define GRPOJIT_DECLARE(name) \
+  decltype(::name)* name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   GRPOJIT_NVRTC_FUNCTIONS(GRPOJIT_DECLARE)
 #undef GRPOJIT_DECLARE
   std::string identity;
@@ -45,7 +47,8 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   api.identity = concat("NVRTC ", major, ".", minor, " ", library.build_id());
   // From a pip wheel, NVRTC finds this only if it is already loaded.
   const std::filesystem::path directory = std::filesystem::path(library.path()).parent_path();
-  SharedLibrary::open({directory / concat("libnvrtc-builtins.so.", major, ".", minor)}).IgnoreError();
+  SharedLibrary::open({directory / concat("libnvrtc-builtins.so.", major, ".", minor)})
+      .IgnoreError();
 
   api.manners = {"--modify-stack-limit=false", "--no-source-include"};
   // This leaves out declarations that no template uses, and with them much of a short compile.
@@ -69,8 +72,9 @@ absl::StatusOr<jit::Compiled> run_nvrtc(const Nvrtc& api, const std::string& sou
     texts.push_back(file.text);
   }
   nvrtcProgram program = nullptr;
-  nvrtcResult result = api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu",
-                                              static_cast<int>(paths.size()), texts.data(), paths.data());
+  nvrtcResult result =
+      api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(paths.size()),
+                             texts.data(), paths.data());
   if (result != NVRTC_SUCCESS) return absl::InternalError(api.nvrtcGetErrorString(result));
   const absl::Cleanup destroy = [&] { api.nvrtcDestroyProgram(&program); };
 
@@ -92,10 +96,11 @@ absl::StatusOr<jit::Compiled> run_nvrtc(const Nvrtc& api, const std::string& sou
   jit::Compiled compiled;
   compiled.log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog, true);
   if (result == NVRTC_ERROR_COMPILATION) return absl::InvalidArgumentError(compiled.log);
-  if (result == NVRTC_SUCCESS) compiled.binary = fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, false);
+  if (result == NVRTC_SUCCESS)
+    compiled.binary = fetch(api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN, false);
   if (compiled.binary.empty()) {
-    return absl::UnavailableError(
-        concat(api.identity, " made no cubin (", api.nvrtcGetErrorString(result), "): ", compiled.log));
+    return absl::UnavailableError(concat(api.identity, " made no cubin (",
+                                         api.nvrtcGetErrorString(result), "): ", compiled.log));
   }
   if (listing) compiled.assembly = fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX, true);
   return compiled;

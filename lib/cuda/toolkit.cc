@@ -34,7 +34,8 @@ std::vector<std::string> search_prefixes() {
 absl::StatusOr<SharedLibrary> open_toolkit_library(std::string_view stem) {
   std::vector<std::string> candidates;
   for (const std::string& prefix : search_prefixes()) {
-    for (const int major : {13, 12}) candidates.push_back(concat(prefix, "lib", stem, ".so.", major));
+    for (const int major : {13, 12})
+      candidates.push_back(concat(prefix, "lib", stem, ".so.", major));
   }
   std::ranges::stable_partition(
       candidates, [](const std::string& name) { return name[0] != '/' && is_loaded(name); });

@@ -18,12 +18,15 @@ constexpr const char* kTriple = "aarch64-unknown-linux-gnu";
 
 absl::StatusOr<const Plugin*> open_plugin() {
   const std::string name = "libgrpojit_host.so";
-  std::vector<std::string> candidates{own_directory() + "/" + name, own_directory() + "/../lib/" + name, name};
-  if (std::string path = environment_variable("GRPOJIT_HOST_PLUGIN"); !path.empty()) candidates = {path};
+  std::vector<std::string> candidates{own_directory() + "/" + name,
+                                      own_directory() + "/../lib/" + name, name};
+  if (std::string path = environment_variable("GRPOJIT_HOST_PLUGIN"); !path.empty())
+    candidates = {path};
   absl::StatusOr<SharedLibrary> library = SharedLibrary::open(candidates);
   if (!library.ok()) {
-    return absl::UnavailableError(concat("the CPU target needs ", name,
-                                         ", with LLVM 19's libclang-cpp and OpenBLAS: ", library.status().message()));
+    return absl::UnavailableError(
+        concat("the CPU target needs ", name,
+               ", with LLVM 19's libclang-cpp and OpenBLAS: ", library.status().message()));
   }
   decltype(grpojit_host_plugin)* entry = nullptr;
   library->bind("grpojit_host_plugin", entry);
@@ -38,9 +41,22 @@ class HostCompiler final : public jit::Compiler {
  public:
   std::vector<std::string> flags(const Target& target) const override {
     // Without contraction, a formula gives the same bits in every kernel that inlines it.
-    return {"-triple", kTriple, "-target-cpu", target.compiler_arch, "-std=c++20", "-O2",
-            "-vectorize-loops", "-vectorize-slp", "-ffp-contract=off", "-relaxed-aliasing",
-            "-mrelocation-model", "pic", "-pic-level", "2", "-nostdsysteminc", "-nobuiltininc",
+    return {"-triple",
+            kTriple,
+            "-target-cpu",
+            target.compiler_arch,
+            "-std=c++20",
+            "-O2",
+            "-vectorize-loops",
+            "-vectorize-slp",
+            "-ffp-contract=off",
+            "-relaxed-aliasing",
+            "-mrelocation-model",
+            "pic",
+            "-pic-level",
+            "2",
+            "-nostdsysteminc",
+            "-nobuiltininc",
             "-fno-rtti"};
   }
 
@@ -56,7 +72,8 @@ class HostCompiler final : public jit::Compiler {
     GRPOJIT_ASSIGN_OR_RETURN(const Plugin* clang, plugin());
     jit::Compiled compiled;
     const auto run = [&](bool assembly, std::string& output) {
-      return clang->compile(source, jit::template_files(), flags(target), assembly, output, compiled.log);
+      return clang->compile(source, jit::template_files(), flags(target), assembly, output,
+                            compiled.log);
     };
     const bool ok = run(false, compiled.binary) && (!listing || run(true, compiled.assembly));
     static std::once_flag first;

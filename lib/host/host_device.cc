@@ -66,12 +66,14 @@ class HostDevice final : public jit::Device {
     return absl::OkStatus();
   }
 
-  absl::Status copy(void* destination, const void* source, size_t bytes, jit::Stream /*stream*/) override {
+  absl::Status copy(void* destination, const void* source, size_t bytes,
+                    jit::Stream /*stream*/) override {
     std::memcpy(destination, source, bytes);
     return absl::OkStatus();
   }
 
-  absl::Status fill(void* destination, uint8_t byte, size_t bytes, jit::Stream /*stream*/) override {
+  absl::Status fill(void* destination, uint8_t byte, size_t bytes,
+                    jit::Stream /*stream*/) override {
     std::memset(destination, byte, bytes);
     return absl::OkStatus();
   }
@@ -79,7 +81,8 @@ class HostDevice final : public jit::Device {
   absl::Status synchronize(jit::Stream /*stream*/) override { return absl::OkStatus(); }
   bool is_capturing(jit::Stream /*stream*/) override { return false; }
 
-  absl::StatusOr<double> time(jit::Stream /*stream*/, absl::FunctionRef<absl::Status()> body) override {
+  absl::StatusOr<double> time(jit::Stream /*stream*/,
+                              absl::FunctionRef<absl::Status()> body) override {
     const auto start = std::chrono::steady_clock::now();
     GRPOJIT_RETURN_IF_ERROR(body());
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

@@ -26,7 +26,9 @@ bool blas_takes(const jit::Matrix& matrix) {
 class Tile {
  public:
   Tile(const jit::Matrix& matrix, bool transposed, Span down, Span across, float* scratch)
-      : matrix_(matrix), rows_(transposed ? across : down), columns_(transposed ? down : across),
+      : matrix_(matrix),
+        rows_(transposed ? across : down),
+        columns_(transposed ? down : across),
         in_place_(blas_takes(matrix)),
         data_(in_place_ ? static_cast<float*>(source_row(0)) : scratch),
         pitch_(static_cast<int>(in_place_ ? matrix.pitch : columns_.count)) {}
@@ -37,17 +39,21 @@ class Tile {
 
   void load() const {
     if (in_place_) return;
-    parallel_for(rows_.count, [&](int64_t i) { widen(source_row(i), matrix_.element, columns_.count, row(i)); });
+    parallel_for(rows_.count,
+                 [&](int64_t i) { widen(source_row(i), matrix_.element, columns_.count, row(i)); });
   }
   void store() const {
     if (in_place_) return;
-    parallel_for(rows_.count, [&](int64_t i) { narrow(row(i), columns_.count, matrix_.element, source_row(i)); });
+    parallel_for(rows_.count, [&](int64_t i) {
+      narrow(row(i), columns_.count, matrix_.element, source_row(i));
+    });
   }
 
  private:
   void* source_row(int64_t index) const {
     return static_cast<char*>(matrix_.data) +
-           ((rows_.begin + index) * matrix_.pitch + columns_.begin) * abi::element_bytes(matrix_.element);
+           ((rows_.begin + index) * matrix_.pitch + columns_.begin) *
+               abi::element_bytes(matrix_.element);
   }
 
   const jit::Matrix& matrix_;
@@ -62,7 +68,8 @@ class Tile {
 template <typename Visit>
 void for_each_span(int64_t size, const jit::Matrix& one, const jit::Matrix& other, Visit visit) {
   const int64_t step = blas_takes(one) && blas_takes(other) ? size : kTileSide;
-  for (int64_t begin = 0; begin < size; begin += step) visit(Span{begin, std::min(step, size - begin)});
+  for (int64_t begin = 0; begin < size; begin += step)
+    visit(Span{begin, std::min(step, size - begin)});
 }
 
 }  // namespace
@@ -72,9 +79,10 @@ absl::Status multiply_on_host(const Plugin& plugin, const jit::Product& product)
   if (product.a.element == abi::Element::kF64) {
     const auto data = [](const jit::Matrix& matrix) { return static_cast<double*>(matrix.data); };
     const auto to_int = [](int64_t size) { return static_cast<int>(size); };
-    plugin.multiply_wide({product.transpose_a, product.transpose_b, to_int(product.out.rows), to_int(product.out.columns), to_int(depth),
-                          data(product.a), to_int(product.a.pitch), data(product.b), to_int(product.b.pitch), product.add,
-                          data(product.out), to_int(product.out.pitch)});
+    plugin.multiply_wide({product.transpose_a, product.transpose_b, to_int(product.out.rows),
+                          to_int(product.out.columns), to_int(depth), data(product.a),
+                          to_int(product.a.pitch), data(product.b), to_int(product.b.pitch),
+                          product.add, data(product.out), to_int(product.out.pitch)});
     return absl::OkStatus();
   }
   if (product.scalars != nullptr || product.scratch_bytes < jit::kProductScratchBytes) {
@@ -86,7 +94,8 @@ absl::Status multiply_on_host(const Plugin& plugin, const jit::Product& product)
       const Tile out(product.out, false, m, n, scratch);
       if (product.add) out.load();
       if (product.bias != nullptr) {
-        for (int64_t i = 0; i < m.count; ++i) std::copy_n(product.bias + n.begin, n.count, out.row(i));
+        for (int64_t i = 0; i < m.count; ++i)
+          std::copy_n(product.bias + n.begin, n.count, out.row(i));
       }
       for_each_span(depth, product.a, product.b, [&](Span k) {
         const Tile a(product.a, product.transpose_a, m, k, scratch + kTileElements);

@@ -44,4 +44,5 @@ struct Plugin {
 
 }  // namespace grpojit::host
 
-extern "C" __attribute__((visibility("default"))) const grpojit::host::Plugin* grpojit_host_plugin();
+extern "C" __attribute__((visibility("default"))) const grpojit::host::Plugin*
+grpojit_host_plugin();

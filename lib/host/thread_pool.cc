@@ -44,7 +44,8 @@ class ThreadPool {
  private:
   void start_threads() {
     try {
-      for (; threads_ < jit::available_processors(); ++threads_) std::thread([this] { help(); }).detach();
+      for (; threads_ < jit::available_processors(); ++threads_)
+        std::thread([this] { help(); }).detach();
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
     }
   }

@@ -36,7 +36,8 @@ absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const M
   if (absl::IsInvalidArgument(compiled.status())) {
     const absl::string_view log = compiled.status().message();
     if (source.has_user_code) return invalid("the surrogate does not compile:\n", log);
-    return absl::InternalError(concat(source.label, " does not compile for ", target.name, ":\n", log));
+    return absl::InternalError(
+        concat(source.label, " does not compile for ", target.name, ":\n", log));
   }
   if (!compiled.ok()) return compiled.status();
   GRPOJIT_ASSIGN_OR_RETURN(std::string producer, compiler.identity());
@@ -48,7 +49,8 @@ absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const M
     ++counters.compiles;
     counters.compile_seconds += elapsed.count();
   });
-  telemetry_.log(LogLevel::kInfo, absl::StrFormat("compiled %s in %.2f s", entry.label, elapsed.count()));
+  telemetry_.log(LogLevel::kInfo,
+                 absl::StrFormat("compiled %s in %.2f s", entry.label, elapsed.count()));
   // The bytes in memory are used from here on: a network disk may not show the new file yet.
   store_.put(entry);
   return entry;

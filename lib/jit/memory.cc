@@ -23,7 +23,8 @@ absl::StatusOr<Memory> Memory::allocate(Device& device, size_t bytes, Stream str
 absl::Status Memory::fill(uint8_t byte) const {
   if (bytes_ == 0) return absl::OkStatus();
   const Release& on = data_.get_deleter();
-  return on.device->enter(on.stream, [&] { return on.device->fill(data(), byte, bytes_, on.stream); });
+  return on.device->enter(on.stream,
+                          [&] { return on.device->fill(data(), byte, bytes_, on.stream); });
 }
 
 absl::Status Memory::copy(void* destination, const void* source) const {

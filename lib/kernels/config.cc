@@ -10,16 +10,21 @@
 namespace grpojit::kernels {
 namespace {
 
-constexpr std::string_view kNames[] = {"threads", "blocks", "cluster", "prefetch_mib", "segment_kib", "tile_rows", "tile_columns", "stages", "group"};
-constexpr int Config::*kFields[] = {&Config::threads,      &Config::blocks, &Config::cluster, &Config::prefetch_mib, &Config::segment_kib, &Config::tile_rows,
-                                    &Config::tile_columns, &Config::stages, &Config::group};
+constexpr std::string_view kNames[] = {"threads",      "blocks",      "cluster",
+                                       "prefetch_mib", "segment_kib", "tile_rows",
+                                       "tile_columns", "stages",      "group"};
+constexpr int Config::* kFields[] = {
+    &Config::threads,      &Config::blocks,      &Config::cluster,
+    &Config::prefetch_mib, &Config::segment_kib, &Config::tile_rows,
+    &Config::tile_columns, &Config::stages,      &Config::group};
 
 }  // namespace
 
 std::string Config::text() const {
   std::string text;
   for (size_t i = 0; i < std::size(kFields); ++i) {
-    if (this->*kFields[i] != 0) text += concat(text.empty() ? "" : ",", kNames[i], "=", this->*kFields[i]);
+    if (this->*kFields[i] != 0)
+      text += concat(text.empty() ? "" : ",", kNames[i], "=", this->*kFields[i]);
   }
   return text;
 }

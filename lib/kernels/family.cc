@@ -9,7 +9,8 @@ namespace {
 
 // The small kernels around the heavy ones have nothing worth tuning.
 template <int kThreads, int kBlocks = 1>
-std::vector<Config> one_config(Family /*family*/, const Problem& /*problem*/, const Target& target) {
+std::vector<Config> one_config(Family /*family*/, const Problem& /*problem*/,
+                               const Target& target) {
   return {target.is_gpu ? Config{.threads = kThreads, .blocks = kBlocks} : Config{}};
 }
 
@@ -17,14 +18,17 @@ Specialisation specialise_helpers(Family family, const Problem& problem, const T
                                   const Config& config) {
   SourceBuilder source(family, config.threads, config.blocks);
   if (family == Family::kBatch) {
-    for (const char* header : {"prepare", "upstream", "publish"}) source.include(concat("common/", header, ".h"));
+    for (const char* header : {"prepare", "upstream", "publish"})
+      source.include(concat("common/", header, ".h"));
     source.kernels(kPrepareBatch, kLoadUpstream, kPublishLoss);
   } else if (family == Family::kSelection) {
-    for (const char* header : {"entropy_threshold", "select", "cut_chunks"}) source.include(concat("common/", header, ".h"));
+    for (const char* header : {"entropy_threshold", "select", "cut_chunks"})
+      source.include(concat("common/", header, ".h"));
     source.kernels(kFindEntropyThreshold, kSelectRows, kCutChunks);
   } else if (family == Family::kMatrix) {
     source.include("common/matrix.h");
-    source.kernels(kGatherRows, kScatterRows, kConvertRows, kClearPaddingRows, kClearInactiveRows, kMoveRows, kSumColumns);
+    source.kernels(kGatherRows, kScatterRows, kConvertRows, kClearPaddingRows, kClearInactiveRows,
+                   kMoveRows, kSumColumns);
   } else if (family == Family::kObjective) {
     source.objective("Objective", problem.objective);
     source.include("common/objective_kernel.h");
@@ -66,13 +70,25 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
 
 Names names_of(Family /*type*/) {
   static constexpr std::string_view kNames[kFamilyCount] = {
-      "batch", "selection",      "matrix",     "objective", "advantages",    "row_statistics",  "row_one_pass",
-      "row_backward", "score_rows", "scores",    "slab_gradient", "hidden_gradient", "weight_gradient"};
+      "batch",          "selection",       "matrix",         "objective",  "advantages",
+      "row_statistics", "row_one_pass",    "row_backward",   "score_rows", "scores",
+      "slab_gradient",  "hidden_gradient", "weight_gradient"};
   return kNames;
 }
 
 std::vector<Config> configs_of(Family family, const Problem& problem, const Target& target) {
   return kFamilies[static_cast<size_t>(family)].configs(family, problem, target);
+}
+
+absl::Status check_config(Family family, const Problem& problem, const Target& target,
+                          const Config& config) {
+  std::string choices;
+  for (const Config& legal : configs_of(family, problem, target)) {
+    if (legal == config) return absl::OkStatus();
+    choices += concat("\n  ", legal.text());
+  }
+  return invalid(name_of(family), " has no config ", config.text(), " for ", problem.text(),
+                 "; it has:", choices);
 }
 
 Specialisation specialise(Family family, const Problem& problem, const Target& target,
@@ -88,7 +104,8 @@ std::vector<Family> families_for(const Problem& problem, Route route) {
   };
   const bool wgmma = uses_wgmma(route);
   const bool one_pass = !wgmma && !is_lean(route) && problem.is_one_pass();
-  add(Family::kSelection, (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
+  add(Family::kSelection,
+      (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
   add(Family::kMatrix, problem.is_linear());
   add(Family::kObjective, problem.is_loss() && !one_pass);
   add(Family::kRowOnePass, one_pass);

@@ -42,6 +42,10 @@ struct Specialisation {
 // The legal configs, best guess first.
 std::vector<Config> configs_of(Family family, const Problem& problem, const Target& target);
 
+// Fails, listing the choices, unless `config` is one of them.
+absl::Status check_config(Family family, const Problem& problem, const Target& target,
+                          const Config& config);
+
 // The source holds only the fields of `problem` that the family uses.
 Specialisation specialise(Family family, const Problem& problem, const Target& target,
                           const Config& config);

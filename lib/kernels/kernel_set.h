@@ -21,7 +21,9 @@ struct KernelSet {
   std::array<LoadedFamily, kFamilyCount> families;
 
   LoadedFamily& operator[](Family family) { return families[static_cast<size_t>(family)]; }
-  const LoadedFamily& operator[](Family family) const { return families[static_cast<size_t>(family)]; }
+  const LoadedFamily& operator[](Family family) const {
+    return families[static_cast<size_t>(family)];
+  }
 };
 
 // `index` is the kernel's place in its family's module.
@@ -36,20 +38,25 @@ inline constexpr Kernel<abi::PrepareArgs> kPrepareBatch{Family::kBatch, 0, "prep
 inline constexpr Kernel<abi::UpstreamArgs> kLoadUpstream{Family::kBatch, 1, "load_upstream"};
 inline constexpr Kernel<abi::PublishArgs> kPublishLoss{Family::kBatch, 2, "publish_loss"};
 
-inline constexpr Kernel<abi::EntropyThresholdArgs> kFindEntropyThreshold{Family::kSelection, 0, "find_entropy_threshold"};
+inline constexpr Kernel<abi::EntropyThresholdArgs> kFindEntropyThreshold{Family::kSelection, 0,
+                                                                         "find_entropy_threshold"};
 inline constexpr Kernel<abi::SelectArgs> kSelectRows{Family::kSelection, 1, "select_rows"};
 inline constexpr Kernel<abi::CutChunksArgs> kCutChunks{Family::kSelection, 2, "cut_chunks"};
 
 inline constexpr Kernel<abi::MatrixArgs> kGatherRows{Family::kMatrix, 0, "gather_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kScatterRows{Family::kMatrix, 1, "scatter_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kConvertRows{Family::kMatrix, 2, "convert_rows"};
-inline constexpr Kernel<abi::MatrixArgs> kClearPaddingRows{Family::kMatrix, 3, "clear_padding_rows"};
-inline constexpr Kernel<abi::MatrixArgs> kClearInactiveRows{Family::kMatrix, 4, "clear_inactive_rows"};
+inline constexpr Kernel<abi::MatrixArgs> kClearPaddingRows{Family::kMatrix, 3,
+                                                           "clear_padding_rows"};
+inline constexpr Kernel<abi::MatrixArgs> kClearInactiveRows{Family::kMatrix, 4,
+                                                            "clear_inactive_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kMoveRows{Family::kMatrix, 5, "move_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kSumColumns{Family::kMatrix, 6, "sum_columns"};
 
-inline constexpr Kernel<abi::ObjectiveArgs> kApplyObjective{Family::kObjective, 0, "apply_objective"};
-inline constexpr Kernel<abi::AdvantagesArgs> kGroupAdvantages{Family::kAdvantages, 0, "group_advantages"};
+inline constexpr Kernel<abi::ObjectiveArgs> kApplyObjective{Family::kObjective, 0,
+                                                            "apply_objective"};
+inline constexpr Kernel<abi::AdvantagesArgs> kGroupAdvantages{Family::kAdvantages, 0,
+                                                              "group_advantages"};
 
 inline constexpr Kernel<abi::RowArgs> kRowStatistics{Family::kRowStatistics, 0, "row_statistics"};
 inline constexpr Kernel<abi::RowArgs> kRowOnePass{Family::kRowOnePass, 0, "row_one_pass"};

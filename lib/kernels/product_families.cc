@@ -4,9 +4,14 @@
 
 namespace grpojit::kernels {
 
-std::vector<Config> product_configs(Family family, const Problem& /*problem*/, const Target& /*target*/) {
+std::vector<Config> product_configs(Family family, const Problem& /*problem*/,
+                                    const Target& /*target*/) {
   const auto tile = [](int rows, int columns, int stages, int cluster, int group) {
-    return Config{.cluster = cluster, .tile_rows = rows, .tile_columns = columns, .stages = stages, .group = group};
+    return Config{.cluster = cluster,
+                  .tile_rows = rows,
+                  .tile_columns = columns,
+                  .stages = stages,
+                  .group = group};
   };
   // The cluster and the group are launch arguments, so those that differ only there share a cubin.
   std::vector<Config> configs;
@@ -39,7 +44,8 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   if (family == Family::kWeightGradient) epilogue("gradients", "WeightGradient");
   source.include("cuda/sm90/product.h");
   source.kernels(kScores);
-  return std::move(source).finish(abi::product_shared_bytes(config.tile_rows, config.tile_columns, config.stages));
+  return std::move(source).finish(
+      abi::product_shared_bytes(config.tile_rows, config.tile_columns, config.stages));
 }
 
 }  // namespace grpojit::kernels

@@ -28,7 +28,8 @@ std::vector<KernelResources> parse_resources(const std::string& log) {
     if (kernels.empty()) continue;
     KernelResources& kernel = kernels.back();
     kernel.registers += number_before(line, " registers");
-    kernel.spill_bytes += number_before(line, " bytes spill stores") + number_before(line, " bytes spill loads");
+    kernel.spill_bytes +=
+        number_before(line, " bytes spill stores") + number_before(line, " bytes spill loads");
     kernel.stack_bytes += number_before(line, " bytes stack frame");
     kernel.static_shared_bytes += number_before(line, " bytes smem");
   }

@@ -32,10 +32,13 @@ void add_cluster_config(const Problem& problem, const Target& target, int blocks
                         std::vector<Config>& configs) {
   for (int cluster = 1; cluster <= kMaxPortableCluster; ++cluster) {
     if (resident_blocks(problem, target, cluster) < blocks) continue;
-    const auto same_launch = [&](const Config& other) { return other.cluster == cluster && other.threads == threads && other.blocks >= blocks; };
+    const auto same_launch = [&](const Config& other) {
+      return other.cluster == cluster && other.threads == threads && other.blocks >= blocks;
+    };
     if (std::ranges::any_of(configs, same_launch)) return;
     for (const int prefetch_mib : {8, 0, 3}) {
-      configs.push_back({.threads = threads, .blocks = blocks, .cluster = cluster, .prefetch_mib = prefetch_mib});
+      configs.push_back(
+          {.threads = threads, .blocks = blocks, .cluster = cluster, .prefetch_mib = prefetch_mib});
     }
     return;
   }
@@ -62,13 +65,20 @@ std::vector<Config> row_configs(Family family, const Problem& problem, const Tar
     // A narrower gradient overwrites logits to its left, so one block must take the whole row.
     const int split = problem.is_linear() && problem.dtype != DType::kFloat32 ? 0 : 1;
     if (split == 0) return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};
-    return {{.threads = 256, .blocks = 3, .segment_kib = 32}, {.threads = 256, .blocks = 3, .segment_kib = 16},
-            {.threads = 256, .blocks = 4, .segment_kib = 32}, {.threads = 128, .blocks = 8, .segment_kib = 16},
-            {.threads = 512, .blocks = 2, .segment_kib = 64}, {.threads = 128, .blocks = 8, .segment_kib = 8}, {.threads = 256, .blocks = 3}};
+    return {{.threads = 256, .blocks = 3, .segment_kib = 32},
+            {.threads = 256, .blocks = 3, .segment_kib = 16},
+            {.threads = 256, .blocks = 4, .segment_kib = 32},
+            {.threads = 128, .blocks = 8, .segment_kib = 16},
+            {.threads = 512, .blocks = 2, .segment_kib = 64},
+            {.threads = 128, .blocks = 8, .segment_kib = 8},
+            {.threads = 256, .blocks = 3}};
   }
   std::vector<Config> configs = cluster_configs(problem, target);
   if (family == Family::kRowStatistics) {
-    configs.insert(configs.begin(), {{.threads = 256, .blocks = 2}, {.threads = 128, .blocks = 4}, {.threads = 128, .blocks = 8}, {.threads = 64, .blocks = 12}});
+    configs.insert(configs.begin(), {{.threads = 256, .blocks = 2},
+                                     {.threads = 128, .blocks = 4},
+                                     {.threads = 128, .blocks = 8},
+                                     {.threads = 64, .blocks = 12}});
   } else {
     // Few large blocks keep few rows in flight, so that the second read finds them in L2.
     configs.push_back({.threads = 512, .blocks = 1});
@@ -108,7 +118,9 @@ Specialisation specialise_rows(Family family, const Problem& problem, const Targ
     source.include(clustered ? "cuda/cluster_one_pass.h" : "common/row_two_reads.h");
     source.kernels(kRowOnePass);
   }
-  return std::move(source).finish(clustered ? static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster)) : 0);
+  return std::move(source).finish(
+      clustered ? static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster))
+                : 0);
 }
 
 }  // namespace grpojit::kernels

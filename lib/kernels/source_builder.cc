@@ -37,14 +37,23 @@ std::string user_surrogate(const ObjectiveForm& form) {
   return concat(
       "namespace grpojit::kernel {\n"
       "struct UserSurrogate : Surrogate {\n"
-      "  static constexpr bool kNeedsSequence = ", reads_sequence ? "true" : "false", ";\n"
-      "  static Outcome evaluate(const Sample& token, const Sequence& sequence, const Settings& settings) {\n"
+      "  static constexpr bool kNeedsSequence = ",
+      reads_sequence ? "true" : "false",
+      ";\n"
+      "  static Outcome evaluate(const Sample& token, const Sequence& sequence, const Settings& "
+      "settings) {\n"
       "    Outcome outcome;\n"
-      "    outcome.loss = formula(\n        ", arguments, ");\n"
+      "    outcome.loss = formula(\n        ",
+      arguments,
+      ");\n"
       "    return outcome;\n"
       "  }\n"
-      "  static Dual formula(\n      ", parameters, ") {\n"
-      "#line 1 \"surrogate\"\n", form.user_source, "\n"
+      "  static Dual formula(\n      ",
+      parameters,
+      ") {\n"
+      "#line 1 \"surrogate\"\n",
+      form.user_source,
+      "\n"
       "#line 1 \"after the surrogate\"\n"
       "    return not_a_number();  // A path that returns nothing shows in the loss.\n"
       "  }\n"
@@ -76,7 +85,8 @@ void SourceBuilder::append_outside_spec(const std::string& text) {
 }
 
 void SourceBuilder::describe(std::string_view name, std::string_view value) {
-  result_.source.label += concat(" ", name.substr(name[0] == 'k' ? 1 : 0), value.empty() ? "" : "=", value);
+  result_.source.label +=
+      concat(" ", name.substr(name[0] == 'k' ? 1 : 0), value.empty() ? "" : "=", value);
 }
 
 void SourceBuilder::constant(std::string_view name, int value) {
@@ -114,9 +124,10 @@ void SourceBuilder::objective(std::string_view name, const ObjectiveForm& form) 
   }
   static constexpr std::string_view kLevels[] = {"kToken", "kSequence", "kSequenceToken"};
   const auto boolean = [](bool value) { return value ? ", true" : ", false"; };
-  alias(name, concat("kernel::Objective<", built_in ? form.surrogate->type : "UserSurrogate",
-                     ", RatioLevel::", kLevels[static_cast<size_t>(form.level)], ", ", kl_type(form),
-                     boolean(form.kl_bias_correction), boolean(form.off_policy_mask), ">"));
+  alias(name,
+        concat("kernel::Objective<", built_in ? form.surrogate->type : "UserSurrogate",
+               ", RatioLevel::", kLevels[static_cast<size_t>(form.level)], ", ", kl_type(form),
+               boolean(form.kl_bias_correction), boolean(form.off_policy_mask), ">"));
   describe("Objective", concat(built_in ? form.surrogate->name : "user", "/", name_of(form.level),
                                form.kl ? concat("/", name_of(form.kl_estimator)) : ""));
 }

@@ -60,8 +60,14 @@ class HeadLayout {
  public:
   HeadLayout(const Problem& problem, const Target& target, const Shape& shape,
              const Schedule& schedule, Arena& workspace, Buffers& buffers)
-      : problem_(problem), target_(target), shape_(shape), schedule_(schedule), workspace_(workspace),
-        buffers_(buffers), wgmma_(uses_wgmma(schedule.route)), lean_(is_lean(schedule.route)),
+      : problem_(problem),
+        target_(target),
+        shape_(shape),
+        schedule_(schedule),
+        workspace_(workspace),
+        buffers_(buffers),
+        wgmma_(uses_wgmma(schedule.route)),
+        lean_(is_lean(schedule.route)),
         operand_(kernels::operand_dtype(problem, target)),
         score_(wgmma_ ? DType::kBFloat16 : DType::kFloat32) {}
 
@@ -81,7 +87,9 @@ class HeadLayout {
  private:
   void take_shared() {
     if (!wgmma_) buffers_.product_scratch = workspace_.take<char>(jit::kProductScratchBytes);
-    if (problem_.bias) buffers_.bias = workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
+    if (problem_.bias)
+      buffers_.bias =
+          workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
     if (problem_.grad_bias) buffers_.bias_sums = workspace_.take<float>(problem_.vocab);
     if (cuts_between_sequences(problem_, shape_, schedule_)) {
       buffers_.chunk_starts = workspace_.take<int>(sequence_slots(shape_));
@@ -95,7 +103,8 @@ class HeadLayout {
   void take_chunk(Arena& saved) {
     const int64_t rows = schedule_.chunk_rows;
     // TMA is slow to fill the part of a box that lies outside its matrix.
-    buffers_.inputs = workspace_.matrix(wgmma_ ? abi::round_up<int64_t>(rows, abi::kBoxSide) : rows, problem_.hidden, operand_);
+    buffers_.inputs = workspace_.matrix(wgmma_ ? abi::round_up<int64_t>(rows, abi::kBoxSide) : rows,
+                                        problem_.hidden, operand_);
     if (problem_.saved && !lean_) {
       buffers_.scores = saved.matrix(shape_.tokens, problem_.vocab, score_);
     } else if (!wgmma_ || (problem_.has_gradient() && !lean_)) {
@@ -103,7 +112,8 @@ class HeadLayout {
     }
     if (!wgmma_) return;
     buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
-    buffers_.sums = workspace_.take<abi::BlockSums>(rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
+    buffers_.sums = workspace_.take<abi::BlockSums>(
+        rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
   }
 
   void take_chunk_backward() {
@@ -115,7 +125,8 @@ class HeadLayout {
 
   void take_slab() {
     const int rows = schedule_.slab_rows;
-    buffers_.backward_inputs = buffers_.scaled_inputs = workspace_.matrix(rows, problem_.hidden, operand_);
+    buffers_.backward_inputs = buffers_.scaled_inputs =
+        workspace_.matrix(rows, problem_.hidden, operand_);
     if (problem_.grad_weight && normalises_rows(problem_, target_)) {
       buffers_.scaled_inputs = workspace_.matrix(rows, problem_.hidden, operand_);
     }
@@ -129,7 +140,8 @@ class HeadLayout {
   }
 
   void take_hidden_sums(int rows) {
-    if (problem_.grad_input) buffers_.hidden_sums = workspace_.matrix(rows, problem_.hidden, DType::kFloat32);
+    if (problem_.grad_input)
+      buffers_.hidden_sums = workspace_.matrix(rows, problem_.hidden, DType::kFloat32);
   }
 
   void take_weight_sums(int rows) {
@@ -158,7 +170,8 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   Arena workspace_arena(workspace);
   Arena saved_arena(saved);
   buffers.batch = take_batch(problem.saved ? saved_arena : workspace_arena, problem, shape);
-  if (problem.is_linear()) HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
+  if (problem.is_linear())
+    HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
   buffers.workspace_bytes = workspace_arena.peak();
   buffers.saved_bytes = saved_arena.peak();
   return buffers;
@@ -171,7 +184,8 @@ bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Sc
 
 int chunk_count(const Problem& problem, const Shape& shape, const Schedule& schedule) {
   if (schedule.chunk_rows >= shape.tokens) return 1;
-  if (!cuts_between_sequences(problem, shape, schedule)) return abi::ceil_div(shape.tokens, schedule.chunk_rows);
+  if (!cuts_between_sequences(problem, shape, schedule))
+    return abi::ceil_div(shape.tokens, schedule.chunk_rows);
   // A chunk ends only when the next sequence does not fit, which bounds both what it holds and
   // the room that it leaves.
   return std::min(abi::ceil_div(shape.sequences, schedule.chunk_rows / shape.longest),

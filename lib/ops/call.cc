@@ -15,7 +15,9 @@ namespace {
 constexpr DTypes kFloat32 = only(DType::kFloat32);
 
 bool is_aligned(const abi::Field& field) {
-  return (reinterpret_cast<intptr_t>(field.data) | field.sequence_stride | field.position_stride) % abi::kPackBytes == 0;
+  return (reinterpret_cast<intptr_t>(field.data) | field.sequence_stride | field.position_stride) %
+             abi::kPackBytes ==
+         0;
 }
 
 float to_float(double value) {
@@ -28,7 +30,8 @@ abi::Settings settings_of(const Objective& objective) {
   abi::Settings settings{
       .epsilon_low = to_float(objective.epsilon_low),
       .epsilon_high = to_float(objective.epsilon_high),
-      .delta = to_float(objective.delta.value_or(dppo ? 20 : std::numeric_limits<double>::infinity())),
+      .delta =
+          to_float(objective.delta.value_or(dppo ? 20 : std::numeric_limits<double>::infinity())),
       .beta = to_float(objective.beta),
       .entropy_coef = to_float(objective.entropy_coef),
       .off_policy_mask_threshold = to_float(objective.off_policy_mask_threshold.value_or(0)),
@@ -41,7 +44,8 @@ abi::Settings settings_of(const Objective& objective) {
       .vespo_lambda_neg = to_float(objective.vespo_lambda_neg)};
   static_assert(abi::kUserParameters == kMaxSurrogateParameters);
   if (objective.surrogate) {
-    std::ranges::transform(objective.surrogate->parameters, settings.user, to_float, &SurrogateParameter::value);
+    std::ranges::transform(objective.surrogate->parameters, settings.user, to_float,
+                           &SurrogateParameter::value);
   }
   return settings;
 }
@@ -80,7 +84,8 @@ class CallBuilder {
     add_head(Op::kLinearLogprobsBackward, args);
     add_upstream(args.upstream);
     add_head_gradients(args.head, args.gradients);
-    if (!problem_.has_gradient()) check_.fail(invalid("grad_hidden, grad_weight and grad_bias are all missing"));
+    if (!problem_.has_gradient())
+      check_.fail(invalid("grad_hidden, grad_weight and grad_bias are all missing"));
     add_saved(args.saved);
   }
 
@@ -106,8 +111,10 @@ class CallBuilder {
     } else if (args.group_offsets.present()) {
       kernel.groups = check_.length_of(offsets, "[groups + 1]", 1) - 1;
       kernel.offsets = check_.vector(offsets, kIndices, kernel.groups + 1);
-    } else if (args.group_size < 0 || args.group_size > kMaxTokens || kernel.count % args.group_size != 0) {
-      check_.fail(invalid("group_size is ", args.group_size, ", which does not divide the ", kernel.count, " rewards"));
+    } else if (args.group_size < 0 || args.group_size > kMaxTokens ||
+               kernel.count % args.group_size != 0) {
+      check_.fail(invalid("group_size is ", args.group_size, ", which does not divide the ",
+                          kernel.count, " rewards"));
     } else {
       kernel.group_size = static_cast<int>(args.group_size);
       kernel.groups = kernel.count / kernel.group_size;
@@ -150,7 +157,8 @@ class CallBuilder {
   void add_logits(Op op, const Args& args) {
     problem_.vocab = add_rows(op, input("logits", args.logits), "V", args);
     // A single row has no stride to tell by, and must not compile anew.
-    problem_.aligned = is_aligned(call_.input) && problem_.vocab * size_of(problem_.dtype) % abi::kPackBytes == 0;
+    problem_.aligned =
+        is_aligned(call_.input) && problem_.vocab * size_of(problem_.dtype) % abi::kPackBytes == 0;
   }
 
   template <typename Args>
@@ -161,13 +169,15 @@ class CallBuilder {
     check_.require(weight);
     const int64_t vocab = head.weight.shape[0];
     if (head.weight.rank != 2 || vocab < 1 || vocab > kMaxColumns) {
-      return check_.fail_shape(weight, concat("[V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
+      return check_.fail_shape(
+          weight, concat("[V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
     }
     problem_.vocab = static_cast<int32_t>(vocab);
     call_.weight = check_.matrix(weight, only(problem_.dtype), vocab, problem_.hidden);
     call_.bias = check_.contiguous_vector(input("bias", head.bias), kModelFloats, vocab);
     problem_.bias = head.bias.present();
-    problem_.aligned = is_aligned(call_.weight) && problem_.hidden * size_of(problem_.dtype) % abi::kPackBytes == 0;
+    problem_.aligned = is_aligned(call_.weight) &&
+                       problem_.hidden * size_of(problem_.dtype) % abi::kPackBytes == 0;
   }
 
   void add_transform(const LogitTransform& transform) {
@@ -181,7 +191,8 @@ class CallBuilder {
   }
 
   void add_status(const Tensor& status) {
-    call_.status = reinterpret_cast<abi::i64*>(check_.one_element(output("status", status), only(DType::kInt64)).data);
+    call_.status = reinterpret_cast<abi::i64*>(
+        check_.one_element(output("status", status), only(DType::kInt64)).data);
   }
 
   void add_saved(SavedState* saved) {
@@ -208,14 +219,16 @@ class CallBuilder {
     const bool in_place = call_.grad_input.data == call_.input.data &&
                           call_.grad_input.sequence_stride == call_.input.sequence_stride &&
                           call_.grad_input.position_stride == call_.input.position_stride;
-    if (!in_place) check_.forbid_overlap(named, input("logits without being the same view", logits));
+    if (!in_place)
+      check_.forbid_overlap(named, input("logits without being the same view", logits));
   }
 
   void add_head_gradients(const Head& head, const HeadGradients& gradients) {
     const Named hidden = output("grad_hidden", gradients.grad_hidden);
     const Named weight = output("grad_weight", gradients.grad_weight);
     const Named bias = output("grad_bias", gradients.grad_bias);
-    if (gradients.grad_bias.present() && !head.bias.present()) check_.fail(invalid("grad_bias is wanted, but there is no bias"));
+    if (gradients.grad_bias.present() && !head.bias.present())
+      check_.fail(invalid("grad_bias is wanted, but there is no bias"));
     if (!check_.ok()) return;
     const auto dtypes = [&](const ConstTensor& of) {
       return gradients.accumulate || !of.present() ? kFloat32 : kFloat32 | only(of.dtype);
@@ -243,18 +256,21 @@ class CallBuilder {
   void add_normalisers(const Objective& objective, bool has_token_weights) {
     const LossTypeInfo& type = info_of(objective.loss_type);
     const Aggregation aggregation = objective.aggregation.value_or(type.aggregation);
-    if (aggregation == Aggregation::kFixedLength && !objective.max_completion_length && !has_token_weights) {
-      check_.fail(invalid(objective.aggregation ? "fixed_length" : "dr_grpo", " needs max_completion_length"));
+    if (aggregation == Aggregation::kFixedLength && !objective.max_completion_length &&
+        !has_token_weights) {
+      check_.fail(invalid(objective.aggregation ? "fixed_length" : "dr_grpo",
+                          " needs max_completion_length"));
     }
     const bool counts_own_tokens = objective.loss_type == LossType::kBnpo;
-    call_.loss.normalisers = {
-        scalar("loss_scale", objective.loss_scale),
-        counts_own_tokens ? abi::Scalar{} : scalar("num_items_in_batch", objective.num_items_in_batch),
-        scalar("num_sequences", objective.num_sequences),
-        to_float(objective.world_size),
-        to_float(objective.max_completion_length.value_or(1)),
-        static_cast<abi::Aggregation>(aggregation),
-        type.entropy_by_token_mean};
+    call_.loss.normalisers = {scalar("loss_scale", objective.loss_scale),
+                              counts_own_tokens
+                                  ? abi::Scalar{}
+                                  : scalar("num_items_in_batch", objective.num_items_in_batch),
+                              scalar("num_sequences", objective.num_sequences),
+                              to_float(objective.world_size),
+                              to_float(objective.max_completion_length.value_or(1)),
+                              static_cast<abi::Aggregation>(aggregation),
+                              type.entropy_by_token_mean};
   }
 
   void add_rollout(const Rollout& rollout) {
@@ -264,9 +280,11 @@ class CallBuilder {
     loss.advantages = check_.per_token_or_sequence(advantages, kFloats);
     loss.old_logprobs = check_.per_token(input("old_logprobs", rollout.old_logprobs), kFloats);
     loss.ref_logprobs = check_.per_token(input("ref_logprobs", rollout.ref_logprobs), kFloats);
-    loss.importance_weights = check_.per_token_or_sequence(input("importance_weights", rollout.importance_weights),
-                                                           kFloats, &loss.settings.weights_per_sequence);
-    loss.sampling_logprobs = check_.per_token(input("sampling_logprobs", rollout.sampling_logprobs), kFloats);
+    loss.importance_weights =
+        check_.per_token_or_sequence(input("importance_weights", rollout.importance_weights),
+                                     kFloats, &loss.settings.weights_per_sequence);
+    loss.sampling_logprobs =
+        check_.per_token(input("sampling_logprobs", rollout.sampling_logprobs), kFloats);
     loss.token_weights = check_.per_token(input("token_weights", rollout.token_weights), kFloats);
   }
 
@@ -290,7 +308,8 @@ class CallBuilder {
       check_.fail(invalid("the batch has one axis of tokens, so cu_seqlens is needed"));
     }
     if (!check_.ok()) return;
-    absl::StatusOr<ObjectiveForm> form = form_of(args.objective, args.rollout.ref_logprobs.present());
+    absl::StatusOr<ObjectiveForm> form =
+        form_of(args.objective, args.rollout.ref_logprobs.present());
     if (!form.ok()) return check_.fail(form.status());
     problem_.objective = *std::move(form);
     call_.loss.settings = settings_of(args.objective);

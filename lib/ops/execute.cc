@@ -11,7 +11,8 @@ absl::Status check_buffer(const char* name, const Buffer& buffer, size_t needed)
   if (needed == 0) return absl::OkStatus();
   const size_t bytes = buffer.data == nullptr ? 0 : buffer.bytes;
   if (bytes < needed) {
-    return absl::ResourceExhaustedError(concat(name, " has ", bytes, " bytes, and the call needs ", needed));
+    return absl::ResourceExhaustedError(
+        concat(name, " has ", bytes, " bytes, and the call needs ", needed));
   }
   if (reinterpret_cast<uintptr_t>(buffer.data) % kBufferAlignment != 0) {
     return invalid(name, " is not aligned to ", kBufferAlignment, " bytes");
@@ -44,7 +45,8 @@ absl::Status execute(const Call& call, const Schedule& schedule, const kernels::
                      jit::Device& device, const Launch& launch) {
   const Problem& problem = call.problem;
   const Buffer saved_buffer = problem.saved ? call.saved->buffer : Buffer{};
-  const Buffers buffers = lay_out(problem, device.info().target, call.shape, schedule, launch.workspace.data, saved_buffer.data);
+  const Buffers buffers = lay_out(problem, device.info().target, call.shape, schedule,
+                                  launch.workspace.data, saved_buffer.data);
   GRPOJIT_RETURN_IF_ERROR(check_buffer("the workspace", launch.workspace, buffers.workspace_bytes));
   GRPOJIT_RETURN_IF_ERROR(check_buffer("the saved state", saved_buffer, buffers.saved_bytes));
   Steps steps(call, schedule, buffers, kernels, device, launch.stream);

@@ -23,7 +23,8 @@ void LibraryProducts::multiply(jit::Product product) {
   steps_.keep(steps_.device.multiply(product, steps_.stream));
 }
 
-void LibraryProducts::logits_product(const abi::Field& inputs, const abi::Field& logits, int rows, Slab slab) {
+void LibraryProducts::logits_product(const abi::Field& inputs, const abi::Field& logits, int rows,
+                                     Slab slab) {
   multiply({.a = matrix_of(inputs, rows, steps_.problem.hidden),
             .b = weight_slab(steps_.call, slab),
             .transpose_b = true,
@@ -76,7 +77,8 @@ void LibraryProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn t
             .out = matrix_of(buffers.hidden_sums, rows.limit, hidden),
             .add = !turn.first});
   if (!turn.last) return;
-  abi::MatrixArgs scatter = steps_.matrix_args(rows, buffers.hidden_sums, steps_.call.grad_input, hidden);
+  abi::MatrixArgs scatter =
+      steps_.matrix_args(rows, buffers.hidden_sums, steps_.call.grad_input, hidden);
   scatter.row_scales = buffers.selection.scales + rows.skip;
   steps_.launch(kernels::kScatterRows, rows.limit, scatter);
 }

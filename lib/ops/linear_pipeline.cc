@@ -19,7 +19,8 @@ void for_each_part(int total, int most, Visit visit) {
 
 template <typename Visit>
 void for_each_part(const abi::RowList& rows, int most, Visit visit) {
-  for_each_part(rows.limit, most, [&](int first, int count, Turn turn) { visit(part_of(rows, first, count), turn); });
+  for_each_part(rows.limit, most,
+                [&](int first, int count, Turn turn) { visit(part_of(rows, first, count), turn); });
 }
 
 abi::Field floats_at(float* data) { return {reinterpret_cast<char*>(data)}; }
@@ -27,8 +28,12 @@ abi::Field floats_at(float* data) { return {reinterpret_cast<char*>(data)}; }
 class LinearPipeline {
  public:
   LinearPipeline(Steps& steps, Products& products)
-      : steps_(steps), products_(products), call_(steps.call), problem_(steps.problem),
-        buffers_(steps.buffers), schedule_(steps.schedule) {}
+      : steps_(steps),
+        products_(products),
+        call_(steps.call),
+        problem_(steps.problem),
+        buffers_(steps.buffers),
+        schedule_(steps.schedule) {}
 
   void run(Saved saved) {
     if (problem_.bias) steps_.convert(call_.bias, floats_at(buffers_.bias), 1, problem_.vocab);
@@ -44,7 +49,8 @@ class LinearPipeline {
                     steps_.matrix_args({}, {}, call_.grad_input, problem_.hidden));
     }
     if (problem_.grad_bias) {
-      steps_.convert(floats_at(buffers_.bias_sums), call_.grad_bias, 1, problem_.vocab, call_.accumulate);
+      steps_.convert(floats_at(buffers_.bias_sums), call_.grad_bias, 1, problem_.vocab,
+                     call_.accumulate);
     }
   }
 
@@ -56,7 +62,8 @@ class LinearPipeline {
 
   template <typename Visit>
   void for_each_chunk(Visit visit) {
-    if (buffers_.chunk_starts == nullptr) return for_each_part(live_rows(), schedule_.chunk_rows, visit);
+    if (buffers_.chunk_starts == nullptr)
+      return for_each_part(live_rows(), schedule_.chunk_rows, visit);
     const int count = chunk_count(problem_, call_.shape, schedule_);
     abi::RowList chunk = part_of(steps_.live_rows(), 0, schedule_.chunk_rows);
     for (int i = 0; i < count; ++i) {
@@ -92,7 +99,8 @@ class LinearPipeline {
 
     // Filling the holes that rows with no gradient leave costs far less than their products.
     const abi::RowList selected = steps_.select_active(chunk);
-    abi::MatrixArgs scores = steps_.matrix_args(selected, {}, logit_gradient(buffers_), problem_.vocab);
+    abi::MatrixArgs scores =
+        steps_.matrix_args(selected, {}, logit_gradient(buffers_), problem_.vocab);
     scores.source_rows = buffers_.selection.source_rows;
     steps_.launch(kernels::kMoveRows, selected.limit, scores);
     const abi::RowList active = scores.rows = products_.narrow(selected);
@@ -107,7 +115,8 @@ class LinearPipeline {
     parameter_gradients(active, chunk, all, turn);
   }
 
-  void parameter_gradients(const abi::RowList& rows, const abi::RowList& chunk, Slab slab, Turn turn) {
+  void parameter_gradients(const abi::RowList& rows, const abi::RowList& chunk, Slab slab,
+                           Turn turn) {
     if (problem_.grad_weight) {
       const abi::Field destination = from_row(call_.grad_weight, slab.first);
       products_.weight_product({rows, chunk, slab, turn, destination,
@@ -115,8 +124,8 @@ class LinearPipeline {
                                 !turn.first || call_.accumulate});
     }
     if (!problem_.grad_bias) return;
-    abi::MatrixArgs args = steps_.matrix_args(rows, logit_gradient(buffers_),
-                                              floats_at(buffers_.bias_sums + slab.first), slab.columns);
+    abi::MatrixArgs args = steps_.matrix_args(
+        rows, logit_gradient(buffers_), floats_at(buffers_.bias_sums + slab.first), slab.columns);
     args.row_scales = buffers_.selection.scales + rows.skip;
     args.add = !turn.first;
     steps_.launch(kernels::kSumColumns, abi::ceil_div(slab.columns, abi::kColumnSumWidth), args);
@@ -124,7 +133,8 @@ class LinearPipeline {
 
   void load_for_slabs(const abi::RowList& rows) {
     gather(rows, buffers_.backward_inputs, false);
-    if (buffers_.scaled_inputs.data != buffers_.backward_inputs.data) gather(rows, buffers_.scaled_inputs, true);
+    if (buffers_.scaled_inputs.data != buffers_.backward_inputs.data)
+      gather(rows, buffers_.scaled_inputs, true);
     products_.begin_slabs(rows);
   }
 
@@ -169,6 +179,8 @@ class LinearPipeline {
 
 }  // namespace
 
-void run_products(Steps& steps, Products& products, Saved saved) { LinearPipeline(steps, products).run(saved); }
+void run_products(Steps& steps, Products& products, Saved saved) {
+  LinearPipeline(steps, products).run(saved);
+}
 
 }  // namespace grpojit::ops

@@ -50,12 +50,18 @@ Problem with_every_gradient(Problem problem) {
   return problem;
 }
 
-bool needs_one_chunk(const Problem& problem) { return problem.saved || problem.objective.entropy_quantile; }
+bool needs_one_chunk(const Problem& problem) {
+  return problem.saved || problem.objective.entropy_quantile;
+}
 
 class Planner {
  public:
-  Planner(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape, const Budget& budget)
-      : problem_(problem), device_(device), shape_(shape), budget_(budget),
+  Planner(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,
+          const Budget& budget)
+      : problem_(problem),
+        device_(device),
+        shape_(shape),
+        budget_(budget),
         least_rows_(std::min(shape.tokens, kLeastRows)) {
     if (problem.saved) backward_ = with_every_gradient(problem);
   }
@@ -80,8 +86,10 @@ class Planner {
     if (const auto whole = if_fits({route, shape_.tokens})) return whole;
     const bool by_sequence = problem_.objective.needs_sequence;
     const int least = by_sequence ? shape_.longest : least_rows_;
-    if (needs_one_chunk(problem_) || least >= shape_.tokens || !if_fits({route, least})) return std::nullopt;
-    const int most = largest(least, shape_.tokens - 1, [&](int rows) { return fits({route, rows}); });
+    if (needs_one_chunk(problem_) || least >= shape_.tokens || !if_fits({route, least}))
+      return std::nullopt;
+    const int most =
+        largest(least, shape_.tokens - 1, [&](int rows) { return fits({route, rows}); });
     if (!by_sequence) return Schedule{route, even_part(shape_.tokens, most)};
     const int chunks = chunk_count(problem_, shape_, {route, most});
     const int excess = largest(0, most - least, [&](int fewer) {
@@ -114,7 +122,9 @@ class Planner {
     }
     const bool by_rows = schedule.slab_rows < shape_.tokens;
     const double recomputes = by_rows ? std::max(hidden + weight, 1.0) : 1;
-    return 1 + (recomputes + hidden + weight) * product(std::min(schedule.slab_rows, schedule.slab_columns)) +
+    return 1 +
+           (recomputes + hidden + weight) *
+               product(std::min(schedule.slab_rows, schedule.slab_columns)) +
            hidden * kAccumulateSteps / schedule.slab_columns +
            (by_rows ? weight * kAccumulateSteps / schedule.slab_rows : 0);
   }
@@ -175,7 +185,8 @@ class Planner {
     constexpr int kWidthsTried = 8;
     for (int i = 1; i < kWidthsTried && i * kTileSide < widest; ++i) {
       const int columns = widest - i * kTileSide;
-      if (wave_steps(schedule.slab_rows, columns) < wave_steps(schedule.slab_rows, schedule.slab_columns)) {
+      if (wave_steps(schedule.slab_rows, columns) <
+          wave_steps(schedule.slab_rows, schedule.slab_columns)) {
         schedule.slab_columns = columns;
       }
     }
@@ -222,7 +233,8 @@ absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& targe
   return RoutePair{Route::kPortable, Route::kPortableLean};
 }
 
-std::optional<Schedule> choose_backward(Planner& planner, const Shape& shape, RoutePair routes, Route wanted) {
+std::optional<Schedule> choose_backward(Planner& planner, const Shape& shape, RoutePair routes,
+                                        Route wanted) {
   std::optional<Schedule> chunked;
   if (wanted != routes.lean) chunked = planner.chunked(routes.chunked);
   if (wanted == routes.chunked || (chunked && chunked->chunk_rows == shape.tokens)) return chunked;
@@ -234,14 +246,16 @@ absl::Status too_little_memory(const Problem& problem, const Shape& shape, const
                                size_t least, Route wanted) {
   std::string given = concat("workspace_limit is ", budget.limit, " bytes");
   if (least <= budget.limit) {
-    given = budget.workspace != SIZE_MAX ? concat("the workspace has ", budget.workspace, " bytes") : "";
+    given = budget.workspace != SIZE_MAX ? concat("the workspace has ", budget.workspace, " bytes")
+                                         : "";
     if (budget.saved != SIZE_MAX) {
       given += concat(given.empty() ? "" : " and ", "the saved state has ", budget.saved, " bytes");
     }
   }
   return absl::ResourceExhaustedError(
-      concat(given, ", but ", name_of(problem.op), " of ", shape.tokens, " tokens needs at least ", least, " (",
-             format_bytes(least), ")", wanted == Route::kAuto ? "" : concat(" on the ", name_of(wanted), " route")));
+      concat(given, ", but ", name_of(problem.op), " of ", shape.tokens, " tokens needs at least ",
+             least, " (", format_bytes(least), ")",
+             wanted == Route::kAuto ? "" : concat(" on the ", name_of(wanted), " route")));
 }
 
 }  // namespace
@@ -255,14 +269,16 @@ absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::Devi
     schedule = planner.direct();
   } else {
     GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes, routes_for(problem, device.target, wanted));
-    schedule = problem.has_gradient() || problem.saved ? choose_backward(planner, shape, routes, wanted)
-                                                       : planner.forward_only(routes.chunked);
+    schedule = problem.has_gradient() || problem.saved
+                   ? choose_backward(planner, shape, routes, wanted)
+                   : planner.forward_only(routes.chunked);
   }
   if (schedule) return *schedule;
   return too_little_memory(problem, shape, budget, planner.least_bytes(), wanted);
 }
 
-absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape, Schedule schedule) {
+absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,
+                                         Schedule schedule) {
   schedule.chunk_rows = std::min(schedule.chunk_rows, shape.tokens);
   schedule.slab_rows = std::min(schedule.slab_rows, shape.tokens);
   if (cuts_between_sequences(problem, shape, schedule) && shape.longest > schedule.chunk_rows) {
@@ -272,31 +288,39 @@ absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& sh
   return schedule;
 }
 
-std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,
-                             const Schedule& schedule, size_t limit, Route wanted) {
+std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
+                             const Shape& shape, const Schedule& schedule, size_t limit,
+                             Route wanted) {
   std::string text = concat(name_of(schedule.route), " route");
   if (!problem.is_linear()) return text + ", as the operation has no product";
   const int chunks = chunk_count(problem, shape, schedule);
   if (is_lean(schedule.route)) {
-    text += concat(", in slabs of ", schedule.slab_rows, " rows by ", schedule.slab_columns, " columns");
+    text += concat(", in slabs of ", schedule.slab_rows, " rows by ", schedule.slab_columns,
+                   " columns");
   } else {
-    text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ", schedule.chunk_rows, " rows");
+    text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ",
+                   schedule.chunk_rows, " rows");
   }
   if (wanted != Route::kAuto) return text + ", as asked";
 
   if (const char* obstacle = kernels::wgmma_obstacle(problem, device.target)) {
     text += concat("; not fused, since ", obstacle);
   }
-  if (!problem.has_gradient() && !problem.saved) return text + "; no gradient is wanted, so no scores are kept";
-  if (chunks == 1 && !is_lean(schedule.route)) return concat(text, "; all fits the limit of ", format_bytes(limit));
+  if (!problem.has_gradient() && !problem.saved)
+    return text + "; no gradient is wanted, so no scores are kept";
+  if (chunks == 1 && !is_lean(schedule.route))
+    return concat(text, "; all fits the limit of ", format_bytes(limit));
   const Route whole = uses_wgmma(schedule.route) ? Route::kFused : Route::kPortable;
-  text += concat("; one chunk would take ",
-                 format_bytes(Planner(problem, device, shape, {}).total_bytes({whole, shape.tokens})),
-                 " and the limit is ", format_bytes(limit));
+  text +=
+      concat("; one chunk would take ",
+             format_bytes(Planner(problem, device, shape, {}).total_bytes({whole, shape.tokens})),
+             " and the limit is ", format_bytes(limit));
   if (!is_lean(schedule.route)) return text;
   if (problem.saved) return text + ", and a saved state cannot be chunked";
-  if (problem.objective.entropy_quantile) return text + ", and an entropy quantile cannot be chunked";
-  return concat(text, ", and no chunks ", problem.objective.needs_sequence ? "of whole sequences " : "",
+  if (problem.objective.entropy_quantile)
+    return text + ", and an entropy quantile cannot be chunked";
+  return concat(text, ", and no chunks ",
+                problem.objective.needs_sequence ? "of whole sequences " : "",
                 "that fit would be faster");
 }
 

@@ -20,10 +20,12 @@ absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::Devi
                                          const Shape& shape, const Budget& budget, Route wanted);
 
 // A plan's schedule, for a call with no more tokens than it was made for.
-absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape, Schedule schedule);
+absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,
+                                         Schedule schedule);
 
-std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,
-                             const Schedule& schedule, size_t limit, Route wanted);
+std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
+                             const Shape& shape, const Schedule& schedule, size_t limit,
+                             Route wanted);
 
 // The routes that `choose_schedule` may take for this problem, whatever the shape and the budget.
 std::vector<Route> possible_routes(const Problem& problem, const Target& target);

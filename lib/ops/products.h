@@ -62,7 +62,8 @@ class Products {
 };
 
 inline jit::Matrix matrix_of(const abi::Field& field, int rows, int columns) {
-  return {field.data, field.element, rows, columns, field.position_stride / abi::element_bytes(field.element)};
+  return {field.data, field.element, rows, columns,
+          field.position_stride / abi::element_bytes(field.element)};
 }
 
 inline abi::Field from_row(abi::Field field, int row) {

@@ -11,9 +11,9 @@ enum Slot : uint8_t { kHeld, kRoute, kFingerprint };
 
 uint64_t fingerprint(const Call& call) {
   const Problem& problem = call.problem;
-  return absl::HashOf(std::tie(call.shape.tokens, call.shape.sequences, problem.vocab, problem.hidden,
-                               problem.dtype, problem.bias, problem.softcap, call.transform.exponent,
-                               call.transform.cap_scale));
+  return absl::HashOf(std::tie(call.shape.tokens, call.shape.sequences, problem.vocab,
+                               problem.hidden, problem.dtype, problem.bias, problem.softcap,
+                               call.transform.exponent, call.transform.cap_scale));
 }
 
 }  // namespace
@@ -33,7 +33,8 @@ absl::StatusOr<Saved> read_saved(const Call& call, Route route) {
     return invalid("the saved state is from a forward call with other shapes or settings");
   }
   if (*filled_by != route) {
-    return invalid("the saved state is from the ", name_of(*filled_by), " route, and this plan takes the ", name_of(route));
+    return invalid("the saved state is from the ", name_of(*filled_by),
+                   " route, and this plan takes the ", name_of(route));
   }
   return static_cast<Saved>(call.saved->contents[kHeld]);
 }

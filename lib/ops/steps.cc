@@ -20,17 +20,20 @@ void Steps::prepare_batch() {
   constexpr int kMostBlocks = 32;
   const int tokens = std::max(call.shape.tokens, 1);
   const int threads = kernels[kernels::Family::kBatch].threads;
-  const int per_block = threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
+  const int per_block =
+      threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
   launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
-         {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs, call.status,
-          call.shape.longest, problem.vocab, per_block});
+         {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs,
+          call.status, call.shape.longest, problem.vocab, per_block});
   if (buffers.chunk_starts == nullptr) return;
   launch(kernels::kCutChunks, 1,
-         {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule), schedule.chunk_rows});
+         {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
+          schedule.chunk_rows});
 }
 
 void Steps::load_upstream() {
-  launch(kernels::kLoadUpstream, std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
+  launch(kernels::kLoadUpstream,
+         std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
          {buffers.batch, call.upstream, call.status});
 }
 
@@ -44,7 +47,8 @@ void Steps::apply_objective(const abi::RowList& rows) {
 
 abi::RowList Steps::select_active(const abi::RowList& rows) {
   launch(kernels::kSelectRows, 1,
-         {buffers.batch, rows, buffers.selection, normalises_rows(problem, device.info().target), call.transform.slope});
+         {buffers.batch, rows, buffers.selection, normalises_rows(problem, device.info().target),
+          call.transform.slope});
   const int* bounds = buffers.batch.summary->active_bounds;
   return {buffers.selection.tokens, bounds, bounds + 1, 0, rows.limit};
 }
@@ -75,11 +79,13 @@ void Steps::launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArg
   args.segment_columns = args.columns;
   if (config.segment_kib != 0) {
     // Even segments, each of which starts on a cache line.
-    const auto segments = static_cast<int>(abi::ceil_div(row_bytes, int64_t{config.segment_kib} << 10));
+    const auto segments =
+        static_cast<int>(abi::ceil_div(row_bytes, int64_t{config.segment_kib} << 10));
     args.segment_columns = abi::round_up(abi::ceil_div(args.columns, segments), abi::kBoxSide);
   }
   const int cluster = std::max(config.cluster, 1);
-  launch(kernel, int64_t{rows} * cluster * abi::ceil_div(args.columns, args.segment_columns), args, cluster);
+  launch(kernel, int64_t{rows} * cluster * abi::ceil_div(args.columns, args.segment_columns), args,
+         cluster);
 }
 
 abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,
@@ -93,7 +99,8 @@ abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& s
           .pad_multiple = kernels::uses_wgmma(schedule.route) ? abi::kBoxSide : 0};
 }
 
-void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns, bool add) {
+void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
+                    bool add) {
   abi::MatrixArgs args = matrix_args({}, source, destination, columns);
   args.add = add;
   launch(kernels::kConvertRows, rows, args);

@@ -12,8 +12,13 @@ class Steps {
  public:
   Steps(const Call& call, const Schedule& schedule, const Buffers& buffers,
         const kernels::KernelSet& kernels, jit::Device& device, jit::Stream stream)
-      : call(call), problem(call.problem), schedule(schedule), buffers(buffers), kernels(kernels),
-        device(device), stream(stream) {}
+      : call(call),
+        problem(call.problem),
+        schedule(schedule),
+        buffers(buffers),
+        kernels(kernels),
+        device(device),
+        stream(stream) {}
 
   const Call& call;
   const Problem& problem;
@@ -28,10 +33,12 @@ class Steps {
   void keep(const absl::Status& result) { status_.Update(result); }
 
   template <typename Args>
-  void launch(const kernels::Kernel<Args>& kernel, int64_t blocks, const Args& args, int cluster = 1) {
+  void launch(const kernels::Kernel<Args>& kernel, int64_t blocks, const Args& args,
+              int cluster = 1) {
     if (!ok() || blocks == 0) return;
     const kernels::LoadedFamily& family = kernels[kernel.family];
-    keep(device.launch(family.kernels[kernel.index], {blocks, family.threads, family.shared_bytes, cluster}, &args, stream));
+    keep(device.launch(family.kernels[kernel.index],
+                       {blocks, family.threads, family.shared_bytes, cluster}, &args, stream));
   }
 
   // A list's `limit` is the most rows that it can have, as far as the host knows.
@@ -51,7 +58,8 @@ class Steps {
   abi::MatrixArgs matrix_args(const abi::RowList& rows, const abi::Field& source,
                               const abi::Field& destination, int columns) const;
   // An empty source stands for zeros.
-  void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns, bool add = false);
+  void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
+               bool add = false);
 
  private:
   absl::Status status_;

@@ -22,7 +22,8 @@ bool is_empty(const ConstTensor& tensor) { return std::ranges::count(shape_of(te
 
 // The stride of an axis with one element means nothing, so it must not spoil the alignment.
 int64_t byte_stride(const ConstTensor& tensor, int axis) {
-  return tensor.shape[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
+  return tensor.shape[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] * size_of(tensor.dtype)
+                                                     : 0;
 }
 
 abi::Field make_field(const ConstTensor& tensor, int64_t sequence_stride, int64_t position_stride) {
@@ -79,17 +80,20 @@ void TensorChecker::fail_shape(const Named& named, const std::string& wanted) {
     return fail(invalid(named.name, " has more than ", kMaxRank,
                         " axes, or not one stride for each; wanted shape ", wanted));
   }
-  fail(invalid(named.name, " has shape ", format_shape(shape_of(named.tensor)), "; wanted ", wanted));
+  fail(invalid(named.name, " has shape ", format_shape(shape_of(named.tensor)), "; wanted ",
+               wanted));
 }
 
 bool TensorChecker::check_memory(const Named& named) {
   const ConstTensor& tensor = named.tensor;
   if (is_empty(tensor)) return true;
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    const double reach = static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
+    const double reach =
+        static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
     if (std::abs(reach) > 0x1p56) fail(invalid(named.name, " has a stride beyond any memory"));
   }
-  if (tensor.data == nullptr && purpose_ == Purpose::kRun) fail(invalid(named.name, " has a null data pointer"));
+  if (tensor.data == nullptr && purpose_ == Purpose::kRun)
+    fail(invalid(named.name, " has a null data pointer"));
   if ((reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) != 0) {
     fail(invalid(named.name, " is not aligned to its elements' size"));
   }
@@ -102,7 +106,8 @@ bool TensorChecker::check_memory(const Named& named) {
 bool TensorChecker::check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape) {
   if (!ok() || !named.tensor.present()) return false;
   const DType dtype = named.tensor.dtype;
-  if (static_cast<uint32_t>(dtype) > static_cast<uint32_t>(DType::kInt64) || (only(dtype) & dtypes) == 0) {
+  if (static_cast<uint32_t>(dtype) > static_cast<uint32_t>(DType::kInt64) ||
+      (only(dtype) & dtypes) == 0) {
     fail(invalid(named.name, " has dtype ", name_of(dtype), "; wanted ", format_dtypes(dtypes)));
   } else if (!has_shape(named.tensor, shape)) {
     fail_shape(named, format_shape(shape));
@@ -113,7 +118,8 @@ bool TensorChecker::check(const Named& named, DTypes dtypes, std::initializer_li
 bool TensorChecker::check_contiguous_rows(const Named& named) {
   const int last = named.tensor.rank - 1;
   if (named.tensor.strides[last] != 1 && named.tensor.shape[last] > 1 && !is_empty(named.tensor)) {
-    fail(invalid(named.name, " has stride ", named.tensor.strides[last], " on its last axis; wanted 1"));
+    fail(invalid(named.name, " has stride ", named.tensor.strides[last],
+                 " on its last axis; wanted 1"));
   }
   return ok();
 }
@@ -121,7 +127,8 @@ bool TensorChecker::check_contiguous_rows(const Named& named) {
 int TensorChecker::length_of(const Named& named, const char* wanted, int least) {
   require(named);
   const int64_t length = named.tensor.shape[0];
-  if (ok() && (named.tensor.rank != 1 || length < least || length > kMaxTokens)) fail_shape(named, wanted);
+  if (ok() && (named.tensor.rank != 1 || length < least || length > kMaxTokens))
+    fail_shape(named, wanted);
   return ok() ? static_cast<int>(length) : least;
 }
 
@@ -132,7 +139,8 @@ void TensorChecker::set_batch(const Named& rows, const char* columns_name, const
   const ConstTensor& tensor = rows.tensor;
   const bool packed = offsets.tensor.present();
   flat_ = tensor.rank == 2;
-  if (packed && !flat_) return fail_shape(rows, concat("[N, ", columns_name, "], as cu_seqlens is given"));
+  if (packed && !flat_)
+    return fail_shape(rows, concat("[N, ", columns_name, "], as cu_seqlens is given"));
   if (!flat_ && tensor.rank != 3) {
     return fail_shape(rows, concat("[B, T, ", columns_name, "] or [N, ", columns_name, "]"));
   }
@@ -146,7 +154,8 @@ void TensorChecker::set_batch(const Named& rows, const char* columns_name, const
       sequences * positions > kMaxTokens) {
     return fail_shape(rows, concat("from 0 to ", kMaxTokens, " tokens"));
   }
-  shape_ = {static_cast<int>(sequences * positions), static_cast<int>(sequences), static_cast<int>(positions)};
+  shape_ = {static_cast<int>(sequences * positions), static_cast<int>(sequences),
+            static_cast<int>(positions)};
   if (!packed) return;
   shape_.sequences = length_of(offsets, "[B + 1]", shape_.tokens > 0 ? 2 : 1) - 1;
   if (max_seqlen < 0) fail(invalid("max_seqlen is ", max_seqlen, "; wanted 0 or more"));
@@ -164,18 +173,23 @@ abi::Field TensorChecker::per_token(const Named& named, DTypes dtypes) {
   return good ? token_field(named.tensor) : abi::Field{};
 }
 
-abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtypes, bool* per_sequence) {
+abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtypes,
+                                                bool* per_sequence) {
   if (!ok() || !named.tensor.present()) return {};
   const int64_t sequences = shape_.sequences;
-  if (flat_ ? has_shape(named.tensor, {shape_.tokens}) : has_shape(named.tensor, {sequences, shape_.longest})) {
+  if (flat_ ? has_shape(named.tensor, {shape_.tokens})
+            : has_shape(named.tensor, {sequences, shape_.longest})) {
     return per_token(named, dtypes);
   }
   const bool column = has_shape(named.tensor, {sequences, 1});
   if (!column && !has_shape(named.tensor, {sequences})) {
-    fail_shape(named, concat("[", sequences, "], [", sequences, ", 1] or [",
-                             flat_ ? concat(shape_.tokens) : concat(sequences, ", ", shape_.longest), "]"));
+    fail_shape(
+        named,
+        concat("[", sequences, "], [", sequences, ", 1] or [",
+               flat_ ? concat(shape_.tokens) : concat(sequences, ", ", shape_.longest), "]"));
   }
-  if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences}))) return {};
+  if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences})))
+    return {};
   if (per_sequence != nullptr) *per_sequence = true;
   return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
 }
@@ -212,7 +226,9 @@ abi::Field TensorChecker::one_element(const Named& named, DTypes dtypes) {
 
 void TensorChecker::forbid_overlap(const Named& written, const Named& other) {
   for (const Named* named : {&written, &other}) {
-    if (!ok() || !named->tensor.present() || named->tensor.data == nullptr || is_empty(named->tensor)) return;
+    if (!ok() || !named->tensor.present() || named->tensor.data == nullptr ||
+        is_empty(named->tensor))
+      return;
   }
   const auto [begin, end] = byte_range(written.tensor);
   const auto [other_begin, other_end] = byte_range(other.tensor);

@@ -12,7 +12,8 @@ namespace grpojit::ops {
 // A set of dtypes, one bit each.
 using DTypes = uint32_t;
 constexpr DTypes only(DType dtype) { return 1U << static_cast<int>(dtype); }
-inline constexpr DTypes kModelFloats = only(DType::kFloat32) | only(DType::kBFloat16) | only(DType::kFloat16);
+inline constexpr DTypes kModelFloats =
+    only(DType::kFloat32) | only(DType::kBFloat16) | only(DType::kFloat16);
 inline constexpr DTypes kFloats = kModelFloats | only(DType::kFloat64);
 inline constexpr DTypes kIndices = only(DType::kInt32) | only(DType::kInt64);
 inline constexpr DTypes kAnyDType = (only(DType::kInt64) << 1) - 1;
@@ -40,7 +41,8 @@ class TensorChecker {
   void require(const Named& named);
 
   // Takes the batch's shape from `rows`, which is [B, T, columns] or [N, columns].
-  void set_batch(const Named& rows, const char* columns_name, const Named& offsets, int64_t max_seqlen);
+  void set_batch(const Named& rows, const char* columns_name, const Named& offsets,
+                 int64_t max_seqlen);
   const Shape& shape() const { return shape_; }
   bool is_flat() const { return flat_; }
 

@@ -32,8 +32,8 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .hidden = steps_.problem.hidden};
 }
 
-abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab, const jit::Matrix& a,
-                                             const jit::Matrix& b) {
+abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab,
+                                             const jit::Matrix& a, const jit::Matrix& b) {
   const Buffers& buffers = steps_.buffers;
   abi::ProductArgs args{.rows = rows,
                         .columns = slab.columns,
@@ -56,13 +56,17 @@ void WgmmaProducts::store_through_tma(const jit::Matrix& out, abi::ProductArgs& 
   if (out.rows > 0) steps_.keep(steps_.device.encode_tensor_map(out, abi::kStoreBoxRows, args.out));
 }
 
-void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n, abi::ProductArgs& args) {
+void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
+                           abi::ProductArgs& args) {
   const kernels::Config& config = steps_.kernels[kernel.family].config;
   // With one row of tiles, the second block of each pair would be idle.
   const int cluster = m > config.tile_rows ? config.cluster : 1;
-  const int64_t stacks = int64_t{ceil_div(m, config.tile_rows * cluster)} * ceil_div(n, config.tile_columns);
+  const int64_t stacks =
+      int64_t{ceil_div(m, config.tile_rows * cluster)} * ceil_div(n, config.tile_columns);
   args.group = config.group;
-  steps_.launch(kernel, std::min<int64_t>(stacks, steps_.device.info().multiprocessors / cluster) * cluster, args, cluster);
+  steps_.launch(kernel,
+                std::min<int64_t>(stacks, steps_.device.info().multiprocessors / cluster) * cluster,
+                args, cluster);
 }
 
 void WgmmaProducts::forward(const abi::RowList& rows) {
@@ -71,9 +75,12 @@ void WgmmaProducts::forward(const abi::RowList& rows) {
   const abi::ScoreRowArgs by_row = row_args(rows);
   const int row_blocks = ceil_div(rows.limit, abi::kScoreRowsPerBlock);
   steps_.launch(kernels::kAnchorRows, row_blocks, by_row);
-  abi::ProductArgs args = product_args(rows, all, matrix_of(buffers.inputs, abi::round_up(rows.limit, abi::kBoxSide), steps_.problem.hidden),
-                                       weight_slab(steps_.call, all));
-  if (buffers.scores.data != nullptr) store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
+  abi::ProductArgs args = product_args(
+      rows, all,
+      matrix_of(buffers.inputs, abi::round_up(rows.limit, abi::kBoxSide), steps_.problem.hidden),
+      weight_slab(steps_.call, all));
+  if (buffers.scores.data != nullptr)
+    store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
   launch(kernels::kScores, rows.limit, all.columns, args);
   steps_.launch(kernels::kFinishRows, row_blocks, by_row);
 }
@@ -89,21 +96,24 @@ void WgmmaProducts::differentiate_packed(const abi::RowList& active) {
 }
 
 void WgmmaProducts::begin_slabs(const abi::RowList& rows) {
-  steps_.launch(kernels::kDescribeRows, ceil_div(rows.limit, abi::kScoreRowThreads), row_args(rows));
+  steps_.launch(kernels::kDescribeRows, ceil_div(rows.limit, abi::kScoreRowThreads),
+                row_args(rows));
 }
 
 void WgmmaProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {
   const Buffers& buffers = steps_.buffers;
-  abi::ProductArgs args = product_args(rows, slab, matrix_of(buffers.backward_inputs, rows.limit, steps_.problem.hidden),
-                                       weight_slab(steps_.call, slab));
+  abi::ProductArgs args = product_args(
+      rows, slab, matrix_of(buffers.backward_inputs, rows.limit, steps_.problem.hidden),
+      weight_slab(steps_.call, slab));
   store_through_tma(matrix_of(buffers.backward_scores, rows.limit, slab.columns), args);
   launch(kernels::kSlabGradient, rows.limit, slab.columns, args);
 }
 
 void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn turn) {
   const Buffers& buffers = steps_.buffers;
-  abi::ProductArgs args = product_args(rows, slab, matrix_of(buffers.backward_scores, rows.limit, slab.columns),
-                                       weight_slab(steps_.call, slab));
+  abi::ProductArgs args =
+      product_args(rows, slab, matrix_of(buffers.backward_scores, rows.limit, slab.columns),
+                   weight_slab(steps_.call, slab));
   args.row_scales = buffers.selection.scales + rows.skip;
   args.partial = buffers.hidden_sums;
   args.destination = steps_.call.grad_input;
@@ -116,8 +126,9 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   const Buffers& buffers = steps_.buffers;
   const int hidden = steps_.problem.hidden;
   const int columns = share.slab.columns;
-  abi::ProductArgs args = product_args(share.rows, share.slab, matrix_of(buffers.backward_scores, share.rows.limit, columns),
-                                       matrix_of(buffers.scaled_inputs, share.rows.limit, hidden));
+  abi::ProductArgs args = product_args(
+      share.rows, share.slab, matrix_of(buffers.backward_scores, share.rows.limit, columns),
+      matrix_of(buffers.scaled_inputs, share.rows.limit, hidden));
   args.partial = share.sums;
   args.destination = share.destination;
   args.chunk = share.chunk;
@@ -125,7 +136,8 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   args.first_chunk = share.turn.first;
   args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
   if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
-  if (tma_can_store(share.destination)) store_through_tma(matrix_of(share.destination, columns, hidden), args);
+  if (tma_can_store(share.destination))
+    store_through_tma(matrix_of(share.destination, columns, hidden), args);
   launch(kernels::kWeightGradient, columns, hidden, args);
 }
 

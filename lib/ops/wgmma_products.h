@@ -20,10 +20,12 @@ class WgmmaProducts final : public Products {
 
  private:
   abi::ScoreRowArgs row_args(const abi::RowList& rows) const;
-  abi::ProductArgs product_args(const abi::RowList& rows, Slab slab, const jit::Matrix& a, const jit::Matrix& b);
+  abi::ProductArgs product_args(const abi::RowList& rows, Slab slab, const jit::Matrix& a,
+                                const jit::Matrix& b);
   void store_through_tma(const jit::Matrix& out, abi::ProductArgs& args);
   // The product's result has at most `m` rows, and `n` columns.
-  void launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n, abi::ProductArgs& args);
+  void launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
+              abi::ProductArgs& args);
 };
 
 }  // namespace grpojit::ops

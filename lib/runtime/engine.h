@@ -36,7 +36,8 @@ class Engine {
   explicit Engine(const RuntimeOptions& options, ForcedConfigs forced = {});
 
   // `options.device` is not read.
-  absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch, jit::Device& device);
+  absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
+                   jit::Device& device);
   absl::StatusOr<Plan> plan(ArgsRef args, const PlanOptions& options, jit::Device& device);
 
   jit::KernelCache& kernel_cache() { return kernel_cache_; }
@@ -45,10 +46,10 @@ class Engine {
  private:
   using SharedKernels = std::shared_ptr<const kernels::KernelSet>;
 
-  absl::StatusOr<const SharedKernels*> kernels_for(const Problem& problem, Route route, jit::Device& device,
-                                                   jit::Stream stream);
-  absl::StatusOr<SharedKernels> load_kernels(const Problem& problem, Route route, jit::Device& device,
-                                             jit::Stream stream);
+  absl::StatusOr<const SharedKernels*> kernels_for(const Problem& problem, Route route,
+                                                   jit::Device& device, jit::Stream stream);
+  absl::StatusOr<SharedKernels> load_kernels(const Problem& problem, Route route,
+                                             jit::Device& device, jit::Stream stream);
 
   ForcedConfigs forced_;
   Telemetry telemetry_;

@@ -15,14 +15,19 @@ absl::Status run_plan(const Plan::State& plan, ArgsRef args, const Launch& launc
                       (!plan.problem.is_linear() || kernels::uses_wgmma(plan.schedule.route));
   if (!relies) call.problem.aligned = plan.problem.aligned;
   if (call.problem != plan.problem) {
-    return invalid("the plan is for '", plan.problem.text(), "', and the call is '", call.problem.text(), "'");
+    return invalid("the plan is for '", plan.problem.text(), "', and the call is '",
+                   call.problem.text(), "'");
   }
-  if (call.shape.tokens > plan.shape.tokens || call.shape.sequences > std::max(plan.shape.tokens, plan.shape.sequences)) {
-    return invalid("the plan is for up to ", plan.shape.tokens, " tokens, and the call has ", call.shape.tokens,
-                   " in ", call.shape.sequences, " sequences");
+  if (call.shape.tokens > plan.shape.tokens ||
+      call.shape.sequences > std::max(plan.shape.tokens, plan.shape.sequences)) {
+    return invalid("the plan is for up to ", plan.shape.tokens, " tokens, and the call has ",
+                   call.shape.tokens, " in ", call.shape.sequences, " sequences");
   }
-  GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule, ops::shrink_schedule(plan.problem, call.shape, plan.schedule));
-  return plan.device->enter(launch.stream, [&] { return ops::execute(call, schedule, *plan.kernels, *plan.device, launch); });
+  GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule,
+                           ops::shrink_schedule(plan.problem, call.shape, plan.schedule));
+  return plan.device->enter(launch.stream, [&] {
+    return ops::execute(call, schedule, *plan.kernels, *plan.device, launch);
+  });
 }
 
 }  // namespace
@@ -37,8 +42,8 @@ int64_t Plan::max_tokens() const { return state_->shape.tokens; }
 Route Plan::route() const { return state_->schedule.route; }
 
 std::string Plan::explain() const {
-  return ops::explain_schedule(state_->problem, state_->device->info(), state_->shape, state_->schedule,
-                               state_->limit, state_->options.route);
+  return ops::explain_schedule(state_->problem, state_->device->info(), state_->shape,
+                               state_->schedule, state_->limit, state_->options.route);
 }
 
 }  // namespace grpojit

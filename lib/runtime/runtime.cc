@@ -19,31 +19,38 @@ struct Runtime::State : Engine {
 Runtime::Runtime(const RuntimeOptions& options) : state_(std::make_unique<State>(options)) {}
 Runtime::~Runtime() = default;
 
-Status Runtime::logprobs(const LogprobsArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::logprobs(const LogprobsArgs& args, const PlanOptions& options,
+                         const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::logprobs_backward(const LogprobsBackwardArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::logprobs_backward(const LogprobsBackwardArgs& args, const PlanOptions& options,
+                                  const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::grpo_loss(const GrpoLossArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::grpo_loss(const GrpoLossArgs& args, const PlanOptions& options,
+                          const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::linear_logprobs(const LinearLogprobsArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::linear_logprobs(const LinearLogprobsArgs& args, const PlanOptions& options,
+                                const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::linear_logprobs_backward(const LinearLogprobsBackwardArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::linear_logprobs_backward(const LinearLogprobsBackwardArgs& args,
+                                         const PlanOptions& options, const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::linear_grpo_loss(const LinearGrpoLossArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::linear_grpo_loss(const LinearGrpoLossArgs& args, const PlanOptions& options,
+                                 const Launch& launch) {
   return state_->call(args, options, launch);
 }
 
-Status Runtime::group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options,
+                                 const Launch& launch) {
   return state_->call(args, options, launch);
 }
 

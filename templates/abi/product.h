@@ -62,7 +62,7 @@ struct ProductArgs {
   int columns;  // Of the vocabulary, or of the slab.
   int first_column;
   int hidden;
-  int group;  // How many row tiles advance together, to share operands in L2.
+  int group;   // How many row tiles advance together, to share operands in L2.
   bool store;  // Whether `out` is in use.
 
   Transform transform;

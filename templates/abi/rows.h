@@ -25,7 +25,7 @@ struct RowArgs {
   int columns;
   int segment_columns;  // How much of a row each of its blocks takes.
   int row_count;
-  int rows_ahead;  // Each cluster asks L2 for the row this far on; 0 for none.
+  int rows_ahead;   // Each cluster asks L2 for the row this far on; 0 for none.
   bool normalised;  // Leave each row's scale out of the gradient, to keep it in fp16's range.
   Loss loss;
 };

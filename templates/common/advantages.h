@@ -49,7 +49,8 @@ GRPOJIT_KERNEL(group_advantages, AdvantagesArgs) {
     *reinterpret_cast<float*>(args.advantages.row(index)) = static_cast<float>(value);
   };
   const bool uneven = args.offsets.data != nullptr;
-  const int bad = uneven ? first_bad_offset(team, args.offsets, args.groups, args.count) : kNoPosition;
+  const int bad =
+      uneven ? first_bad_offset(team, args.offsets, args.groups, args.count) : kNoPosition;
   if (team.rank() == 0 && args.status != nullptr) {
     *args.status = bad == kNoPosition ? 0 : status_word(Fault::kGroupOffsets, bad);
   }

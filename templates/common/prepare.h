@@ -31,19 +31,23 @@ inline i64 check_offsets(const PrepareArgs& args, Team team) {
 // Packed per-token tensors have no sequence stride, so this addresses them without a search.
 GRPOJIT_INLINE Token place_of(const PrepareArgs& args, int index) {
   if (args.offsets.data != nullptr) return {kMasked, 0, index};
-  const auto sequence = static_cast<int>(static_cast<u32>(index) / static_cast<u32>(args.positions));
+  const auto sequence =
+      static_cast<int>(static_cast<u32>(index) / static_cast<u32>(args.positions));
   return {kMasked, sequence, index - sequence * args.positions};
 }
 
 template <typename T, int kCount>
-GRPOJIT_INLINE void read_all_as(const Field& field, const Token (&tokens)[kCount], i64 (&values)[kCount]) {
+GRPOJIT_INLINE void read_all_as(const Field& field, const Token (&tokens)[kCount],
+                                i64 (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) values[i] = read<T>(field.at(tokens[i].sequence, tokens[i].position));
+  for (int i = 0; i < kCount; ++i)
+    values[i] = read<T>(field.at(tokens[i].sequence, tokens[i].position));
 }
 
 // Reads the elements' bits, sign-extended. All the loads are issued before one is used.
 template <int kCount>
-GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount], i64 (&values)[kCount]) {
+GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount],
+                             i64 (&values)[kCount]) {
   const int bytes = element_bytes(field.element);
   if (bytes == 8) return read_all_as<i64>(field, tokens, values);
   if (bytes == 4) return read_all_as<int>(field, tokens, values);
@@ -88,14 +92,16 @@ GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&t
   }
 }
 
-inline int count_live_before(const PrepareArgs& args, Team team, int end, bool offsets_ok, int& first_bad_id) {
+inline int count_live_before(const PrepareArgs& args, Team team, int end, bool offsets_ok,
+                             int& first_bad_id) {
   constexpr int kAtOnce = 4;
   int live = 0;
 #pragma unroll 1
   for (int first = team.rank(); first < end; first += kAtOnce * Team::kSize) {
     Token tokens[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) tokens[i] = place_of(args, smaller(first + i * Team::kSize, end - 1));
+    for (int i = 0; i < kAtOnce; ++i)
+      tokens[i] = place_of(args, smaller(first + i * Team::kSize, end - 1));
     classify(args, offsets_ok, tokens);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
@@ -108,10 +114,12 @@ inline int count_live_before(const PrepareArgs& args, Team team, int end, bool o
 }
 
 // `slot` is how many live tokens come before this one.
-GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token, int slot, bool offsets_ok) {
+GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token, int slot,
+                                 bool offsets_ok) {
   const Batch& batch = args.batch;
   if (args.offsets.data != nullptr) {
-    token.sequence = partition_point(batch.sequence_count - 1, [&](int i) { return sequence_offset(args, i + 1) > index; });
+    token.sequence = partition_point(batch.sequence_count - 1,
+                                     [&](int i) { return sequence_offset(args, i + 1) > index; });
   }
   // Empty sequences start where the next one does.
 #pragma unroll 1
@@ -145,7 +153,8 @@ GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
     Token token[1] = {place_of(args, smaller(index, end - 1))};
     classify(args, offsets_ok, token);
     int live_in_pass = 0;
-    const int slot = live + team.exclusive_sum(index < end && token[0].target >= 0 ? 1 : 0, live_in_pass);
+    const int slot =
+        live + team.exclusive_sum(index < end && token[0].target >= 0 ? 1 : 0, live_in_pass);
     live += live_in_pass;
     if (index >= end) continue;
     if (token[0].target == kBadId) first_bad_id = smaller(first_bad_id, index);
@@ -159,7 +168,8 @@ GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
   }
   first_bad_id = team.minimum(first_bad_id);
   if (team.rank() != 0) return;
-  if (offsets_ok && first_bad_id != kNoPosition) status = status_word(Fault::kTokenId, first_bad_id);
+  if (offsets_ok && first_bad_id != kNoPosition)
+    status = status_word(Fault::kTokenId, first_bad_id);
   *batch.summary = {status, {0, live}, {0, 0}, -infinity(), live, {1, 0, 1}};
   if (args.status != nullptr) *args.status = status;
 }

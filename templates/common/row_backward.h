@@ -16,7 +16,8 @@ GRPOJIT_KERNEL(row_backward, RowArgs) {
     statistics = args.batch.statistics[job.index];
     coefficients = args.batch.coefficients[job.index];
   }
-  write_gradient(args, job, statistics, coefficients, begin, smaller(begin + args.segment_columns, args.columns));
+  write_gradient(args, job, statistics, coefficients, begin,
+                 smaller(begin + args.segment_columns, args.columns));
 }
 
 }  // namespace grpojit::kernel

@@ -45,7 +45,8 @@ struct Barrier {
   u32 address;
 
   void init(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
+                 : "memory");
   }
   void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
@@ -77,14 +78,17 @@ GRPOJIT_INLINE void publish_barriers() {
 // Both addresses and the size are multiples of 16.
 GRPOJIT_INLINE void bulk_load(u32 destination, const void* source, int bytes, Barrier barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(destination),
       "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address)
       : "memory");
 }
 
 // Into L2. The address and the size are multiples of 16.
 GRPOJIT_INLINE void bulk_prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(source)),
+               "r"(bytes)
+               : "memory");
 }
 
 }  // namespace grpojit::kernel

@@ -21,14 +21,17 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
       },
       [&](const RowStatistics& statistics, bool publish) {
         if (lane_index() != 0) return;
-        const Coefficients coefficients = Source::apply(args.batch, args.loss, job.index, inputs, statistics, publish);
+        const Coefficients coefficients =
+            Source::apply(args.batch, args.loss, job.index, inputs, statistics, publish);
         has_gradient = !coefficients.zero();
-        gradient = row_gradient(job.token.target, statistics, coefficients, args.transform.slope, args.normalised);
+        gradient = row_gradient(job.token.target, statistics, coefficients, args.transform.slope,
+                                args.normalised);
       });
   slice.wait_for(own.begin, own.end);
   team.sync();
   if (!has_gradient) return write_zeros(job, own.begin, own.end);
-  write_gradient_range<false>(slice.row(), job.gradient, own.begin, own.end, gradient, args.transform);
+  write_gradient_range<false>(slice.row(), job.gradient, own.begin, own.end, gradient,
+                              args.transform);
 }
 
 }  // namespace grpojit::kernel

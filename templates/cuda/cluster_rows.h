@@ -11,8 +11,9 @@ namespace grpojit::kernel {
 inline constexpr int kSpansPerSlice = ceil_div(kSpans, spec::kCluster);
 // A slice arrives in pieces, so that summing starts before all of it is there.
 inline constexpr int kPieceBytes = 16384;
-inline constexpr int kPieces =
-    ceil_div(static_cast<int>(slice_bytes(kRowBytes, spec::kCluster)) + (spec::kAligned ? 0 : kPackBytes), kPieceBytes);
+inline constexpr int kPieces = ceil_div(
+    static_cast<int>(slice_bytes(kRowBytes, spec::kCluster)) + (spec::kAligned ? 0 : kPackBytes),
+    kPieceBytes);
 
 // The columns [begin, end) of a row, at the same offset within 16 bytes as in global memory.
 struct Slice {
@@ -22,7 +23,9 @@ struct Slice {
   int end;
   int shift;
 
-  int byte_of(int column) const { return shift + (column - begin) * static_cast<int>(sizeof(Logit)); }
+  int byte_of(int column) const {
+    return shift + (column - begin) * static_cast<int>(sizeof(Logit));
+  }
   Logit* row() const { return reinterpret_cast<Logit*>(buffer + shift) - begin; }
   Barrier barrier(int piece) const { return {shared_address(barriers + piece)}; }
 
@@ -41,7 +44,8 @@ struct Slice {
         const int from = larger(piece * kPieceBytes, byte_of(body_begin));
         const int bytes = larger(smaller((piece + 1) * kPieceBytes, byte_of(body_end)) - from, 0);
         barrier(piece).arrive_expecting(bytes);
-        if (bytes > 0) bulk_load(shared_address(buffer + from), image + from, bytes, barrier(piece));
+        if (bytes > 0)
+          bulk_load(shared_address(buffer + from), image + from, bytes, barrier(piece));
       }
     }
     const int peeled = ColumnRange{begin, body_begin, body_end, end}.peeled_column();
@@ -64,9 +68,12 @@ GRPOJIT_INLINE void share_with_cluster(SpanSums* slot, const SpanSums& sums, Bar
   if constexpr (spec::kCluster == 1) {
     *slot = sums;
   } else {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(in_block(shared_address(slot), lane_index())),
-                 "f"(sums.maximum), "f"(sums.sum), "f"(sums.weighted), "f"(sums.target_logit), "r"(in_block(arrived.address, lane_index()))
-                 : "memory");
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(in_block(shared_address(slot), lane_index())),
+        "f"(sums.maximum), "f"(sums.sum), "f"(sums.weighted), "f"(sums.target_logit),
+        "r"(in_block(arrived.address, lane_index()))
+        : "memory");
   }
 }
 
@@ -81,7 +88,8 @@ struct SliceJob {
 GRPOJIT_INLINE SliceJob find_slice(const RowArgs& args) {
   const auto row = static_cast<int>(blockIdx.x / spec::kCluster);
   const int begin = static_cast<int>(blockIdx.x % spec::kCluster) * kSpansPerSlice * kSpanColumns;
-  return {find_row(args, row), row, begin, smaller(begin + kSpansPerSlice * kSpanColumns, spec::kVocab)};
+  return {find_row(args, row), row, begin,
+          smaller(begin + kSpansPerSlice * kSpanColumns, spec::kVocab)};
 }
 
 // A cluster holds its multiprocessors while it waits, sums and writes. Fetching a later row into
@@ -92,18 +100,21 @@ GRPOJIT_INLINE void prefetch_later_slice(const RowArgs& args, const SliceJob& ow
   if (!later.live()) return;
   const u64 begin = round_up<u64>(reinterpret_cast<u64>(later.logits + own.begin), kPackBytes);
   const u64 end = reinterpret_cast<u64>(later.logits + own.end) / kPackBytes * kPackBytes;
-  if (begin < end) bulk_prefetch(reinterpret_cast<const void*>(begin), static_cast<int>(end - begin));
+  if (begin < end)
+    bulk_prefetch(reinterpret_cast<const void*>(begin), static_cast<int>(end - begin));
 }
 
 // The block's last warp calls `meanwhile` as the slice loads. Later it calls `finish` with the
 // row's statistics; by then the cluster has read the whole row, so a gradient may overwrite it.
 template <typename Meanwhile, typename Finish>
-GRPOJIT_INLINE Slice sum_row_in_cluster(const RowArgs& args, const SliceJob& own, Meanwhile meanwhile, Finish finish) {
+GRPOJIT_INLINE Slice sum_row_in_cluster(const RowArgs& args, const SliceJob& own,
+                                        Meanwhile meanwhile, Finish finish) {
   extern __shared__ __align__(128) char slice_buffer[];
   __shared__ u64 barriers[kPieces + 1];
   __shared__ SpanSums spans[kSpans];
   const RowJob& job = own.job;
-  const Slice slice{slice_buffer, barriers, own.begin, own.end, spec::kAligned ? 0 : misalignment(job.logits)};
+  const Slice slice{slice_buffer, barriers, own.begin, own.end,
+                    spec::kAligned ? 0 : misalignment(job.logits)};
   const Barrier sums_arrived = slice.barrier(kPieces);
   if (spec::kCluster > 1 && threadIdx.x == 0) {
     sums_arrived.init(1);
@@ -121,7 +132,8 @@ GRPOJIT_INLINE Slice sum_row_in_cluster(const RowArgs& args, const SliceJob& own
 
   const int target_span = job.token.target / kSpanColumns;
 #pragma unroll 1
-  for (int span = own.begin / kSpanColumns + warp; span * kSpanColumns < own.end; span += Team::kWarps) {
+  for (int span = own.begin / kSpanColumns + warp; span * kSpanColumns < own.end;
+       span += Team::kWarps) {
     slice.wait_for(span * kSpanColumns, (span + 1) * kSpanColumns);
     __syncwarp();
     SpanSums sums = sum_span<true>(slice.row(), span, args.transform);
@@ -133,7 +145,8 @@ GRPOJIT_INLINE Slice sum_row_in_cluster(const RowArgs& args, const SliceJob& own
 
   if constexpr (spec::kCluster > 1) sums_arrived.wait(0);
   __syncwarp();
-  const RowStatistics statistics = combine_spans(spans, spans[target_span].target_logit, args.transform);
+  const RowStatistics statistics =
+      combine_spans(spans, spans[target_span].target_logit, args.transform);
   const bool publish = own.begin == 0 && lane_index() == 0;
   if (publish) publish_statistics(args.batch, args.outputs, job.index, job.token, statistics);
   finish(statistics, publish);

@@ -20,7 +20,8 @@ GRPOJIT_INLINE int misalignment(const void* address) {
 template <bool kShifted>
 GRPOJIT_INLINE Pack load_pack(const Logit* address, int shift) {
   if constexpr (!kShifted) return *reinterpret_cast<const Pack*>(address);
-  const auto* aligned = reinterpret_cast<const Pack*>(reinterpret_cast<const char*>(address) - shift);
+  const auto* aligned =
+      reinterpret_cast<const Pack*>(reinterpret_cast<const char*>(address) - shift);
   const Pack low = aligned[0];
   const Pack high = aligned[1];
   u32 words[8] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
@@ -32,7 +33,8 @@ GRPOJIT_INLINE Pack load_pack(const Logit* address, int shift) {
   Pack pack;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    pack.words[i] = sizeof(Logit) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], shift * 8);
+    pack.words[i] =
+        sizeof(Logit) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], shift * 8);
   }
   return pack;
 }

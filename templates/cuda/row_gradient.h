@@ -26,7 +26,8 @@ GRPOJIT_INLINE ColumnRange split_columns(const Gradient* row, int begin, int end
   constexpr int kMargin = spec::kAligned ? 0 : kPack;
   const int past = static_cast<int>(reinterpret_cast<u64>(row + begin) / sizeof(Gradient) % kPack);
   const int body_begin = smaller(spec::kAligned ? begin : begin + 2 * kPack - past, end);
-  return {begin, body_begin, body_begin + larger(end - kMargin - body_begin, 0) / kPack * kPack, end};
+  return {begin, body_begin, body_begin + larger(end - kMargin - body_begin, 0) / kPack * kPack,
+          end};
 }
 
 GRPOJIT_INLINE void write_zeros(const RowJob& job, int begin, int end) {
@@ -96,8 +97,9 @@ GRPOJIT_INLINE void write_body(const Logit* logits, Gradient* gradient, const Co
 // `logits[c]` must be column c throughout [begin, end). kOverwrites says that a narrower gradient
 // lands on logits that other threads read: it only trails them, so a barrier a pass is enough.
 template <bool kOverwrites>
-GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient, int begin, int end,
-                                         const RowGradient row, const Transform& transform) {
+GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient, int begin,
+                                         int end, const RowGradient row,
+                                         const Transform& transform) {
   const ColumnRange range = split_columns(gradient, begin, end);
   const int peeled = range.peeled_column();
   float value[1] = {peeled < end ? to_float(logits[peeled]) : 0.0F};

@@ -44,7 +44,9 @@ GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksP
     return;
   }
 
-  const auto is_whole = [](int at) { return at >= kMargin && at + kPack + kMargin <= spec::kVocab; };
+  const auto is_whole = [](int at) {
+    return at >= kMargin && at + kPack + kMargin <= spec::kVocab;
+  };
   if constexpr (kOverread || spec::kVocab >= kPack + 2 * kMargin) {
     // Lanes at an edge load a harmless pack, so that no load waits behind a branch.
     const int harmless = kOverread ? first : kMargin;
@@ -60,7 +62,8 @@ GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksP
     if (is_whole(at)) continue;
     constexpr bool kHasPartialPacks = kMargin != 0 || spec::kVocab % kPack != 0;
     packs[i] = load_partial_pack(row, 0);
-    if (kHasPartialPacks && at < spec::kVocab) packs[i] = load_partial_pack(row + at, spec::kVocab - at);
+    if (kHasPartialPacks && at < spec::kVocab)
+      packs[i] = load_partial_pack(row + at, spec::kVocab - at);
   }
 }
 
@@ -73,7 +76,8 @@ GRPOJIT_INLINE SpanSums sum_step(const Logit* row, int first, const Transform& t
 #pragma unroll
   for (int i = 1; i < kPacksPerLane; ++i) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) maxima.words[j] = word_max(maxima.words[j], packs[i].words[j], Logit{});
+    for (int j = 0; j < 4; ++j)
+      maxima.words[j] = word_max(maxima.words[j], packs[i].words[j], Logit{});
   }
   float maximum = -kLargestFloat;
 #pragma unroll

@@ -25,7 +25,8 @@ GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update upda
   constexpr int kUnroll = 4;
   auto* octets = reinterpret_cast<Octet*>(scores_of(args, row));
   const int count = ceil_div(args.vocab, 8);
-  for (int first = static_cast<int>(threadIdx.x); first < count; first += kUnroll * spec::kThreads) {
+  for (int first = static_cast<int>(threadIdx.x); first < count;
+       first += kUnroll * spec::kThreads) {
     uint4 loaded[kUnroll];
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
@@ -39,11 +40,12 @@ GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update upda
       u32 words[4] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        words[j] = round_pair(update(index * 8 + 2 * j, __uint_as_float(words[j] << 16)),
-                              update(index * 8 + 2 * j + 1, __uint_as_float(words[j] & 0xffff0000U)),
-                              BFloat16{});
+        words[j] = round_pair(
+            update(index * 8 + 2 * j, __uint_as_float(words[j] << 16)),
+            update(index * 8 + 2 * j + 1, __uint_as_float(words[j] & 0xffff0000U)), BFloat16{});
       }
-      *reinterpret_cast<uint4*>(octets + index) = make_uint4(words[0], words[1], words[2], words[3]);
+      *reinterpret_cast<uint4*>(octets + index) =
+          make_uint4(words[0], words[1], words[2], words[3]);
     }
   }
 }
@@ -62,7 +64,8 @@ GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
     const Octet weight = weights[i];
     float part = 0;
 #pragma unroll
-    for (int j = 0; j < 8; ++j) part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
+    for (int j = 0; j < 8; ++j)
+      part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
     logit += part;
   }
   logit = warp_sum(logit);
@@ -135,7 +138,8 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
     const float highest = totals[i].anchor;
     if (!(highest > args.anchors[first_row + i].anchor)) continue;
     update_scores(args, first_row + i, [&](int column, float score) {
-      return score * fast_exp2(sums_of(first_row + i, column / 8 * 8 / kScoreBlockColumns).anchor - highest);
+      return score * fast_exp2(sums_of(first_row + i, column / 8 * 8 / kScoreBlockColumns).anchor -
+                               highest);
     });
   }
   team.sync();
@@ -148,7 +152,8 @@ GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
 }
 
 // Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
-// or a softcap there is none, so the row is rewritten, and keeps its factor of 1. One block takes one row.
+// or a softcap there is none, so the row is rewritten, and keeps its factor of 1. One block takes
+// one row.
 GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const int row = team.block();
   if (row >= args.rows.count()) return;

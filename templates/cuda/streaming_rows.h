@@ -20,11 +20,14 @@ GRPOJIT_INLINE RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
   return combine_spans(spans, target_logit, args.transform);
 }
 
-GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,
+GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,
+                                   const RowStatistics& statistics,
                                    const Coefficients& coefficients, int begin, int end) {
   if (coefficients.zero()) return write_zeros(job, begin, end);
-  const RowGradient row = row_gradient(job.token.target - args.first_column, statistics, coefficients, args.transform.slope, args.normalised);
-  write_gradient_range<(sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end, row, args.transform);
+  const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
+                                       coefficients, args.transform.slope, args.normalised);
+  write_gradient_range<(sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
+                                                           row, args.transform);
 }
 
 }  // namespace grpojit::kernel

@@ -3,13 +3,13 @@
 #include "templates/common/portability.h"
 
 // Defines the kernel `name`, whose body sees `args` and `team`.
-#define GRPOJIT_KERNEL(name, Args)                                                  \
-  GRPOJIT_INLINE void name##_body(const Args& args, Team team);                     \
-  extern "C" __global__ void __launch_bounds__(spec::kThreads, spec::kMinBlocks)    \
-      name(const __grid_constant__ Args args) {                                     \
-    follow_previous_kernel();  \
-    name##_body(args, Team{});                                                      \
-  }                                                                                 \
+#define GRPOJIT_KERNEL(name, Args)                                               \
+  GRPOJIT_INLINE void name##_body(const Args& args, Team team);                  \
+  extern "C" __global__ void __launch_bounds__(spec::kThreads, spec::kMinBlocks) \
+      name(const __grid_constant__ Args args) {                                  \
+    follow_previous_kernel();                                                    \
+    name##_body(args, Team{});                                                   \
+  }                                                                              \
   GRPOJIT_INLINE void name##_body(const Args& args, [[maybe_unused]] Team team)
 
 #define GRPOJIT_TEAM_SHARED __shared__

@@ -28,9 +28,10 @@ GRPOJIT_INLINE void load_box_for_pair(u32 destination, const TensorMap& map, int
 
 // What lies outside the matrix is not stored.
 GRPOJIT_INLINE void store_box(const TensorMap& map, int inner, int outer, u32 source) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
-               "r"(inner), "r"(outer), "r"(source)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+      "r"(inner), "r"(outer), "r"(source)
+      : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 

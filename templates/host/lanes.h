@@ -83,7 +83,8 @@ GRPOJIT_INLINE void store_lanes(T* destination, int count, Lanes values) {
 // Calls `visit(column, count)` across [begin, end), with a constant count except at the end.
 template <typename Visit>
 GRPOJIT_INLINE void for_each_lanes(int begin, int end, Visit visit) {
-  for (; begin + kLanes <= end; begin += kLanes) [[clang::always_inline]] visit(begin, kLanes);
+  for (; begin + kLanes <= end; begin += kLanes) [[clang::always_inline]]
+    visit(begin, kLanes);
   if (begin < end) visit(begin, end - begin);
 }
 

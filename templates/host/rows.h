@@ -47,7 +47,8 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
 inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,
                            const Coefficients& coefficients, int begin, int end) {
   if (coefficients.zero()) {
-    if (job.needs_zeros) __builtin_memset(job.gradient + begin, 0, (end - begin) * sizeof(Gradient));
+    if (job.needs_zeros)
+      __builtin_memset(job.gradient + begin, 0, (end - begin) * sizeof(Gradient));
     return;
   }
   const Transform transform = args.transform;

@@ -3,11 +3,11 @@
 #include "templates/common/portability.h"
 
 // Defines the kernel `name`, whose body sees `args` and `team`.
-#define GRPOJIT_KERNEL(name, Args)                                   \
-  static void name##_body(const Args& args, Team team);              \
-  extern "C" void name(const void* args, i64 block) {                \
-    name##_body(*static_cast<const Args*>(args), Team{block});       \
-  }                                                                  \
+#define GRPOJIT_KERNEL(name, Args)                             \
+  static void name##_body(const Args& args, Team team);        \
+  extern "C" void name(const void* args, i64 block) {          \
+    name##_body(*static_cast<const Args*>(args), Team{block}); \
+  }                                                            \
   static void name##_body(const Args& args, [[maybe_unused]] Team team)
 
 #define GRPOJIT_TEAM_SHARED

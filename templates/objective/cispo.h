@@ -6,7 +6,8 @@
 namespace grpojit::kernel {
 
 struct Cispo : Surrogate {
-  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/, const Settings& settings) {
+  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/,
+                          const Settings& settings) {
     const Dual weight = clamp(token.ratio, settings.cispo_floor, settings.epsilon_high);
     return {-stop_gradient(weight) * token.advantage * token.logprob, false,
             token.ratio > settings.epsilon_high && token.advantage > 0};

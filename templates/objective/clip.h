@@ -6,13 +6,14 @@
 namespace grpojit::kernel {
 
 struct Clip : Surrogate {
-  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/, const Settings& settings) {
+  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/,
+                          const Settings& settings) {
     const float low = 1 - settings.epsilon_low;
     const float high = 1 + settings.epsilon_high;
     const Dual free = min(token.ratio, settings.delta) * token.advantage;
     const Dual clipped = clamp(token.ratio, low, high) * token.advantage;
-    return {-min(free, clipped), token.ratio < low && token.advantage < 0,
-            token.ratio > high && token.advantage > 0};
+    return {-min(free, clipped),
+            token.ratio < low && token.advantage<0, token.ratio> high && token.advantage > 0};
   }
 };
 

@@ -6,7 +6,8 @@
 namespace grpojit::kernel {
 
 struct Dppo : Surrogate {
-  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/, const Settings& settings) {
+  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/,
+                          const Settings& settings) {
     const float shift = exp(token.logprob.value) - exp(token.old_logprob);
     const bool low = shift < -settings.epsilon_low && token.advantage <= 0;
     const bool high = shift > settings.epsilon_high && token.advantage > 0;

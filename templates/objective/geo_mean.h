@@ -20,8 +20,8 @@ struct GeoMean : Surrogate {
     const float advantage = sequence.constant_sums[0] / sequence.length;
     const float weight = exp(sequence.constant_sums[1] / sequence.length);
     return {-advantage * weight * exp(sequence.own_mean),
-            token.log_ratio < -settings.epsilon_low && token.advantage < 0,
-            token.log_ratio > settings.epsilon_high && token.advantage > 0};
+            token.log_ratio < -settings.epsilon_low &&
+                token.advantage<0, token.log_ratio> settings.epsilon_high && token.advantage > 0};
   }
 };
 

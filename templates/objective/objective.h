@@ -36,20 +36,20 @@ struct SequenceSums {
 
   Sequence finish(int length) const {
     const auto mean = [&](Index index) { return static_cast<float>(values[index] / length); };
-    return {static_cast<float>(length),
-            Dual(mean(kLogRatio), 0, 1, 0),
-            Dual(mean(kOwnTerm), 0, 0, 1),
-            {static_cast<float>(values[kFirstConstant]), static_cast<float>(values[kSecondConstant])},
-            mean(kDrift)};
+    return {
+        static_cast<float>(length),
+        Dual(mean(kLogRatio), 0, 1, 0),
+        Dual(mean(kOwnTerm), 0, 0, 1),
+        {static_cast<float>(values[kFirstConstant]), static_cast<float>(values[kSecondConstant])},
+        mean(kDrift)};
   }
 };
 
 // The aggregation's weight for a token, and the weight of its entropy.
 inline void weigh(const Batch& batch, const Loss& loss, const Token& token, TokenInputs& inputs) {
   const Normalisers& by = loss.normalisers;
-  const float tokens = by.num_items.given
-                           ? larger(read_or(by.num_items, 1), 1.0F) / by.world_size
-                           : static_cast<float>(batch.summary->live_bounds[1]);
+  const float tokens = by.num_items.given ? larger(read_or(by.num_items, 1), 1.0F) / by.world_size
+                                          : static_cast<float>(batch.summary->live_bounds[1]);
   float divisor = by.num_sequences.given ? read_or(by.num_sequences, 1) / by.world_size
                                          : static_cast<float>(batch.sequence_count);
   if (by.aggregation == Aggregation::kTokenMean) divisor = tokens;

@@ -6,7 +6,8 @@
 namespace grpojit::kernel {
 
 struct Reinforce : Surrogate {
-  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/, const Settings& /*settings*/) {
+  static Outcome evaluate(const Sample& token, const Sequence& /*sequence*/,
+                          const Settings& /*settings*/) {
     return {-token.advantage * token.logprob};
   }
 };

@@ -53,10 +53,13 @@ Model::Model(const tools::Case& source)
 Model::Row Model::row(int64_t token) const {
   const LogitTransform& transform = case_.transform;
   const double* input = &rows_[token * width_];
-  Row result{std::vector<double>(vocab_), std::vector<double>(vocab_, transform.logit_scale / transform.temperature)};
+  Row result{std::vector<double>(vocab_),
+             std::vector<double>(vocab_, transform.logit_scale / transform.temperature)};
   std::vector<double>& z = result.log_probabilities;
   for (int64_t j = 0; j < vocab_; ++j) {
-    z[j] = weight_.empty() ? input[j] : std::transform_reduce(input, input + width_, &weight_[j * width_], 0.0);
+    z[j] = weight_.empty()
+               ? input[j]
+               : std::transform_reduce(input, input + width_, &weight_[j * width_], 0.0);
     z[j] = (z[j] + (bias_.empty() ? 0 : bias_[j])) * transform.logit_scale;
     if (transform.logit_softcap) {
       const double capped = std::tanh(z[j] / *transform.logit_softcap);
@@ -77,8 +80,8 @@ tools::Arrays Model::outputs() const {
   return {{"logprobs", to_array(logprobs_, shape)}, {"entropy", to_array(entropy_, shape)}};
 }
 
-void Model::add_gradients(const std::vector<double>& by_logprob, const std::vector<double>& by_entropy,
-                          tools::Arrays& results) const {
+void Model::add_gradients(const std::vector<double>& by_logprob,
+                          const std::vector<double>& by_entropy, tools::Arrays& results) const {
   std::vector<double> by_rows(rows_.size());
   std::vector<double> by_weight(weight_.size());
   std::vector<double> by_bias(vocab_);
@@ -89,7 +92,9 @@ void Model::add_gradients(const std::vector<double>& by_logprob, const std::vect
     for (int64_t j = 0; j < vocab_; ++j) {
       const double p = std::exp(log_p[j]);
       const double of_entropy = p == 0 ? 0 : -p * (log_p[j] + entropy_[token]);
-      const double by_logit = (by_logprob[token] * ((j == target ? 1 : 0) - p) + by_entropy[token] * of_entropy) * slopes[j];
+      const double by_logit =
+          (by_logprob[token] * ((j == target ? 1 : 0) - p) + by_entropy[token] * of_entropy) *
+          slopes[j];
       by_bias[j] += by_logit;
       if (weight_.empty()) by_rows[token * width_ + j] = by_logit;
       if (weight_.empty()) continue;
@@ -97,7 +102,8 @@ void Model::add_gradients(const std::vector<double>& by_logprob, const std::vect
       add_scaled(&by_weight[j * width_], by_logit, &rows_[token * width_], width_);
     }
   }
-  results[case_.is_linear() ? "grad_hidden" : "grad_logits"] = to_array(by_rows, case_.rows().shape);
+  results[case_.is_linear() ? "grad_hidden" : "grad_logits"] =
+      to_array(by_rows, case_.rows().shape);
   if (case_.is_linear()) results["grad_weight"] = to_array(by_weight, {vocab_, width_});
   if (!bias_.empty()) results["grad_bias"] = to_array(by_bias, {vocab_});
 }

@@ -14,9 +14,13 @@ class Draws {
  public:
   explicit Draws(unsigned seed) : engine_(seed) {}
 
-  double uniform(double low = 0, double high = 1) { return std::uniform_real_distribution(low, high)(engine_); }
+  double uniform(double low = 0, double high = 1) {
+    return std::uniform_real_distribution(low, high)(engine_);
+  }
   double normal() { return normal_(engine_); }
-  int64_t below(int64_t count) { return std::uniform_int_distribution<int64_t>(0, count - 1)(engine_); }
+  int64_t below(int64_t count) {
+    return std::uniform_int_distribution<int64_t>(0, count - 1)(engine_);
+  }
 
  private:
   std::mt19937 engine_;
@@ -46,27 +50,36 @@ tools::Case random_case(const CaseShape& shape, unsigned seed) {
     tokens = {end};
   }
 
-  const Array peaks = filled(DType::kInt64, tokens, [&](int64_t) { return static_cast<double>(draws.below(shape.vocab)); });
-  const Array heights = filled(DType::kFloat64, tokens, [&](int64_t) { return draws.uniform(2, 14); });
+  const Array peaks = filled(DType::kInt64, tokens, [&](int64_t) {
+    return static_cast<double>(draws.below(shape.vocab));
+  });
+  const Array heights =
+      filled(DType::kFloat64, tokens, [&](int64_t) { return draws.uniform(2, 14); });
   inputs["token_ids"] = filled(DType::kInt64, tokens, [&](int64_t i) {
     return draws.uniform() < 0.6 ? peaks.get(i) : static_cast<double>(draws.below(shape.vocab));
   });
-  if (shape.masked > 0) inputs["mask"] = filled(DType::kBool, tokens, [&](int64_t) { return draws.uniform() >= shape.masked; });
-  inputs["advantages"] = filled(DType::kFloat32, shape.zero_advantages > 0 ? tokens : std::vector{shape.sequences},
-                                [&](int64_t) { return draws.uniform() < shape.zero_advantages ? 0 : draws.normal(); });
+  if (shape.masked > 0)
+    inputs["mask"] =
+        filled(DType::kBool, tokens, [&](int64_t) { return draws.uniform() >= shape.masked; });
+  inputs["advantages"] =
+      filled(DType::kFloat32, shape.zero_advantages > 0 ? tokens : std::vector{shape.sequences},
+             [&](int64_t) { return draws.uniform() < shape.zero_advantages ? 0 : draws.normal(); });
 
   const bool linear = shape.hidden > 0;
   const int64_t width = linear ? shape.hidden : shape.vocab;
   if (linear) {
-    inputs["weight"] = filled(shape.dtype, {shape.vocab, width}, [&](int64_t) { return draws.normal() / std::sqrt(width); });
-    if (shape.bias) inputs["bias"] = filled(shape.dtype, {shape.vocab}, [&](int64_t) { return draws.normal(); });
+    inputs["weight"] = filled(shape.dtype, {shape.vocab, width},
+                              [&](int64_t) { return draws.normal() / std::sqrt(width); });
+    if (shape.bias)
+      inputs["bias"] = filled(shape.dtype, {shape.vocab}, [&](int64_t) { return draws.normal(); });
   }
   std::vector<int64_t> rows = tokens;
   rows.push_back(width);
   const Array* weight = linear ? &inputs["weight"] : nullptr;
   inputs[linear ? "hidden" : "logits"] = filled(shape.dtype, rows, [&](int64_t i) {
     const auto peak = static_cast<int64_t>(peaks.get(i / width));
-    const double direction = linear ? weight->get(peak * width + i % width) : static_cast<double>(i % width == peak);
+    const double direction =
+        linear ? weight->get(peak * width + i % width) : static_cast<double>(i % width == peak);
     return 2 * draws.normal() + heights.get(i / width) * direction;
   });
   draw_rollout_logprobs(result, seed);
@@ -77,14 +90,18 @@ void draw_rollout_logprobs(tools::Case& source, unsigned seed) {
   Draws draws(seed + 1);
   const Model model(source);
   const std::vector<int64_t> shape = source.inputs.at("token_ids").shape;
-  const auto near = [&](int64_t i) { return model.logprobs()[i] - (0.05 * static_cast<double>(draws.below(19) - 9) + 0.013); };
+  const auto near = [&](int64_t i) {
+    return model.logprobs()[i] - (0.05 * static_cast<double>(draws.below(19) - 9) + 0.013);
+  };
   source.inputs["old_logprobs"] = filled(DType::kFloat32, shape, near);
   source.inputs["ref_logprobs"] = filled(DType::kFloat32, shape, near);
 }
 
-void add_per_token(tools::Case& source, const std::string& name, double low, double high, unsigned seed) {
+void add_per_token(tools::Case& source, const std::string& name, double low, double high,
+                   unsigned seed) {
   Draws draws(seed);
-  source.inputs[name] = filled(DType::kFloat32, source.inputs.at("token_ids").shape, [&](int64_t) { return draws.uniform(low, high); });
+  source.inputs[name] = filled(DType::kFloat32, source.inputs.at("token_ids").shape,
+                               [&](int64_t) { return draws.uniform(low, high); });
 }
 
 }  // namespace grpojit::reference

@@ -26,6 +26,7 @@ tools::Case random_case(const CaseShape& shape, unsigned seed);
 void draw_rollout_logprobs(tools::Case& source, unsigned seed);
 
 // Adds an input of one value for each token, uniform in [low, high).
-void add_per_token(tools::Case& source, const std::string& name, double low, double high, unsigned seed);
+void add_per_token(tools::Case& source, const std::string& name, double low, double high,
+                   unsigned seed);
 
 }  // namespace grpojit::reference

@@ -46,11 +46,14 @@ class SequenceTerms {
     mean_d_ = mean_of(tokens, [](const Token& t) { return t.logprob - t.old; });
     mean_clipped_d_ = mean_of(tokens, [&](const Token& t) { return clipped_d(t, t.logprob); });
     mean_advantage_ = mean_of(tokens, [](const Token& t) { return t.advantage; });
-    geometric_weight_ = std::exp(mean_of(tokens, [](const Token& t) { return std::log(t.importance_weight); }));
+    geometric_weight_ =
+        std::exp(mean_of(tokens, [](const Token& t) { return std::log(t.importance_weight); }));
     drift_ = mean_of(tokens, [](const Token& t) { return t.sampling - t.logprob; });
     const auto bounded = [](double x) { return std::clamp(x, std::log(1e-8), 20.0); };
-    const double log_weights = mean_of(tokens, [&](const Token& t) { return bounded(std::log(t.importance_weight)); });
-    const double log_ratios = mean_of(tokens, [](const Token& t) { return std::clamp(t.logprob - t.old, -20.0, 20.0); });
+    const double log_weights =
+        mean_of(tokens, [&](const Token& t) { return bounded(std::log(t.importance_weight)); });
+    const double log_ratios =
+        mean_of(tokens, [](const Token& t) { return std::clamp(t.logprob - t.old, -20.0, 20.0); });
     vespo_u_ = bounded(log_ratios * length() + log_weights * (weights_per_sequence ? 1 : length()));
   }
 
@@ -64,15 +67,21 @@ class SequenceTerms {
       log_ratio = mean_d_ + (shared ? step / length() : l - token.logprob);
     }
     double mean_clipped_d = mean_clipped_d_;
-    if (moved != nullptr) mean_clipped_d += (clipped_d(*moved, moved->logprob + step) - clipped_d(*moved, moved->logprob)) / length();
+    if (moved != nullptr)
+      mean_clipped_d +=
+          (clipped_d(*moved, moved->logprob + step) - clipped_d(*moved, moved->logprob)) / length();
 
-    Term result = surrogate(token, l, ratio_of(log_ratio), ratio_of(frozen_log_ratio), mean_clipped_d);
+    Term result =
+        surrogate(token, l, ratio_of(log_ratio), ratio_of(frozen_log_ratio), mean_clipped_d);
     if (o_.loss_type != LossType::kVespo) {
-      result.surrogate *= o_.loss_type == LossType::kGeoMean ? geometric_weight_ : token.importance_weight;
+      result.surrogate *=
+          o_.loss_type == LossType::kGeoMean ? geometric_weight_ : token.importance_weight;
     }
-    const bool off_policy = o_.off_policy_mask_threshold && token.advantage < 0 && drift_ > *o_.off_policy_mask_threshold;
+    const bool off_policy = o_.off_policy_mask_threshold && token.advantage < 0 &&
+                            drift_ > *o_.off_policy_mask_threshold;
     if (off_policy || !token.kept) result.surrogate = 0;
-    if (o_.beta != 0) result.kl = kl(token, l) * (o_.use_bias_correction_kl ? ratio_of(log_ratio) : 1);
+    if (o_.beta != 0)
+      result.kl = kl(token, l) * (o_.use_bias_correction_kl ? ratio_of(log_ratio) : 1);
     return result;
   }
 
@@ -83,9 +92,13 @@ class SequenceTerms {
 
   double derivative(const Token& moved) const {
     constexpr double kStep = 1e-6;
-    const auto difference = [&](const Token& token) { return weighted(token, &moved, kStep) - weighted(token, &moved, -kStep); };
-    const bool moves_others = o_.importance_sampling_level == ImportanceSamplingLevel::kSequence || o_.loss_type == LossType::kGeoMean;
-    return (moves_others ? mean_of(tokens_, difference) * length() : difference(moved)) / (2 * kStep);
+    const auto difference = [&](const Token& token) {
+      return weighted(token, &moved, kStep) - weighted(token, &moved, -kStep);
+    };
+    const bool moves_others = o_.importance_sampling_level == ImportanceSamplingLevel::kSequence ||
+                              o_.loss_type == LossType::kGeoMean;
+    return (moves_others ? mean_of(tokens_, difference) * length() : difference(moved)) /
+           (2 * kStep);
   }
 
  private:
@@ -93,14 +106,17 @@ class SequenceTerms {
 
   double clipped_d(const Token& token, double l) const {
     if (token.advantage == 0) return 0;
-    return token.advantage > 0 ? std::min(l - token.old, o_.epsilon_high) : std::max(l - token.old, -o_.epsilon_low);
+    return token.advantage > 0 ? std::min(l - token.old, o_.epsilon_high)
+                               : std::max(l - token.old, -o_.epsilon_low);
   }
 
-  Term surrogate(const Token& token, double l, double r, double frozen_r, double mean_clipped_d) const {
+  Term surrogate(const Token& token, double l, double r, double frozen_r,
+                 double mean_clipped_d) const {
     const double a = token.advantage;
     switch (o_.loss_type) {
       case LossType::kCispo:
-        return {-std::min(std::max(frozen_r, o_.cispo_floor), o_.epsilon_high) * a * l, 0, false, r > o_.epsilon_high && a > 0};
+        return {-std::min(std::max(frozen_r, o_.cispo_floor), o_.epsilon_high) * a * l, 0, false,
+                r > o_.epsilon_high && a > 0};
       case LossType::kSapo: {
         const double tau = a > 0 ? o_.sapo_temperature_pos : o_.sapo_temperature_neg;
         return {-4 / tau / (1 + std::exp(-tau * (r - 1))) * a};
@@ -111,8 +127,8 @@ class SequenceTerms {
         return {-std::exp(lambda + k * vespo_u_ - lambda * std::exp(vespo_u_)) * a * l};
       }
       case LossType::kGeoMean:
-        return {-mean_advantage_ * std::exp(mean_clipped_d), 0, l - token.old < -o_.epsilon_low && a < 0,
-                l - token.old > o_.epsilon_high && a > 0};
+        return {-mean_advantage_ * std::exp(mean_clipped_d), 0,
+                l - token.old < -o_.epsilon_low && a<0, l - token.old> o_.epsilon_high && a > 0};
       case LossType::kDppo: {
         const double shift = std::exp(token.logprob) - std::exp(token.old);
         const bool low = shift < -o_.epsilon_low && a <= 0;
@@ -122,8 +138,9 @@ class SequenceTerms {
       case LossType::kReinforce:
         return {-a * l};
       default:
-        return {-std::min(std::min(r, o_.delta.value_or(r)) * a, std::clamp(r, 1 - o_.epsilon_low, 1 + o_.epsilon_high) * a), 0,
-                r < 1 - o_.epsilon_low && a < 0, r > 1 + o_.epsilon_high && a > 0};
+        return {-std::min(std::min(r, o_.delta.value_or(r)) * a,
+                          std::clamp(r, 1 - o_.epsilon_low, 1 + o_.epsilon_high) * a),
+                0, r < 1 - o_.epsilon_low && a < 0, r > 1 + o_.epsilon_high && a > 0};
     }
   }
 
@@ -139,7 +156,8 @@ class SequenceTerms {
     const int plain = static_cast<int>(o_.kl_estimator) - static_cast<int>(KlEstimator::kK3Plus);
     if (plain < 0) return estimate(o_.kl_estimator, token.ref - l);
     const double frozen = token.ref - token.logprob;
-    return estimate(static_cast<KlEstimator>(plain), frozen) + estimate(KlEstimator::kK2, token.ref - l) - estimate(KlEstimator::kK2, frozen);
+    return estimate(static_cast<KlEstimator>(plain), frozen) +
+           estimate(KlEstimator::kK2, token.ref - l) - estimate(KlEstimator::kK2, frozen);
   }
 
   const Objective& o_;
@@ -155,12 +173,14 @@ std::vector<Sequence> live_sequences(const tools::Case& source, const Model& mod
   }
   std::vector<Sequence> sequences(offsets.size() - 1);
   for (size_t b = 0; b < sequences.size(); ++b) {
-    for (auto index = static_cast<int64_t>(offsets[b]); index < static_cast<int64_t>(offsets[b + 1]); ++index) {
+    for (auto index = static_cast<int64_t>(offsets[b]);
+         index < static_cast<int64_t>(offsets[b + 1]); ++index) {
       if (!model.live(index)) continue;
       const auto value = [&](const char* name, double absent) {
         const auto found = source.inputs.find(name);
         if (found == source.inputs.end()) return absent;
-        return found->second.get(found->second.size() == model.tokens() ? index : static_cast<int64_t>(b));
+        return found->second.get(found->second.size() == model.tokens() ? index
+                                                                        : static_cast<int64_t>(b));
       };
       const double l = model.logprobs()[index];
       const double old = value("old_logprobs", l);
@@ -213,7 +233,8 @@ Counts weigh(const tools::Case& source, const Model& model, std::vector<Sequence
   live = std::max(live, 1.0);
   const bool global = o.num_items_in_batch && o.loss_type != LossType::kBnpo;
   const double tokens = global ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
-  const double batch = o.num_sequences ? o.num_sequences->value / o.world_size : static_cast<double>(sequences.size());
+  const double batch = o.num_sequences ? o.num_sequences->value / o.world_size
+                                       : static_cast<double>(sequences.size());
   const std::vector<double> given = values_of(source, "token_weights");
   const double threshold = entropy_threshold(model, o.top_entropy_quantile);
   double kept = 0;
@@ -221,12 +242,14 @@ Counts weigh(const tools::Case& source, const Model& model, std::vector<Sequence
     const double divisors[] = {tokens, batch * static_cast<double>(sequence.size()), batch,
                                batch * o.max_completion_length.value_or(1)};
     for (Token& token : sequence) {
-      token.weight = given.empty() ? 1 / divisors[static_cast<int>(aggregation_of(o))] : given[token.index];
+      token.weight =
+          given.empty() ? 1 / divisors[static_cast<int>(aggregation_of(o))] : given[token.index];
       token.kept = model.entropy()[token.index] >= threshold;
       kept += token.kept ? 1 : 0;
     }
   }
-  const bool by_tokens = o.loss_type == LossType::kDapo || o.loss_type == LossType::kCispo || o.loss_type == LossType::kVespo;
+  const bool by_tokens = o.loss_type == LossType::kDapo || o.loss_type == LossType::kCispo ||
+                         o.loss_type == LossType::kVespo;
   return {live, by_tokens ? tokens : kept};
 }
 
@@ -237,9 +260,14 @@ tools::Arrays loss(const tools::Case& source) {
   const Model model(source);
   std::vector<Sequence> sequences = live_sequences(source, model);
   const Counts counts = weigh(source, model, sequences);
-  const bool weights_per_sequence = std::ssize(values_of(source, "importance_weights")) != model.tokens();
+  const bool weights_per_sequence =
+      std::ssize(values_of(source, "importance_weights")) != model.tokens();
 
-  std::map<std::string, double> sums{{"loss", 0}, {"mean_entropy", 0}, {"clip_ratio", 0}, {"clip_ratio_low", 0}, {"clip_ratio_high", 0}};
+  std::map<std::string, double> sums{{"loss", 0},
+                                     {"mean_entropy", 0},
+                                     {"clip_ratio", 0},
+                                     {"clip_ratio_low", 0},
+                                     {"clip_ratio_high", 0}};
   if (o.beta != 0) sums["kl"] = 0;
   std::vector<double> by_logprob(model.tokens());
   std::vector<double> by_entropy(model.tokens());
@@ -250,8 +278,10 @@ tools::Arrays loss(const tools::Case& source) {
       const Term term = terms.term(token);
       const double entropy = model.entropy()[token.index];
       by_logprob[token.index] = o.loss_scale.value * terms.derivative(token);
-      by_entropy[token.index] = token.kept ? -o.loss_scale.value * o.entropy_coef / counts.entropy_divisor : 0;
-      sums["loss"] += o.loss_scale.value * terms.weighted(token) + by_entropy[token.index] * entropy;
+      by_entropy[token.index] =
+          token.kept ? -o.loss_scale.value * o.entropy_coef / counts.entropy_divisor : 0;
+      sums["loss"] +=
+          o.loss_scale.value * terms.weighted(token) + by_entropy[token.index] * entropy;
       if (o.beta != 0) sums["kl"] += term.kl / counts.live;
       sums["mean_entropy"] += entropy / counts.live;
       sums["clip_ratio"] += (term.low || term.high ? 1 : 0) / counts.live;

@@ -16,7 +16,9 @@ TemporaryDirectory::~TemporaryDirectory() {
   std::filesystem::remove_all(path_, ignored);
 }
 
-RuntimeOptions runtime_options() { return {.cache_dir = environment_variable("GRPOJIT_CACHE_DIR")}; }
+RuntimeOptions runtime_options() {
+  return {.cache_dir = environment_variable("GRPOJIT_CACHE_DIR")};
+}
 
 Engine& shared_engine() {
   static auto* const kEngine = new Engine(runtime_options());
@@ -37,7 +39,8 @@ void expect_close(const Arrays& results, const Arrays& expected, DType model_dty
 
 void expect_same_bits(const Arrays& results, const Arrays& expected) {
   EXPECT_FALSE(expected.empty());
-  for (const auto& [name, array] : expected) EXPECT_TRUE(results.at(name).bytes == array.bytes) << name << " differs";
+  for (const auto& [name, array] : expected)
+    EXPECT_TRUE(results.at(name).bytes == array.bytes) << name << " differs";
 }
 
 std::ostream& operator<<(std::ostream& stream, const Venue& venue) {
@@ -47,8 +50,10 @@ std::ostream& operator<<(std::ostream& stream, const Venue& venue) {
 std::vector<Venue> all_venues() {
   std::vector<Venue> venues;
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
-    for (const Route route : {Route::kDirect, Route::kPortable, Route::kPortableLean, Route::kFused, Route::kLean}) {
-      if (device == DeviceKind::kCuda || !kernels::uses_wgmma(route)) venues.push_back({device, route});
+    for (const Route route :
+         {Route::kDirect, Route::kPortable, Route::kPortableLean, Route::kFused, Route::kLean}) {
+      if (device == DeviceKind::kCuda || !kernels::uses_wgmma(route))
+        venues.push_back({device, route});
     }
   }
   return venues;
@@ -64,14 +69,21 @@ std::vector<Venue> venues_where(bool (*keep)(const Venue&)) {
 
 }  // namespace
 
-std::vector<Venue> linear_venues() { return venues_where([](const Venue& venue) { return venue.route != Route::kDirect; }); }
-std::vector<Venue> logits_venues() { return venues_where([](const Venue& venue) { return venue.route == Route::kDirect; }); }
-std::vector<Venue> gpu_venues() { return venues_where([](const Venue& venue) { return venue.device == DeviceKind::kCuda; }); }
+std::vector<Venue> linear_venues() {
+  return venues_where([](const Venue& venue) { return venue.route != Route::kDirect; });
+}
+std::vector<Venue> logits_venues() {
+  return venues_where([](const Venue& venue) { return venue.route == Route::kDirect; });
+}
+std::vector<Venue> gpu_venues() {
+  return venues_where([](const Venue& venue) { return venue.device == DeviceKind::kCuda; });
+}
 
 size_t least_in(const absl::Status& refusal) {
   const std::string message = message_of(refusal);
   const std::string marker = "needs at least ";
-  if (message.find(marker) == std::string::npos) throw std::runtime_error("not a refusal: " + message);
+  if (message.find(marker) == std::string::npos)
+    throw std::runtime_error("not a refusal: " + message);
   return std::stoull(message.substr(message.find(marker) + marker.size()));
 }
 
@@ -101,9 +113,14 @@ CaseShape VenueTest::fitted(CaseShape shape) {
 }
 
 CaseShape VenueTest::tiled() {
-  if (!is_linear()) return {.sequences = 5, .positions = 9, .vocab = 5003, .dtype = DType::kBFloat16};
+  if (!is_linear())
+    return {.sequences = 5, .positions = 9, .vocab = 5003, .dtype = DType::kBFloat16};
   // The CPU has no tiles but those that it converts, and the reference is slow.
-  return {.sequences = 6, .positions = on_gpu() ? 131 : 23, .hidden = on_gpu() ? 264 : 40, .vocab = 811, .dtype = DType::kBFloat16};
+  return {.sequences = 6,
+          .positions = on_gpu() ? 131 : 23,
+          .hidden = on_gpu() ? 264 : 40,
+          .vocab = 811,
+          .dtype = DType::kBFloat16};
 }
 
 PlanOptions VenueTest::squeezed(ArgsRef args, double share) {
@@ -119,15 +136,18 @@ PlanOptions VenueTest::squeezed(const Case& source, double share) {
   return squeezed(StagedCase(source, stage).linear_grpo_loss(), share);
 }
 
-Arrays VenueTest::run_loss(const Case& source, const PlanOptions& plan, const tools::LayoutFor& layout, Engine& engine) {
+Arrays VenueTest::run_loss(const Case& source, const PlanOptions& plan,
+                           const tools::LayoutFor& layout, Engine& engine) {
   Stage stage(device(), layout);
   return must(run_case(engine, source, plan, stage)).results;
 }
 
-Arrays VenueTest::run_logprobs(const Case& source, const PlanOptions& plan, const tools::LayoutFor& layout, Engine& engine) {
+Arrays VenueTest::run_logprobs(const Case& source, const PlanOptions& plan,
+                               const tools::LayoutFor& layout, Engine& engine) {
   Stage stage(device(), layout);
   StagedCase staged(source, stage);
-  const bool backward = source.inputs.contains("grad_logprobs") || source.inputs.contains("grad_entropy");
+  const bool backward =
+      source.inputs.contains("grad_logprobs") || source.inputs.contains("grad_entropy");
   if (!source.is_linear()) {
     must(plan_and_run(engine, staged.logprobs(), plan, stage));
     if (backward) must(plan_and_run(engine, staged.logprobs_backward(), plan, stage));
@@ -148,12 +168,15 @@ Arrays VenueTest::run_logprobs(const Case& source, const PlanOptions& plan, cons
   return must(collect_results(stage));
 }
 
-void VenueTest::check_loss(const Case& source, const PlanOptions& plan, const tools::LayoutFor& layout) {
+void VenueTest::check_loss(const Case& source, const PlanOptions& plan,
+                           const tools::LayoutFor& layout) {
   expect_close(run_loss(source, plan, layout), reference::loss(source), source.rows().dtype);
 }
 
-void VenueTest::check_logprobs(const Case& source, const PlanOptions& plan, const tools::LayoutFor& layout) {
-  expect_close(run_logprobs(source, plan, layout), reference::logprobs(source), source.rows().dtype);
+void VenueTest::check_logprobs(const Case& source, const PlanOptions& plan,
+                               const tools::LayoutFor& layout) {
+  expect_close(run_logprobs(source, plan, layout), reference::logprobs(source),
+               source.rows().dtype);
 }
 
 }  // namespace grpojit::test

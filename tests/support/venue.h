@@ -83,18 +83,24 @@ class VenueTest : public ::testing::TestWithParam<Venue> {
   // Several tiles in each direction, none of them whole at the end.
   static CaseShape tiled();
 
-  static PlanOptions options(std::optional<size_t> limit = {}) { return {{GetParam().device}, limit, GetParam().route}; }
+  static PlanOptions options(std::optional<size_t> limit = {}) {
+    return {{GetParam().device}, limit, GetParam().route};
+  }
   // A limit that leaves this share of the way from the least that works to all that helps.
   static PlanOptions squeezed(ArgsRef args, double share);
   static PlanOptions squeezed(const Case& source, double share);
 
-  static Arrays run_loss(const Case& source, const PlanOptions& plan = options(), const tools::LayoutFor& layout = nullptr,
+  static Arrays run_loss(const Case& source, const PlanOptions& plan = options(),
+                         const tools::LayoutFor& layout = nullptr,
                          Engine& engine = shared_engine());
   // The forward, then the backward if the case has upstream gradients.
-  static Arrays run_logprobs(const Case& source, const PlanOptions& plan = options(), const tools::LayoutFor& layout = nullptr,
+  static Arrays run_logprobs(const Case& source, const PlanOptions& plan = options(),
+                             const tools::LayoutFor& layout = nullptr,
                              Engine& engine = shared_engine());
-  static void check_loss(const Case& source, const PlanOptions& plan = options(), const tools::LayoutFor& layout = nullptr);
-  static void check_logprobs(const Case& source, const PlanOptions& plan = options(), const tools::LayoutFor& layout = nullptr);
+  static void check_loss(const Case& source, const PlanOptions& plan = options(),
+                         const tools::LayoutFor& layout = nullptr);
+  static void check_logprobs(const Case& source, const PlanOptions& plan = options(),
+                             const tools::LayoutFor& layout = nullptr);
 };
 
 // The least limit that a refusal names.
@@ -103,5 +109,6 @@ size_t least_limit(ArgsRef args, PlanOptions options, jit::Device& device);
 
 }  // namespace grpojit::test
 
-#define GRPOJIT_TEST_ON(suite, venues) \
-  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::ValuesIn(venues), ::testing::PrintToStringParamName())
+#define GRPOJIT_TEST_ON(suite, venues)                           \
+  INSTANTIATE_TEST_SUITE_P(, suite, ::testing::ValuesIn(venues), \
+                           ::testing::PrintToStringParamName())

@@ -17,7 +17,9 @@ inline u64 random_bits(Draw draw, int row, int column) {
   return x ^ x >> 31;
 }
 
-inline float to_uniform(u64 bits) { return (static_cast<float>(bits & 0x7fffff) + 0.5F) * 0x1p-23F; }
+inline float to_uniform(u64 bits) {
+  return (static_cast<float>(bits & 0x7fffff) + 0.5F) * 0x1p-23F;
+}
 
 inline float normal(Draw draw, int row, int column) {
   const u64 bits = random_bits(draw, row, column);
@@ -27,12 +29,14 @@ inline float normal(Draw draw, int row, int column) {
 template <typename Value>
 inline void fill_row(const BenchArgs& args, Team team, Value value) {
   auto* row = reinterpret_cast<BFloat16*>(args.matrix) + i64{team.block()} * args.columns;
-  for (int column = team.rank(); column < args.columns; column += Team::kSize) assign(row[column], value(column));
+  for (int column = team.rank(); column < args.columns; column += Team::kSize)
+    assign(row[column], value(column));
 }
 
 GRPOJIT_KERNEL(fill_weight, BenchArgs) {
   const float deviation = 1 / sqrt(static_cast<float>(args.columns));
-  fill_row(args, team, [&](int column) { return deviation * normal(kWeight, team.block(), column); });
+  fill_row(args, team,
+           [&](int column) { return deviation * normal(kWeight, team.block(), column); });
 }
 
 // Hidden states if there is a weight, and otherwise logits with the same distribution.
@@ -41,8 +45,9 @@ GRPOJIT_KERNEL(fill_policy, BenchArgs) {
   const auto peak = static_cast<int>(random_bits(kPeak, row, 0) % args.vocab);
   const float height = 12 + 14 * to_uniform(random_bits(kPeakHeight, row, 0));
   fill_row(args, team, [&](int column) {
-    const float direction = args.weight != nullptr ? to_float(BFloat16{args.weight[i64{peak} * args.columns + column]})
-                                                   : static_cast<float>(column == peak);
+    const float direction = args.weight != nullptr
+                                ? to_float(BFloat16{args.weight[i64{peak} * args.columns + column]})
+                                : static_cast<float>(column == peak);
     return 2 * normal(kNoise, row, column) + height * direction;
   });
 }
@@ -50,7 +55,8 @@ GRPOJIT_KERNEL(fill_policy, BenchArgs) {
 GRPOJIT_KERNEL(widen_rows, BenchArgs) {
   const u16* from = args.matrix + i64{args.first_row + team.block()} * args.columns;
   double* to = args.wide + i64{team.block()} * args.columns;
-  for (int column = team.rank(); column < args.columns; column += Team::kSize) to[column] = to_float(BFloat16{from[column]});
+  for (int column = team.rank(); column < args.columns; column += Team::kSize)
+    to[column] = to_float(BFloat16{from[column]});
 }
 
 // Samples each row's token, records its log-prob and entropy, and replaces the logits with the
@@ -58,7 +64,9 @@ GRPOJIT_KERNEL(widen_rows, BenchArgs) {
 GRPOJIT_KERNEL(sample_rows, BenchArgs) {
   const int row = args.first_row + team.block();
   double* z = args.wide + i64{team.block()} * args.columns;
-  const auto maximum_of = [&](auto value) { return team.reduce(value, [](auto a, auto b) { return larger(a, b); }); };
+  const auto maximum_of = [&](auto value) {
+    return team.reduce(value, [](auto a, auto b) { return larger(a, b); });
+  };
   double maximum = -1e300;
   double best = -1e300;
   int choice = 0;
@@ -128,7 +136,8 @@ GRPOJIT_KERNEL(read_once, BenchArgs) {
   u64 mixed = 0;
 #pragma unroll 8
   for (int i = 0; i < kReadPacksPerBlock; i += Team::kSize) {
-    const Pack pack = reinterpret_cast<const Pack*>(args.weight)[smaller(first + i, args.packs - 1)];
+    const Pack pack =
+        reinterpret_cast<const Pack*>(args.weight)[smaller(first + i, args.packs - 1)];
     mixed ^= pack.low + pack.high;
   }
   if (mixed == 0x0123456789abcdefULL) args.row_results[0] = 0;

@@ -13,17 +13,21 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-absl::StatusOr<double> host_overhead(Engine& engine, ProfilingDevice& device, ArgsRef args, bool own_workspace) {
+absl::StatusOr<double> host_overhead(Engine& engine, ProfilingDevice& device, ArgsRef args,
+                                     bool own_workspace) {
   constexpr int kBatches = 21;
   constexpr int kCalls = 20;
   GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, {}, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory memory, jit::Memory::allocate(device, own_workspace ? plan.workspace_bytes() : 0));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      const jit::Memory memory,
+      jit::Memory::allocate(device, own_workspace ? plan.workspace_bytes() : 0));
   std::vector<double> samples;
   for (int batch = 0; batch < kBatches; ++batch) {
     GRPOJIT_RETURN_IF_ERROR(device.synchronize(nullptr));
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < kCalls; ++i) {
-      GRPOJIT_RETURN_IF_ERROR(engine.run(args, {}, {nullptr, {memory.data(), memory.bytes()}}, device));
+      GRPOJIT_RETURN_IF_ERROR(
+          engine.run(args, {}, {nullptr, {memory.data(), memory.bytes()}}, device));
     }
     double seconds = seconds_since(start);
     for (const ProfilingDevice::Total& total : device.take_totals()) seconds -= total.seconds;
@@ -46,17 +50,22 @@ absl::StatusOr<Latency> cold_start(jit::Device& device) {
   return Latency{"cold grpo_loss", seconds_since(start), 1};
 }
 
-absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options, jit::Device& device) {
+absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options,
+                                                jit::Device& device) {
   ProfilingDevice profiled(device, ProfilingDevice::Clock::kHost);
   Engine engine(options);
-  GRPOJIT_ASSIGN_OR_RETURN(const auto logits, Workload::create({"", 2, 8, 0, 1024}, engine, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const auto linear, Workload::create({"", 2, 8, 64, 1024}, engine, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto logits,
+                           Workload::create({"", 2, 8, 0, 1024}, engine, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto linear,
+                           Workload::create({"", 2, 8, 64, 1024}, engine, device));
   std::vector<Latency> latencies;
   for (const bool own_workspace : {true, false}) {
     const char* suffix = own_workspace ? "" : ", pooled workspace";
-    GRPOJIT_ASSIGN_OR_RETURN(double seconds, host_overhead(engine, profiled, logits->grpo_loss(), own_workspace));
+    GRPOJIT_ASSIGN_OR_RETURN(double seconds,
+                             host_overhead(engine, profiled, logits->grpo_loss(), own_workspace));
     latencies.push_back({concat("warm grpo_loss", suffix), seconds, 5e-6});
-    GRPOJIT_ASSIGN_OR_RETURN(seconds, host_overhead(engine, profiled, linear->linear_grpo_loss(), own_workspace));
+    GRPOJIT_ASSIGN_OR_RETURN(
+        seconds, host_overhead(engine, profiled, linear->linear_grpo_loss(), own_workspace));
     latencies.push_back({concat("warm linear_grpo_loss", suffix), seconds, 5e-6});
   }
   return latencies;

@@ -12,7 +12,8 @@ constexpr double kWarmUpSecondsPerRound = 0.02;
 // A sample is long enough to hide the wait for its first launch.
 constexpr double kSampleSeconds = 0.01;
 
-constexpr const char* kProductNames[] = {"library logits product", "library hidden product", "library weight product"};
+constexpr const char* kProductNames[] = {"library logits product", "library hidden product",
+                                         "library weight product"};
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -21,8 +22,10 @@ double median(std::vector<double> values) {
 
 }  // namespace
 
-absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device, const std::function<absl::Status()>& work,
-                                               const std::function<absl::Status()>& floor, int rounds) {
+absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device,
+                                               const std::function<absl::Status()>& work,
+                                               const std::function<absl::Status()>& floor,
+                                               int rounds) {
   struct Side {
     const std::function<absl::Status()>& run;
     int repeats = 1;
@@ -39,7 +42,8 @@ absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device, const std::f
     for (Side& side : sides) {
       GRPOJIT_ASSIGN_OR_RETURN(const double seconds, sample(side));
       warm += seconds;
-      side.repeats = static_cast<int>(std::clamp(kSampleSeconds * side.repeats / seconds, 1.0, 1000.0));
+      side.repeats =
+          static_cast<int>(std::clamp(kSampleSeconds * side.repeats / seconds, 1.0, 1000.0));
     }
   }
   for (int round = 0; round < rounds; ++round) {
@@ -51,15 +55,17 @@ absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device, const std::f
   return PairedTimes{median(sides[1].samples), median(sides[0].samples)};
 }
 
-absl::StatusOr<std::vector<jit::KernelHandle>> ProfilingDevice::load(const std::string& binary,
-                                                                     std::span<const char* const> names, int shared_bytes) {
-  GRPOJIT_ASSIGN_OR_RETURN(std::vector<jit::KernelHandle> kernels, inner_.load(binary, names, shared_bytes));
+absl::StatusOr<std::vector<jit::KernelHandle>> ProfilingDevice::load(
+    const std::string& binary, std::span<const char* const> names, int shared_bytes) {
+  GRPOJIT_ASSIGN_OR_RETURN(std::vector<jit::KernelHandle> kernels,
+                           inner_.load(binary, names, shared_bytes));
   const std::lock_guard lock(names_mutex_);
   for (size_t i = 0; i < kernels.size(); ++i) names_[kernels[i]] = names[i];
   return kernels;
 }
 
-absl::Status ProfilingDevice::measure(const void* key, jit::Stream stream, absl::FunctionRef<absl::Status()> work) {
+absl::Status ProfilingDevice::measure(const void* key, jit::Stream stream,
+                                      absl::FunctionRef<absl::Status()> work) {
   const auto start = std::chrono::steady_clock::now();
   auto found = std::ranges::find(totals_, key, &std::pair<const void*, Total>::first);
   Total& total = found != totals_.end() ? found->second : totals_.emplace_back(key, Total{}).second;
@@ -74,7 +80,8 @@ absl::Status ProfilingDevice::measure(const void* key, jit::Stream stream, absl:
   return status;
 }
 
-absl::Status ProfilingDevice::launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args, jit::Stream stream) {
+absl::Status ProfilingDevice::launch(jit::KernelHandle kernel, const jit::LaunchShape& shape,
+                                     const void* args, jit::Stream stream) {
   return measure(kernel, stream, [&] { return inner_.launch(kernel, shape, args, stream); });
 }
 

@@ -17,8 +17,10 @@ struct PairedTimes {
 };
 
 // Medians, after a warm-up. The two alternate, so that both see the same throttling.
-absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device, const std::function<absl::Status()>& work,
-                                               const std::function<absl::Status()>& floor, int rounds);
+absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device,
+                                               const std::function<absl::Status()>& work,
+                                               const std::function<absl::Status()>& floor,
+                                               int rounds);
 
 // Adds up the time of each kernel and library product that passes through it.
 class ProfilingDevice final : public jit::ForwardingDevice {
@@ -34,8 +36,11 @@ class ProfilingDevice final : public jit::ForwardingDevice {
 
   ProfilingDevice(jit::Device& inner, Clock clock) : ForwardingDevice(inner), clock_(clock) {}
 
-  absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary, std::span<const char* const> names, int shared_bytes) override;
-  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args, jit::Stream stream) override;
+  absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary,
+                                                      std::span<const char* const> names,
+                                                      int shared_bytes) override;
+  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
+                      jit::Stream stream) override;
   absl::Status multiply(const jit::Product& product, jit::Stream stream) override;
 
   // In the order of first launch since the last call of this.

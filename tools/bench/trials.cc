@@ -29,14 +29,16 @@ Prepare one_call(MakeArgs make_args, PlanOptions options = {}) {
     const auto args = make_args(workload);
     GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));
     GRPOJIT_ASSIGN_OR_RETURN(const auto memory, shared_memory(device, plan.workspace_bytes()));
-    Prepared prepared{[=] { return from_public(plan.run(args, {nullptr, {memory->data(), memory->bytes()}})); },
-                      plan.workspace_bytes(), plan.explain()};
+    Prepared prepared{
+        [=] { return from_public(plan.run(args, {nullptr, {memory->data(), memory->bytes()}})); },
+        plan.workspace_bytes(), plan.explain()};
     GRPOJIT_RETURN_IF_ERROR(note_problem(args, plan, prepared));
     return prepared;
   };
 }
 
-absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine, jit::Device& device) {
+absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine,
+                                              jit::Device& device) {
   const auto saved = std::make_shared<SavedState>();
   LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
   LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
@@ -44,7 +46,9 @@ absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine
   GRPOJIT_ASSIGN_OR_RETURN(const Plan first, engine.plan(forward, {}, device));
   GRPOJIT_ASSIGN_OR_RETURN(const Plan second, engine.plan(backward, {}, device));
   GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
-  GRPOJIT_ASSIGN_OR_RETURN(const auto memory, shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      const auto memory,
+      shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
   Prepared prepared{[=] {
                       saved->buffer = {kept->data(), kept->bytes()};
                       const Launch launch{nullptr, {memory->data(), memory->bytes()}};
@@ -59,7 +63,8 @@ absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine
 
 template <typename Run>
 Prepare floor_of(Run run) {
-  return [=](Workload& workload, Engine& /*engine*/, jit::Device& /*device*/) -> absl::StatusOr<Prepared> {
+  return [=](Workload& workload, Engine& /*engine*/,
+             jit::Device& /*device*/) -> absl::StatusOr<Prepared> {
     return Prepared{[run, &workload] { return run(workload); }};
   };
 }
@@ -102,13 +107,17 @@ std::vector<Trial> logits_trials(const WorkloadShape& shape) {
 
 void add_dense_trials(int tokens, std::vector<Trial>& trials) {
   const Prepare three = products(3, tokens);
-  trials.push_back({"logprobs+backward", forward_and_backward, "3 products", three, 1.03, tokens, true});
-  trials.push_back({"loss-256MiB", linear_loss({}, {.workspace_limit = size_t{256} << 20}), "3 products", three, 1.55, tokens, true});
-  trials.push_back({"logprobs", linear_forward(tokens), "1 product", products(1, tokens), 1.07, tokens});
+  trials.push_back(
+      {"logprobs+backward", forward_and_backward, "3 products", three, 1.03, tokens, true});
+  trials.push_back({"loss-256MiB", linear_loss({}, {.workspace_limit = size_t{256} << 20}),
+                    "3 products", three, 1.55, tokens, true});
+  trials.push_back(
+      {"logprobs", linear_forward(tokens), "1 product", products(1, tokens), 1.07, tokens});
   for (const int few : {1, 16, 64}) {
     if (few > tokens) continue;
     trials.push_back({concat("logprobs-", few), linear_forward(few), "weight read",
-                      floor_of([](Workload& workload) { return workload.read_weight(); }), 1.25, few});
+                      floor_of([](Workload& workload) { return workload.read_weight(); }), 1.25,
+                      few});
   }
   const auto against_dapo = [&](const char* name, const Objective& objective, double target) {
     trials.push_back({name, linear_loss(objective), "dapo", linear_loss(), target, tokens});
@@ -122,9 +131,12 @@ void add_dense_trials(int tokens, std::vector<Trial>& trials) {
 Prepare loss_of_a_tenth() {
   return one_call([](const Workload& workload) {
     LinearGrpoLossArgs args = workload.linear_grpo_loss();
-    const auto shorten = [](auto&... tensors) { ((tensors.shape[0] = std::max<int64_t>(tensors.shape[0] / kLongBatch, 1)), ...); };
+    const auto shorten = [](auto&... tensors) {
+      ((tensors.shape[0] = std::max<int64_t>(tensors.shape[0] / kLongBatch, 1)), ...);
+    };
     shorten(args.head.hidden, args.tokens.token_ids, args.tokens.mask, args.rollout.advantages,
-            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy, args.gradients.grad_hidden);
+            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy,
+            args.gradients.grad_hidden);
     return args;
   });
 }
@@ -133,7 +145,8 @@ Prepare loss_of_a_tenth() {
 
 std::vector<WorkloadShape> standard_workloads() {
   std::vector<WorkloadShape> shapes;
-  for (const int vocab : {32000, 50257, 128256, 151936, 262144}) shapes.push_back({concat("logits-", vocab), 8, 1024, 0, vocab});
+  for (const int vocab : {32000, 50257, 128256, 151936, 262144})
+    shapes.push_back({concat("logits-", vocab), 8, 1024, 0, vocab});
   shapes.push_back({"dense", 8, 1024, 4096, 128256});
   shapes.push_back({"small-head", 8, 2048, 1536, 151936});
   shapes.push_back({"rollout", 8, 1024, 4096, 128256, true});
@@ -144,13 +157,15 @@ std::vector<WorkloadShape> standard_workloads() {
 std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) {
   if (shape.hidden == 0) return logits_trials(shape);
   const int tokens = shape.tokens();
-  if (shape.name == "long") return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
+  if (shape.name == "long")
+    return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
   const bool dense = shape.name == "dense";
   const Prepare three = products(3, tokens);
-  std::vector<Trial> trials{{"loss", linear_loss(), "3 products", three, shape.rollout ? 0.5 : (dense ? 1.03 : 1.08), tokens, true}};
+  std::vector<Trial> trials{{"loss", linear_loss(), "3 products", three,
+                             shape.rollout ? 0.5 : (dense ? 1.03 : 1.08), tokens, true}};
   if (target.has_wgmma) {
-    trials.push_back({"loss-portable", linear_loss({}, {.route = Route::kPortable}), "3 products", three,
-                      shape.rollout ? 0 : (dense ? 1.12 : 1.30), tokens, true});
+    trials.push_back({"loss-portable", linear_loss({}, {.route = Route::kPortable}), "3 products",
+                      three, shape.rollout ? 0 : (dense ? 1.12 : 1.30), tokens, true});
   }
   if (dense) add_dense_trials(tokens, trials);
   return trials;

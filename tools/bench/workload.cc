@@ -22,7 +22,9 @@ T* as(const jit::Memory& memory) {
   return reinterpret_cast<T*>(memory.data());
 }
 
-jit::Matrix matrix(void* data, Element element, int rows, int columns) { return {data, element, rows, columns, columns}; }
+jit::Matrix matrix(void* data, Element element, int rows, int columns) {
+  return {data, element, rows, columns, columns};
+}
 
 template <typename T>
 absl::StatusOr<std::vector<T>> download(const jit::Memory& memory) {
@@ -33,7 +35,8 @@ absl::StatusOr<std::vector<T>> download(const jit::Memory& memory) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Workload>> Workload::create(const WorkloadShape& shape, Engine& engine, jit::Device& device) {
+absl::StatusOr<std::unique_ptr<Workload>> Workload::create(const WorkloadShape& shape,
+                                                           Engine& engine, jit::Device& device) {
   std::unique_ptr<Workload> workload(new Workload(shape, device));
   GRPOJIT_RETURN_IF_ERROR(workload->load_kernels(engine));
   GRPOJIT_RETURN_IF_ERROR(workload->allocate());
@@ -46,8 +49,8 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::create(const WorkloadShape& 
 absl::Status Workload::load_kernels(Engine& engine) {
   jit::ModuleSource source{
       "benchmark data",
-      concat("namespace grpojit::kernel::spec {\ninline constexpr int kThreads = ", abi::kBenchThreads,
-             ", kMinBlocks = 1;\n}\n"),
+      concat("namespace grpojit::kernel::spec {\ninline constexpr int kThreads = ",
+             abi::kBenchThreads, ", kMinBlocks = 1;\n}\n"),
       {"fill_weight", "fill_policy", "widen_rows", "sample_rows", "compare_rows", "read_once"}};
   for (const jit::TemplateFile& file : bench_files()) source.text += file.text;
   GRPOJIT_ASSIGN_OR_RETURN(const auto* handles, engine.kernel_cache().load(source, device_));
@@ -56,7 +59,8 @@ absl::Status Workload::load_kernels(Engine& engine) {
 }
 
 absl::Status Workload::launch(Kernel kernel, int64_t blocks, const abi::BenchArgs& args) {
-  return device_.launch(kernels_[static_cast<size_t>(kernel)], {blocks, abi::kBenchThreads}, &args, nullptr);
+  return device_.launch(kernels_[static_cast<size_t>(kernel)], {blocks, abi::kBenchThreads}, &args,
+                        nullptr);
 }
 
 absl::Status Workload::multiply(jit::Product product) {
@@ -70,13 +74,20 @@ absl::Status Workload::allocate() {
   const size_t inputs = tokens * columns();
   const size_t weights = static_cast<size_t>(shape_.vocab) * shape_.hidden;
   const std::pair<jit::Memory*, size_t> sizes[] = {
-      {&input_, 2 * inputs},           {&weight_, 2 * weights},
-      {&token_ids_, 4 * tokens},       {&mask_, tokens},
-      {&advantages_, 4 * tokens},      {&old_logprobs_, 4 * tokens},
-      {&upstream_, 4 * tokens},        {&loss_, 4},
-      {&logprobs_, 4 * tokens},        {&entropy_, 4 * tokens},
-      {&grad_input_, 2 * inputs},      {&grad_weight_, 2 * weights},
-      {&true_grad_input_, 8 * inputs}, {&true_grad_weight_, 8 * weights},
+      {&input_, 2 * inputs},
+      {&weight_, 2 * weights},
+      {&token_ids_, 4 * tokens},
+      {&mask_, tokens},
+      {&advantages_, 4 * tokens},
+      {&old_logprobs_, 4 * tokens},
+      {&upstream_, 4 * tokens},
+      {&loss_, 4},
+      {&logprobs_, 4 * tokens},
+      {&entropy_, 4 * tokens},
+      {&grad_input_, 2 * inputs},
+      {&grad_weight_, 2 * weights},
+      {&true_grad_input_, 8 * inputs},
+      {&true_grad_weight_, 8 * weights},
       {&row_results_, 16 * std::max<size_t>(tokens, shape_.vocab)},
       {&product_scratch_, kFloorScratchBytes}};
   for (const auto& [memory, bytes] : sizes) {
@@ -89,12 +100,15 @@ absl::Status Workload::make_rollout() {
   std::vector<uint8_t> mask;
   for (int sequence = 0; sequence < shape_.sequences; ++sequence) {
     // Lengths spread evenly about 60%.
-    const double share = shape_.rollout ? 0.6 + 0.7 * ((sequence + 0.5) / shape_.sequences - 0.5) : 1;
+    const double share =
+        shape_.rollout ? 0.6 + 0.7 * ((sequence + 0.5) / shape_.sequences - 0.5) : 1;
     const auto length = static_cast<int>(std::lround(share * shape_.positions));
-    const auto advantage = static_cast<float>((sequence % 2 == 0 ? 1 : -1) * (0.5 + 0.25 * (sequence % 5)));
+    const auto advantage =
+        static_cast<float>((sequence % 2 == 0 ? 1 : -1) * (0.5 + 0.25 * (sequence % 5)));
     for (int position = 0; position < shape_.positions; ++position) {
       mask.push_back(position < length ? 1 : 0);
-      advantages_on_host_.push_back(shape_.rollout && position < 0.4 * length - 0.5 ? 0 : advantage);
+      advantages_on_host_.push_back(shape_.rollout && position < 0.4 * length - 0.5 ? 0
+                                                                                    : advantage);
     }
     live_tokens_ += length;
   }
@@ -107,16 +121,30 @@ absl::Status Workload::make_policy_and_answers() {
   const int vocab = shape_.vocab;
   const bool linear = hidden > 0;
   const size_t chunk = linear ? std::min(kReferenceRows, shape_.tokens()) : 0;
-  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_weight, jit::Memory::allocate(device_, true_grad_weight_.bytes()));
-  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_hidden, jit::Memory::allocate(device_, 8 * chunk * hidden));
-  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_logits, jit::Memory::allocate(device_, 8 * chunk * vocab));
+  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_weight,
+                           jit::Memory::allocate(device_, true_grad_weight_.bytes()));
+  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_hidden,
+                           jit::Memory::allocate(device_, 8 * chunk * hidden));
+  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_logits,
+                           jit::Memory::allocate(device_, 8 * chunk * vocab));
   if (linear) {
-    const abi::BenchArgs args{.matrix = as<abi::u16>(weight_), .wide = as<double>(wide_weight), .columns = hidden};
+    const abi::BenchArgs args{
+        .matrix = as<abi::u16>(weight_), .wide = as<double>(wide_weight), .columns = hidden};
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillWeight, vocab, args));
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kWiden, vocab, args));
   }
-  abi::BenchArgs args{as<abi::u16>(input_), as<abi::u16>(weight_), nullptr, as<double>(row_results_), 0, columns(), vocab,
-                      as<int>(token_ids_), as<float>(old_logprobs_), as<float>(advantages_), as<bool>(mask_), live_tokens_};
+  abi::BenchArgs args{as<abi::u16>(input_),
+                      as<abi::u16>(weight_),
+                      nullptr,
+                      as<double>(row_results_),
+                      0,
+                      columns(),
+                      vocab,
+                      as<int>(token_ids_),
+                      as<float>(old_logprobs_),
+                      as<float>(advantages_),
+                      as<bool>(mask_),
+                      live_tokens_};
   GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillPolicy, shape_.tokens(), args));
 
   for (int first = 0; first < shape_.tokens(); first += kReferenceRows) {
@@ -136,9 +164,14 @@ absl::Status Workload::make_policy_and_answers() {
     }
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kSample, rows, sample));
     if (!linear) continue;
-    GRPOJIT_RETURN_IF_ERROR(multiply({.a = z, .b = w, .out = matrix(gradient, Element::kF64, rows, hidden)}));
-    GRPOJIT_RETURN_IF_ERROR(multiply({.a = z, .transpose_a = true, .b = x,
-                                      .out = matrix(true_grad_weight_.data(), Element::kF64, vocab, hidden), .add = first > 0}));
+    GRPOJIT_RETURN_IF_ERROR(
+        multiply({.a = z, .b = w, .out = matrix(gradient, Element::kF64, rows, hidden)}));
+    GRPOJIT_RETURN_IF_ERROR(
+        multiply({.a = z,
+                  .transpose_a = true,
+                  .b = x,
+                  .out = matrix(true_grad_weight_.data(), Element::kF64, vocab, hidden),
+                  .add = first > 0}));
   }
   GRPOJIT_ASSIGN_OR_RETURN(true_statistics_, download<double>(row_results_));
   return absl::OkStatus();
@@ -167,36 +200,47 @@ Tensor Workload::weight_view(const jit::Memory& memory) const {
   return {memory.data(), DType::kBFloat16, {shape_.vocab, shape_.hidden}};
 }
 
-Tokens Workload::token_args() const { return {per_token(token_ids_, DType::kInt32), per_token(mask_, DType::kBool)}; }
+Tokens Workload::token_args() const {
+  return {per_token(token_ids_, DType::kInt32), per_token(mask_, DType::kBool)};
+}
 
 LossOutputs Workload::loss_outputs() const {
-  return {Tensor(loss_.data(), DType::kFloat32, {}), per_token(logprobs_, DType::kFloat32), per_token(entropy_, DType::kFloat32)};
+  return {Tensor(loss_.data(), DType::kFloat32, {}), per_token(logprobs_, DType::kFloat32),
+          per_token(entropy_, DType::kFloat32)};
 }
 
 GrpoLossArgs Workload::grpo_loss() const {
   return {.logits = token_rows(input_),
           .tokens = token_args(),
-          .rollout = {per_token(advantages_, DType::kFloat32), per_token(old_logprobs_, DType::kFloat32)},
+          .rollout = {per_token(advantages_, DType::kFloat32),
+                      per_token(old_logprobs_, DType::kFloat32)},
           .outputs = loss_outputs(),
           .grad_logits = token_rows(grad_input_)};
 }
 
 LogprobsArgs Workload::logprobs() const {
   const LossOutputs outputs = loss_outputs();
-  return {.logits = token_rows(input_), .tokens = token_args(), .logprobs = outputs.logprobs, .entropy = outputs.entropy};
+  return {.logits = token_rows(input_),
+          .tokens = token_args(),
+          .logprobs = outputs.logprobs,
+          .entropy = outputs.entropy};
 }
 
 LinearGrpoLossArgs Workload::linear_grpo_loss() const {
   return {.head = {token_rows(input_), weight_view(weight_)},
           .tokens = token_args(),
-          .rollout = {per_token(advantages_, DType::kFloat32), per_token(old_logprobs_, DType::kFloat32)},
+          .rollout = {per_token(advantages_, DType::kFloat32),
+                      per_token(old_logprobs_, DType::kFloat32)},
           .outputs = loss_outputs(),
           .gradients = {token_rows(grad_input_), weight_view(grad_weight_)}};
 }
 
 LinearLogprobsArgs Workload::linear_logprobs(int tokens) const {
-  const auto flat = [&](const jit::Memory& memory, DType dtype) { return Tensor(memory.data(), dtype, {tokens}); };
-  return {.head = {Tensor(input_.data(), DType::kBFloat16, {tokens, shape_.hidden}), weight_view(weight_)},
+  const auto flat = [&](const jit::Memory& memory, DType dtype) {
+    return Tensor(memory.data(), dtype, {tokens});
+  };
+  return {.head = {Tensor(input_.data(), DType::kBFloat16, {tokens, shape_.hidden}),
+                   weight_view(weight_)},
           .tokens = {flat(token_ids_, DType::kInt32), flat(mask_, DType::kBool)},
           .logprobs = flat(logprobs_, DType::kFloat32),
           .entropy = flat(entropy_, DType::kFloat32)};
@@ -204,31 +248,42 @@ LinearLogprobsArgs Workload::linear_logprobs(int tokens) const {
 
 LinearLogprobsBackwardArgs Workload::linear_logprobs_backward() const {
   const LinearLogprobsArgs forward = linear_logprobs(shape_.tokens());
-  return {.head = forward.head,
-          .tokens = forward.tokens,
-          .upstream = {Tensor(upstream_.data(), DType::kFloat32, {shape_.tokens()})},
-          .gradients = {Tensor(grad_input_.data(), DType::kBFloat16, {shape_.tokens(), shape_.hidden}), weight_view(grad_weight_)}};
+  return {
+      .head = forward.head,
+      .tokens = forward.tokens,
+      .upstream = {Tensor(upstream_.data(), DType::kFloat32, {shape_.tokens()})},
+      .gradients = {Tensor(grad_input_.data(), DType::kBFloat16, {shape_.tokens(), shape_.hidden}),
+                    weight_view(grad_weight_)}};
 }
 
-absl::Status Workload::copy_logits() { return device_.copy(grad_input_.data(), input_.data(), input_.bytes(), nullptr); }
+absl::Status Workload::copy_logits() {
+  return device_.copy(grad_input_.data(), input_.data(), input_.bytes(), nullptr);
+}
 
 absl::Status Workload::read_weight() {
   const auto packs = static_cast<abi::i64>(weight_.bytes() / 16);
-  return launch(Kernel::kRead, abi::ceil_div<abi::i64>(packs, abi::kReadPacksPerBlock),
-                {.weight = as<abi::u16>(weight_), .row_results = as<double>(row_results_), .packs = packs});
+  return launch(
+      Kernel::kRead, abi::ceil_div<abi::i64>(packs, abi::kReadPacksPerBlock),
+      {.weight = as<abi::u16>(weight_), .row_results = as<double>(row_results_), .packs = packs});
 }
 
 absl::Status Workload::library_products(int count, int tokens) {
   if (const size_t bytes = size_t{2} * tokens * shape_.vocab; floor_logits_.bytes() < bytes) {
     GRPOJIT_ASSIGN_OR_RETURN(floor_logits_, jit::Memory::allocate(device_, bytes));
   }
-  const auto bf16 = [](const jit::Memory& memory, int rows, int columns) { return matrix(memory.data(), Element::kBF16, rows, columns); };
+  const auto bf16 = [](const jit::Memory& memory, int rows, int columns) {
+    return matrix(memory.data(), Element::kBF16, rows, columns);
+  };
   const jit::Matrix x = bf16(input_, tokens, shape_.hidden);
   const jit::Matrix w = bf16(weight_, shape_.vocab, shape_.hidden);
   const jit::Matrix z = bf16(floor_logits_, tokens, shape_.vocab);
-  const jit::Product products[] = {{.a = x, .b = w, .transpose_b = true, .out = z},
-                                   {.a = z, .b = w, .out = bf16(grad_input_, tokens, shape_.hidden)},
-                                   {.a = z, .transpose_a = true, .b = x, .out = bf16(grad_weight_, shape_.vocab, shape_.hidden)}};
+  const jit::Product products[] = {
+      {.a = x, .b = w, .transpose_b = true, .out = z},
+      {.a = z, .b = w, .out = bf16(grad_input_, tokens, shape_.hidden)},
+      {.a = z,
+       .transpose_a = true,
+       .b = x,
+       .out = bf16(grad_weight_, shape_.vocab, shape_.hidden)}};
   for (int i = 0; i < count; ++i) GRPOJIT_RETURN_IF_ERROR(multiply(products[i]));
   return absl::OkStatus();
 }
@@ -240,10 +295,13 @@ absl::Status Workload::poison_outputs() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Workload::gradient_error(const jit::Memory& got, const jit::Memory& want, int rows) {
+absl::StatusOr<double> Workload::gradient_error(const jit::Memory& got, const jit::Memory& want,
+                                                int rows) {
   GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kCompare, rows,
-                                 {.matrix = as<abi::u16>(got), .wide = as<double>(want),
-                                  .row_results = as<double>(row_results_), .columns = columns()}));
+                                 {.matrix = as<abi::u16>(got),
+                                  .wide = as<double>(want),
+                                  .row_results = as<double>(row_results_),
+                                  .columns = columns()}));
   GRPOJIT_ASSIGN_OR_RETURN(const std::vector<double> by_row, download<double>(row_results_));
   double totals[2] = {};
   for (int i = 0; i < 2 * rows; ++i) totals[i % 2] += by_row[i];
@@ -264,9 +322,11 @@ absl::StatusOr<Errors> Workload::errors(int tokens, bool gradients) {
   errors.logprob = worst(logprobs, 0);
   errors.entropy = worst(entropy, 1);
   if (!gradients) return errors;
-  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_input, gradient_error(grad_input_, true_grad_input_, tokens));
+  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_input,
+                           gradient_error(grad_input_, true_grad_input_, tokens));
   if (shape_.hidden == 0) return errors;
-  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_weight, gradient_error(grad_weight_, true_grad_weight_, shape_.vocab));
+  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_weight,
+                           gradient_error(grad_weight_, true_grad_weight_, shape_.vocab));
   return errors;
 }
 

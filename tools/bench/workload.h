@@ -32,7 +32,8 @@ struct Errors {
 
 class Workload {
  public:
-  static absl::StatusOr<std::unique_ptr<Workload>> create(const WorkloadShape& shape, Engine& engine, jit::Device& device);
+  static absl::StatusOr<std::unique_ptr<Workload>> create(const WorkloadShape& shape,
+                                                          Engine& engine, jit::Device& device);
 
   const WorkloadShape& shape() const { return shape_; }
 

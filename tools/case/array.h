@@ -24,8 +24,12 @@ struct Array {
   }
 
   int64_t size() const { return static_cast<int64_t>(bytes.size()) / size_of(dtype); }
-  double get(int64_t index) const { return read_element(bytes.data() + index * size_of(dtype), dtype); }
-  void set(int64_t index, double value) { write_element(bytes.data() + index * size_of(dtype), dtype, value); }
+  double get(int64_t index) const {
+    return read_element(bytes.data() + index * size_of(dtype), dtype);
+  }
+  void set(int64_t index, double value) {
+    write_element(bytes.data() + index * size_of(dtype), dtype, value);
+  }
 
   bool operator==(const Array&) const = default;
 };

@@ -7,13 +7,26 @@ namespace grpojit::tools {
 namespace {
 
 constexpr std::string_view kExpectedPrefix = "expected.";
-constexpr std::string_view kInputNames[] = {
-    "logits",       "hidden",       "weight",             "bias",              "token_ids",     "mask",      "advantages",
-    "old_logprobs", "ref_logprobs", "importance_weights", "sampling_logprobs", "token_weights", "cu_seqlens"};
+constexpr std::string_view kInputNames[] = {"logits",
+                                            "hidden",
+                                            "weight",
+                                            "bias",
+                                            "token_ids",
+                                            "mask",
+                                            "advantages",
+                                            "old_logprobs",
+                                            "ref_logprobs",
+                                            "importance_weights",
+                                            "sampling_logprobs",
+                                            "token_weights",
+                                            "cu_seqlens"};
 constexpr std::string_view kExpectedNames[] = {
-    "expected.loss",         "expected.logprobs",    "expected.entropy",        "expected.kl",
-    "expected.mean_entropy", "expected.clip_ratio",  "expected.clip_ratio_low", "expected.clip_ratio_high",
-    "expected.grad_logits",  "expected.grad_hidden", "expected.grad_weight",    "expected.grad_bias"};
+    "expected.loss",           "expected.logprobs",
+    "expected.entropy",        "expected.kl",
+    "expected.mean_entropy",   "expected.clip_ratio",
+    "expected.clip_ratio_low", "expected.clip_ratio_high",
+    "expected.grad_logits",    "expected.grad_hidden",
+    "expected.grad_weight",    "expected.grad_bias"};
 
 absl::Status add_tensor(const std::string& name, Array array, Case& result) {
   std::vector<std::string_view> names(std::begin(kInputNames), std::end(kInputNames));
@@ -56,7 +69,8 @@ absl::StatusOr<Case> decode_case(std::string_view bytes) {
     if (name == "source" || name == "format" || name == "case_version") continue;
     GRPOJIT_RETURN_IF_ERROR(result.set(name, value));
   }
-  for (auto& [name, array] : file.tensors) GRPOJIT_RETURN_IF_ERROR(add_tensor(name, std::move(array), result));
+  for (auto& [name, array] : file.tensors)
+    GRPOJIT_RETURN_IF_ERROR(add_tensor(name, std::move(array), result));
   GRPOJIT_RETURN_IF_ERROR(check_head(result.inputs));
   return result;
 }

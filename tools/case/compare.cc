@@ -24,7 +24,8 @@ void compare_norms(const Array& got, const Array& want, DType model_dtype, Compa
   if (norm != 0) result.tolerance = model_dtype == DType::kFloat32 ? 1e-4 : 5e-3;
 }
 
-void compare_elements(const Array& got, const Array& want, double absolute, double relative, Comparison& result) {
+void compare_elements(const Array& got, const Array& want, double absolute, double relative,
+                      Comparison& result) {
   result.tolerance = absolute;
   for (int64_t i = 0; i < want.size() && !std::isnan(result.error); ++i) {
     const double wanted = want.get(i);
@@ -41,7 +42,8 @@ void compare_elements(const Array& got, const Array& want, double absolute, doub
 
 std::string Comparison::text() const {
   if (!mismatch.empty()) return absl::StrFormat("FAIL %-16s %s", name, mismatch);
-  return absl::StrFormat("%-4s %-16s error %.2e, tolerance %.2e", passed() ? "ok" : "FAIL", name, error, tolerance);
+  return absl::StrFormat("%-4s %-16s error %.2e, tolerance %.2e", passed() ? "ok" : "FAIL", name,
+                         error, tolerance);
 }
 
 std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, DType model_dtype) {
@@ -55,7 +57,8 @@ std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, D
     }
     const Array& got = found->second;
     if (got.shape != want.shape && (got.size() != 1 || want.size() != 1)) {
-      result.mismatch = concat("has shape ", ops::format_shape(got.shape), ", but ", ops::format_shape(want.shape), " is expected");
+      result.mismatch = concat("has shape ", ops::format_shape(got.shape), ", but ",
+                               ops::format_shape(want.shape), " is expected");
     } else if (name.starts_with("grad_")) {
       compare_norms(got, want, model_dtype, result);
     } else if (name == "logprobs" || name == "entropy") {

@@ -11,7 +11,8 @@ namespace grpojit::tools {
 namespace {
 
 // In the order of `DType`.
-constexpr std::string_view kDTypes[] = {"F32", "BF16", "F16", "F64", "BOOL", "U8", "I8", "I16", "I32", "I64"};
+constexpr std::string_view kDTypes[] = {"F32", "BF16", "F16", "F64", "BOOL",
+                                        "U8",  "I8",   "I16", "I32", "I64"};
 constexpr llvm::StringLiteral kMetadataKey = "__metadata__";
 constexpr size_t kLengthBytes = 8;
 
@@ -29,13 +30,15 @@ absl::StatusOr<Array> decode_tensor(const std::string& name, const llvm::json::V
     return invalid("tensor ", name, " needs a dtype, a shape and two data_offsets");
   }
   const auto* known = std::ranges::find(kDTypes, dtype);
-  if (known == std::end(kDTypes)) return invalid("tensor ", name, " has the unsupported dtype ", dtype);
+  if (known == std::end(kDTypes))
+    return invalid("tensor ", name, " has the unsupported dtype ", dtype);
   array.dtype = static_cast<DType>(known - kDTypes);
 
   int64_t bytes = size_of(array.dtype);
   int64_t unless_empty = bytes;
   for (const int64_t size : array.shape) {
-    if (size < 0 || __builtin_mul_overflow(unless_empty, std::max<int64_t>(size, 1), &unless_empty)) {
+    if (size < 0 ||
+        __builtin_mul_overflow(unless_empty, std::max<int64_t>(size, 1), &unless_empty)) {
       return invalid("tensor ", name, " has an impossible shape");
     }
     bytes *= size;
@@ -44,7 +47,8 @@ absl::StatusOr<Array> decode_tensor(const std::string& name, const llvm::json::V
     return invalid("tensor ", name, " lies outside the file, which may be cut short");
   }
   if (offsets[1] - offsets[0] != bytes) {
-    return invalid("tensor ", name, " has ", offsets[1] - offsets[0], " bytes, and its shape needs ", bytes);
+    return invalid("tensor ", name, " has ", offsets[1] - offsets[0],
+                   " bytes, and its shape needs ", bytes);
   }
   if (static_cast<size_t>(bytes) > room) return invalid("tensor ", name, " overlaps another");
   room -= bytes;
@@ -66,11 +70,14 @@ absl::Status decode_metadata(const llvm::json::Value& value, TensorFile& file) {
 }  // namespace
 
 absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes) {
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{') return invalid("it is not a safetensors file");
+  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
+    return invalid("it is not a safetensors file");
   const uint64_t length = llvm::support::endian::read64le(bytes.data());
-  if (length > kMaxHeaderBytes) return invalid("its header claims ", length, " bytes, and the limit is ", kMaxHeaderBytes);
+  if (length > kMaxHeaderBytes)
+    return invalid("its header claims ", length, " bytes, and the limit is ", kMaxHeaderBytes);
   if (length > bytes.size() - kLengthBytes) return invalid("it is cut short inside its header");
-  GRPOJIT_ASSIGN_OR_RETURN(const llvm::json::Value header, parse_json(bytes.substr(kLengthBytes, length)));
+  GRPOJIT_ASSIGN_OR_RETURN(const llvm::json::Value header,
+                           parse_json(bytes.substr(kLengthBytes, length)));
 
   const std::string_view data = bytes.substr(kLengthBytes + length);
   size_t room = data.size();
@@ -79,7 +86,8 @@ absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes) {
     if (llvm::StringRef(key) == kMetadataKey) {
       GRPOJIT_RETURN_IF_ERROR(decode_metadata(value, file));
     } else {
-      GRPOJIT_ASSIGN_OR_RETURN(file.tensors[key.str()], decode_tensor(key.str(), value, data, room));
+      GRPOJIT_ASSIGN_OR_RETURN(file.tensors[key.str()],
+                               decode_tensor(key.str(), value, data, room));
     }
   }
   return file;

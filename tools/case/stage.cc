@@ -11,7 +11,8 @@ namespace {
 // All ones is a NaN in every float format.
 constexpr char kPoison = '\xff';
 
-// Calls `visit(offset in the allocation, offset in the array, bytes)` for each run of the last axis.
+// Calls `visit(offset in the allocation, offset in the array, bytes)` for each run of the last
+// axis.
 template <typename Visit>
 void for_each_run(const Tensor& view, const char* base, Visit visit) {
   std::array<int64_t, kMaxRank> shape{1, 1, 1};
@@ -23,7 +24,8 @@ void for_each_run(const Tensor& view, const char* base, Visit visit) {
   const int64_t start = static_cast<const char*>(view.data) - base;
   for (int64_t i = 0; i < shape[0]; ++i) {
     for (int64_t j = 0; j < shape[1]; ++j) {
-      visit(start + (i * strides[0] + j * strides[1]) * size, (i * shape[1] + j) * shape[2] * size, shape[2] * size);
+      visit(start + (i * strides[0] + j * strides[1]) * size, (i * shape[1] + j) * shape[2] * size,
+            shape[2] * size);
     }
   }
 }
@@ -33,7 +35,8 @@ void for_each_run(const Tensor& view, const char* base, Visit visit) {
 Stage::Placed& Stage::place(const std::string& name, DType dtype, const std::vector<int64_t>& shape,
                             const Layout& layout) {
   Placed& placed = placed_[name];
-  if (shape.size() > kMaxRank) status_.Update(invalid(name, " has ", shape.size(), " axes; wanted at most ", kMaxRank));
+  if (shape.size() > kMaxRank)
+    status_.Update(invalid(name, " has ", shape.size(), " axes; wanted at most ", kMaxRank));
   if (!status_.ok()) return placed = Placed{};
 
   std::vector<int64_t> strides(shape.size());
@@ -41,7 +44,8 @@ Stage::Placed& Stage::place(const std::string& name, DType dtype, const std::vec
   for (size_t axis = shape.size(); axis-- > 0;) {
     strides[axis] = count;
     const size_t from_last = shape.size() - 1 - axis;
-    count *= shape[axis] + (from_last == 0 ? layout.row_padding : 0) + (from_last == 1 ? layout.extra_rows : 0);
+    count *= shape[axis] + (from_last == 0 ? layout.row_padding : 0) +
+             (from_last == 1 ? layout.extra_rows : 0);
   }
   const size_t bytes = (count + 2 * layout.guard) * size_of(dtype);
   if (placed.memory.bytes() != bytes) {
@@ -78,7 +82,8 @@ void Stage::fetch_as(const std::string& input_name, const std::string& output_na
 }
 
 Buffer Stage::scratch(const std::string& name, size_t bytes) {
-  Placed& placed = place(name, DType::kUInt8, {static_cast<int64_t>(bytes)}, {.guard = kBufferAlignment});
+  Placed& placed =
+      place(name, DType::kUInt8, {static_cast<int64_t>(bytes)}, {.guard = kBufferAlignment});
   placed.is_scratch = true;
   status_.Update(placed.memory.fill(kPoison));
   return {placed.view.data, bytes};
@@ -94,7 +99,8 @@ absl::StatusOr<Arrays> Stage::download() const {
     const Tensor& view = placed.view;
     Array* array = nullptr;
     if (!placed.is_scratch) {
-      array = &(results[placed.fetched_as] = Array(view.dtype, {view.shape.begin(), view.shape.begin() + view.rank}));
+      array = &(results[placed.fetched_as] =
+                    Array(view.dtype, {view.shape.begin(), view.shape.begin() + view.rank}));
     }
     for_each_run(view, placed.memory.data(), [&](int64_t from, int64_t to, int64_t bytes) {
       if (array != nullptr) std::memcpy(&array->bytes[to], &image[from], bytes);

@@ -45,8 +45,11 @@ class Stage {
     bool is_scratch = false;
   };
 
-  Placed& place(const std::string& name, DType dtype, const std::vector<int64_t>& shape, const Layout& layout);
-  Layout layout_of(const std::string& name) const { return layout_for_ ? layout_for_(name) : Layout{}; }
+  Placed& place(const std::string& name, DType dtype, const std::vector<int64_t>& shape,
+                const Layout& layout);
+  Layout layout_of(const std::string& name) const {
+    return layout_for_ ? layout_for_(name) : Layout{};
+  }
 
   jit::Device& device_;
   LayoutFor layout_for_;

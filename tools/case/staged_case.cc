@@ -19,7 +19,8 @@ Tokens StagedCase::tokens() const {
   const Array& offsets = case_.inputs.at("cu_seqlens");
   for (int64_t i = 1; i < offsets.size(); ++i) {
     const double length = offsets.get(i) - offsets.get(i - 1);
-    if (length > 0 && length <= ops::kMaxTokens) tokens.max_seqlen = std::max(tokens.max_seqlen, static_cast<int64_t>(length));
+    if (length > 0 && length <= ops::kMaxTokens)
+      tokens.max_seqlen = std::max(tokens.max_seqlen, static_cast<int64_t>(length));
   }
   return tokens;
 }
@@ -47,34 +48,37 @@ Tensor StagedCase::gradient_of(const std::string& name) {
   return stage_.output("grad_" + name, found->second.dtype, found->second.shape);
 }
 
-HeadGradients StagedCase::head_gradients() { return {gradient_of("hidden"), gradient_of("weight"), gradient_of("bias")}; }
+HeadGradients StagedCase::head_gradients() {
+  return {gradient_of("hidden"), gradient_of("weight"), gradient_of("bias")};
+}
 
 LossOutputs StagedCase::loss_outputs() {
   const auto number = [&](const char* name) { return stage_.output(name, DType::kFloat32, {}); };
-  return {number("loss"),
-          per_token("logprobs"),
-          per_token("entropy"),
-          case_.objective.beta != 0 ? number("kl") : Tensor{},
-          number("mean_entropy"),
-          number("clip_ratio"),
-          number("clip_ratio_low"),
-          number("clip_ratio_high")};
+  return {number("loss"),           per_token("logprobs"),
+          per_token("entropy"),     case_.objective.beta != 0 ? number("kl") : Tensor{},
+          number("mean_entropy"),   number("clip_ratio"),
+          number("clip_ratio_low"), number("clip_ratio_high")};
 }
 
 GrpoLossArgs StagedCase::grpo_loss() {
-  return {input("logits"), tokens(), rollout(), case_.transform, case_.objective, loss_outputs(), gradient_of("logits"), status()};
+  return {input("logits"),       tokens(),        rollout(),
+          case_.transform,       case_.objective, loss_outputs(),
+          gradient_of("logits"), status()};
 }
 
 LinearGrpoLossArgs StagedCase::linear_grpo_loss() {
-  return {head(), tokens(), rollout(), case_.transform, case_.objective, loss_outputs(), head_gradients(), status()};
+  return {head(),          tokens(),       rollout(),        case_.transform,
+          case_.objective, loss_outputs(), head_gradients(), status()};
 }
 
 LogprobsArgs StagedCase::logprobs() {
-  return {input("logits"), tokens(), case_.transform, per_token("logprobs"), per_token("entropy"), status()};
+  return {input("logits"),      tokens(), case_.transform, per_token("logprobs"),
+          per_token("entropy"), status()};
 }
 
 LinearLogprobsArgs StagedCase::linear_logprobs() {
-  return {head(), tokens(), case_.transform, per_token("logprobs"), per_token("entropy"), nullptr, status()};
+  return {head(),  tokens(), case_.transform, per_token("logprobs"), per_token("entropy"),
+          nullptr, status()};
 }
 
 LogprobsBackwardArgs StagedCase::logprobs_backward() {
@@ -85,7 +89,8 @@ LinearLogprobsBackwardArgs StagedCase::linear_logprobs_backward() {
   return {head(), tokens(), case_.transform, upstream(), head_gradients(), nullptr, status()};
 }
 
-absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options, Stage& stage) {
+absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options,
+                                         Stage& stage) {
   GRPOJIT_RETURN_IF_ERROR(stage.status());
   GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, stage.device()));
   const Buffer workspace = stage.scratch("workspace", plan.workspace_bytes());
@@ -102,11 +107,13 @@ absl::StatusOr<Arrays> collect_results(const Stage& stage) {
   return results;
 }
 
-absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanOptions& options, Stage& stage) {
+absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanOptions& options,
+                                 Stage& stage) {
   StagedCase staged(source, stage);
   CaseRun run;
-  GRPOJIT_ASSIGN_OR_RETURN(run.plan, source.is_linear() ? plan_and_run(engine, staged.linear_grpo_loss(), options, stage)
-                                                        : plan_and_run(engine, staged.grpo_loss(), options, stage));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      run.plan, source.is_linear() ? plan_and_run(engine, staged.linear_grpo_loss(), options, stage)
+                                   : plan_and_run(engine, staged.grpo_loss(), options, stage));
   GRPOJIT_ASSIGN_OR_RETURN(run.results, collect_results(stage));
   return run;
 }

@@ -39,7 +39,8 @@ class StagedCase {
 };
 
 // Plans and runs one call, with a workspace full of NaN. Returns the plan's explanation.
-absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options, Stage& stage);
+absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options,
+                                         Stage& stage);
 
 // The stage's outputs without the status word, or the fault that it reports.
 absl::StatusOr<Arrays> collect_results(const Stage& stage);
@@ -50,6 +51,7 @@ struct CaseRun {
 };
 
 // The loss and every gradient.
-absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanOptions& options, Stage& stage);
+absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanOptions& options,
+                                 Stage& stage);
 
 }  // namespace grpojit::tools

@@ -24,20 +24,27 @@ absl::StatusOr<ForcedConfigs> parse_forced(const std::vector<std::string>& texts
   ForcedConfigs forced;
   for (const std::string_view text : texts) {
     const size_t colon = text.find(':');
-    if (colon == std::string_view::npos) return invalid("--config is '", text, "'; wanted FAMILY:CONFIG");
-    GRPOJIT_ASSIGN_OR_RETURN(const auto family, parse_name<kernels::Family>("family", text.substr(0, colon)));
+    if (colon == std::string_view::npos)
+      return invalid("--config is '", text, "'; wanted FAMILY:CONFIG");
+    GRPOJIT_ASSIGN_OR_RETURN(const auto family,
+                             parse_name<kernels::Family>("family", text.substr(0, colon)));
     GRPOJIT_ASSIGN_OR_RETURN(forced[family], kernels::parse_config(text.substr(colon + 1)));
   }
   return forced;
 }
 
 std::string format_error(double error) { return error < 0 ? "-" : absl::StrFormat("%.1e", error); }
-json::Value json_error(double error) { return error >= 0 && std::isfinite(error) ? json::Value(error) : nullptr; }
+json::Value json_error(double error) {
+  return error >= 0 && std::isfinite(error) ? json::Value(error) : nullptr;
+}
 
 class Benchmark {
  public:
   Benchmark(const BenchOptions& options, ForcedConfigs forced, jit::Device& device)
-      : options_(options), forced_(std::move(forced)), device_(device), engine_(options.runtime_options(), forced_),
+      : options_(options),
+        forced_(std::move(forced)),
+        device_(device),
+        engine_(options.runtime_options(), forced_),
         table_(options.json == "-" ? stderr : stdout) {}
 
   absl::Status run() {
@@ -49,20 +56,23 @@ class Benchmark {
       if (options_.hidden > 0 && shape.hidden > 0) shape.hidden = options_.hidden;
       if (options_.vocab > 0) shape.vocab = options_.vocab;
       std::vector<Trial> trials = trials_for(shape, device_.info().target);
-      std::erase_if(trials, [&](const Trial& trial) { return !selected(shape.name + "/" + trial.name); });
+      std::erase_if(trials,
+                    [&](const Trial& trial) { return !selected(shape.name + "/" + trial.name); });
       if (trials.empty()) continue;
       any = true;
       GRPOJIT_ASSIGN_OR_RETURN(const auto workload, Workload::create(shape, engine_, device_));
       for (const Trial& trial : trials) GRPOJIT_RETURN_IF_ERROR(run_trial(*workload, trial));
     }
-    if (!any) return invalid("--only matches nothing; names look like dense, logits-32000/loss or latency");
+    if (!any)
+      return invalid("--only matches nothing; names look like dense, logits-32000/loss or latency");
     if (!options_.json.empty()) GRPOJIT_RETURN_IF_ERROR(write_json());
     return wrong_ ? absl::AbortedError("a result is outside its tolerance") : absl::OkStatus();
   }
 
  private:
   bool selected(const std::string& name) const {
-    return options_.only.empty() || std::ranges::any_of(options_.only, [&](const std::string& pattern) {
+    return options_.only.empty() ||
+           std::ranges::any_of(options_.only, [&](const std::string& pattern) {
              return std::ranges::any_of(std::array{"", "/*", "-[0-9]*/*"}, [&](const char* rest) {
                return fnmatch((pattern + rest).c_str(), name.c_str(), 0) == 0;
              });
@@ -71,17 +81,21 @@ class Benchmark {
 
   // The targets are for the standard shapes on Hopper.
   bool has_targets() const {
-    return device_.info().target.has_wgmma && options_.positions == 0 && options_.hidden == 0 && options_.vocab == 0;
+    return device_.info().target.has_wgmma && options_.positions == 0 && options_.hidden == 0 &&
+           options_.vocab == 0;
   }
 
   absl::Status run_latencies() {
     GRPOJIT_ASSIGN_OR_RETURN(const Latency cold, cold_start(device_));
-    GRPOJIT_ASSIGN_OR_RETURN(std::vector<Latency> all, warm_calls(options_.runtime_options(), device_));
+    GRPOJIT_ASSIGN_OR_RETURN(std::vector<Latency> all,
+                             warm_calls(options_.runtime_options(), device_));
     all.insert(all.begin(), cold);
     for (const Latency& latency : all) {
       absl::FPrintF(table_, "%-40s %10.1f us%s\n", latency.name, latency.seconds * 1e6,
                     has_targets() && latency.seconds > latency.target ? "  MISSED" : "");
-      latencies_.push_back(json::Object{{"name", latency.name}, {"seconds", latency.seconds}, {"target_seconds", latency.target}});
+      latencies_.push_back(json::Object{{"name", latency.name},
+                                        {"seconds", latency.seconds},
+                                        {"target_seconds", latency.target}});
     }
     return absl::OkStatus();
   }
@@ -93,68 +107,93 @@ class Benchmark {
     if (!options_.sweep) return absl::OkStatus();
     for (const auto& [problem, route] : problems) {
       for (const kernels::Family family : kernels::families_for(problem, route)) {
-        if (swept_.emplace(workload.shape().name, family).second) GRPOJIT_RETURN_IF_ERROR(sweep(workload, trial, floor, problem, family));
+        if (swept_.emplace(workload.shape().name, family).second)
+          GRPOJIT_RETURN_IF_ERROR(sweep(workload, trial, floor, problem, family));
       }
     }
     return absl::OkStatus();
   }
 
-  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& floor, const Problem& problem, kernels::Family family) {
+  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& floor,
+                     const Problem& problem, kernels::Family family) {
     const Target& target = device_.info().target;
     const std::vector<kernels::Config> configs = kernels::configs_of(family, problem, target);
     if (configs.size() == 1) return absl::OkStatus();
     // This only fills the cache, in parallel; a failure shows again below.
     jit::run_jobs(configs.size(), jit::available_processors(), [&](size_t i) {
-      const jit::ModuleSource source = kernels::specialise(family, problem, target, configs[i]).source;
-      device_.enter(nullptr, [&] { return engine_.kernel_cache().load(source, device_).status(); }).IgnoreError();
+      const jit::ModuleSource source =
+          kernels::specialise(family, problem, target, configs[i]).source;
+      device_.enter(nullptr, [&] { return engine_.kernel_cache().load(source, device_).status(); })
+          .IgnoreError();
     });
     for (const kernels::Config& config : configs) {
       ForcedConfigs forced = forced_;
       forced[family] = config;
       Engine engine(options_.runtime_options(), forced);
-      GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text())).status());
+      GRPOJIT_RETURN_IF_ERROR(
+          measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text()))
+              .status());
     }
     return absl::OkStatus();
   }
 
   // Checks the result, then times it. Returns what was planned.
-  absl::StatusOr<std::vector<std::pair<Problem, Route>>> measure(Workload& workload, const Trial& trial, Engine& engine,
-                                                                 const Prepared& floor, const std::string& config) {
+  absl::StatusOr<std::vector<std::pair<Problem, Route>>> measure(Workload& workload,
+                                                                 const Trial& trial, Engine& engine,
+                                                                 const Prepared& floor,
+                                                                 const std::string& config) {
     GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
     GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
-    GRPOJIT_ASSIGN_OR_RETURN(const Errors errors, workload.errors(trial.tokens, trial.has_true_gradients));
-    GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times, time_against_floor(device_, prepared.run, floor.run, options_.rounds));
+    GRPOJIT_ASSIGN_OR_RETURN(const Errors errors,
+                             workload.errors(trial.tokens, trial.has_true_gradients));
+    GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
+                             time_against_floor(device_, prepared.run, floor.run, options_.rounds));
     report(workload.shape(), trial, config, prepared, errors, times);
     return prepared.problems;
   }
 
-  void report(const WorkloadShape& shape, const Trial& trial, const std::string& config, const Prepared& prepared,
-              const Errors& errors, const PairedTimes& times) {
+  void report(const WorkloadShape& shape, const Trial& trial, const std::string& config,
+              const Prepared& prepared, const Errors& errors, const PairedTimes& times) {
     if (results_.empty()) {
-      absl::FPrintF(table_, "%-28s %9s %9s %-11s %6s %6s %8s %7s %7s %7s %7s\n", "trial", "ms", "floor ms", "floor", "ratio",
-                    "target", "MiB", "logprob", "entropy", "dX", "dW");
+      absl::FPrintF(table_, "%-28s %9s %9s %-11s %6s %6s %8s %7s %7s %7s %7s\n", "trial", "ms",
+                    "floor ms", "floor", "ratio", "target", "MiB", "logprob", "entropy", "dX",
+                    "dW");
     }
     const double ratio = times.seconds / times.floor_seconds;
     const double target = has_targets() && config.empty() ? trial.target : 0;
-    const bool right = errors.logprob <= kStatisticsTolerance && errors.entropy <= kStatisticsTolerance &&
-                       errors.grad_input <= kGradientTolerance && errors.grad_weight <= kGradientTolerance;
+    const bool right =
+        errors.logprob <= kStatisticsTolerance && errors.entropy <= kStatisticsTolerance &&
+        errors.grad_input <= kGradientTolerance && errors.grad_weight <= kGradientTolerance;
     wrong_ = wrong_ || !right;
     absl::FPrintF(table_, "%-28s %9.3f %9.3f %-11s %6.3f %6s %8.1f %7s %7s %7s %7s%s%s%s\n",
-                  config.empty() ? shape.name + "/" + trial.name : "", times.seconds * 1e3, times.floor_seconds * 1e3,
-                  trial.floor_name, ratio, target > 0 ? absl::StrFormat("%.2f", target) : "-",
-                  std::ldexp(static_cast<double>(prepared.memory_bytes), -20), format_error(errors.logprob),
-                  format_error(errors.entropy), format_error(errors.grad_input), format_error(errors.grad_weight),
-                  target > 0 && ratio > target ? "  MISSED" : "", right ? "" : "  WRONG", config.empty() ? "" : "  " + config);
+                  config.empty() ? shape.name + "/" + trial.name : "", times.seconds * 1e3,
+                  times.floor_seconds * 1e3, trial.floor_name, ratio,
+                  target > 0 ? absl::StrFormat("%.2f", target) : "-",
+                  std::ldexp(static_cast<double>(prepared.memory_bytes), -20),
+                  format_error(errors.logprob), format_error(errors.entropy),
+                  format_error(errors.grad_input), format_error(errors.grad_weight),
+                  target > 0 && ratio > target ? "  MISSED" : "", right ? "" : "  WRONG",
+                  config.empty() ? "" : "  " + config);
     std::fflush(table_);
-    results_.push_back(json::Object{
-        {"workload", shape.name}, {"trial", trial.name}, {"config", config}, {"tokens", trial.tokens},
-        {"hidden", shape.hidden}, {"vocab", shape.vocab}, {"plan", prepared.plan}, {"seconds", times.seconds},
-        {"floor", trial.floor_name}, {"floor_seconds", times.floor_seconds}, {"ratio", ratio},
-        {"target", target > 0 ? json::Value(target) : nullptr}, {"memory_bytes", prepared.memory_bytes},
-        {"logprob_error", json_error(errors.logprob)}, {"entropy_error", json_error(errors.entropy)},
-        {"grad_input_error", json_error(errors.grad_input)}, {"grad_weight_error", json_error(errors.grad_weight)},
-        {"within_tolerance", right}});
+    results_.push_back(json::Object{{"workload", shape.name},
+                                    {"trial", trial.name},
+                                    {"config", config},
+                                    {"tokens", trial.tokens},
+                                    {"hidden", shape.hidden},
+                                    {"vocab", shape.vocab},
+                                    {"plan", prepared.plan},
+                                    {"seconds", times.seconds},
+                                    {"floor", trial.floor_name},
+                                    {"floor_seconds", times.floor_seconds},
+                                    {"ratio", ratio},
+                                    {"target", target > 0 ? json::Value(target) : nullptr},
+                                    {"memory_bytes", prepared.memory_bytes},
+                                    {"logprob_error", json_error(errors.logprob)},
+                                    {"entropy_error", json_error(errors.entropy)},
+                                    {"grad_input_error", json_error(errors.grad_input)},
+                                    {"grad_weight_error", json_error(errors.grad_weight)},
+                                    {"within_tolerance", right}});
   }
 
   absl::Status profile(Workload& workload, const Trial& trial) {
@@ -167,20 +206,23 @@ class Benchmark {
     for (int i = 0; i < kRuns; ++i) GRPOJIT_RETURN_IF_ERROR(prepared.run());
     absl::FPrintF(table_, "    %s\n", prepared.plan);
     for (const ProfilingDevice::Total& total : profiled.take_totals()) {
-      absl::FPrintF(table_, "    %-24s %9.3f in %d\n", total.name, total.seconds / kRuns * 1e3, total.launches / kRuns);
+      absl::FPrintF(table_, "    %-24s %9.3f in %d\n", total.name, total.seconds / kRuns * 1e3,
+                    total.launches / kRuns);
     }
     return absl::OkStatus();
   }
 
   absl::Status write_json() {
-    return write_output(options_.json,
-                        format_json(json::Object{{"bench_version", 1},
-                                                 {"device", device_.info().model},
-                                                 {"target", device_.info().target.name},
-                                                 {"compiler", device_.compiler().identity().value_or("")},
-                                                 {"latencies", std::move(latencies_)},
-                                                 {"results", std::move(results_)}},
-                                    2) + "\n");
+    return write_output(
+        options_.json,
+        format_json(json::Object{{"bench_version", 1},
+                                 {"device", device_.info().model},
+                                 {"target", device_.info().target.name},
+                                 {"compiler", device_.compiler().identity().value_or("")},
+                                 {"latencies", std::move(latencies_)},
+                                 {"results", std::move(results_)}},
+                    2) +
+            "\n");
   }
 
   const BenchOptions& options_;
@@ -199,10 +241,13 @@ class Benchmark {
 absl::Status bench_command(const BenchOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(ForcedConfigs forced, parse_forced(options.configs));
   GRPOJIT_ASSIGN_OR_RETURN(const Device chosen, options.parse_device());
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* device, open_device(chosen));
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(chosen));
   BenchOptions sized = options;
-  if (chosen.kind == DeviceKind::kCpu && options.positions == 0 && options.hidden == 0 && options.vocab == 0) {
-    absl::FPrintF(stderr, "The standard shapes are for GPUs, so this runs with --positions 16 --hidden 128.\n");
+  if (chosen.kind == DeviceKind::kCpu && options.positions == 0 && options.hidden == 0 &&
+      options.vocab == 0) {
+    absl::FPrintF(
+        stderr,
+        "The standard shapes are for GPUs, so this runs with --positions 16 --hidden 128.\n");
     sized.positions = 16;
     sized.hidden = 128;
   }

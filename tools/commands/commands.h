@@ -68,7 +68,8 @@ struct EmitOptions {
 absl::Status emit_command(const EmitOptions& options);
 
 // Applies each "name=value".
-absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective, LogitTransform& transform);
+absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective,
+                            LogitTransform& transform);
 
 // To stdout if `path` is empty or "-".
 absl::Status write_output(const std::string& path, const std::string& bytes);

@@ -27,24 +27,29 @@ absl::StatusOr<Device> CommonOptions::parse_device() const {
   if (name == "cpu") return Device::cpu();
   if (name == "cuda") return Device::cuda();
   int index = 0;
-  if (name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(name.find(':') + 1), &index) && index >= 0) {
+  if (name.starts_with("cuda:") && absl::SimpleAtoi(name.substr(name.find(':') + 1), &index) &&
+      index >= 0) {
     return Device::cuda(index);
   }
   return invalid("--device is '", device, "'; wanted auto, cpu, cuda or cuda:N");
 }
 
-absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective, LogitTransform& transform) {
+absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective,
+                            LogitTransform& transform) {
   for (const std::string_view setting : settings) {
     const size_t equals = setting.find('=');
-    if (equals == std::string_view::npos) return invalid("--set is '", setting, "'; wanted name=value");
-    GRPOJIT_RETURN_IF_ERROR(from_public(set_option(setting.substr(0, equals), setting.substr(equals + 1), objective, transform)));
+    if (equals == std::string_view::npos)
+      return invalid("--set is '", setting, "'; wanted name=value");
+    GRPOJIT_RETURN_IF_ERROR(from_public(
+        set_option(setting.substr(0, equals), setting.substr(equals + 1), objective, transform)));
   }
   return absl::OkStatus();
 }
 
 absl::Status write_output(const std::string& path, const std::string& bytes) {
   if (path.empty() || path == "-") {
-    return (std::cout << bytes << std::flush) ? absl::OkStatus() : cache::error_from_errno("write", "stdout");
+    return (std::cout << bytes << std::flush) ? absl::OkStatus()
+                                              : cache::error_from_errno("write", "stdout");
   }
   // Renaming over a link, a pipe or a device would replace it.
   std::error_code ignored;

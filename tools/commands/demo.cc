@@ -42,7 +42,8 @@ class Policy {
   const Array& weight() const { return weight_; }
 
   void descend(const Array& gradient) {
-    for (int64_t i = 0; i < weight_.size(); ++i) weight_.set(i, weight_.get(i) - kLearningRate * gradient.get(i));
+    for (int64_t i = 0; i < weight_.size(); ++i)
+      weight_.set(i, weight_.get(i) - kLearningRate * gradient.get(i));
   }
 
   // One group for each first letter. A completion earns a share for each letter that follows on.
@@ -52,7 +53,8 @@ class Policy {
       int64_t previous = sequence / kGroupSize;
       double reward = 0;
       for (int64_t token = sequence * kLength; token < (sequence + 1) * kLength; ++token) {
-        for (int64_t i = 0; i < kHidden; ++i) batch.hidden.set(token * kHidden + i, embedding_.get(previous * kHidden + i));
+        for (int64_t i = 0; i < kHidden; ++i)
+          batch.hidden.set(token * kHidden + i, embedding_.get(previous * kHidden + i));
         std::discrete_distribution<int64_t> next = distribution_after(previous);
         const int64_t letter = next(random_);
         batch.token_ids.set(token, static_cast<double>(letter));
@@ -72,7 +74,8 @@ class Policy {
     std::vector<double> odds(kLetters);
     for (int64_t next = 0; next < kLetters; ++next) {
       double logit = 0;
-      for (int64_t i = 0; i < kHidden; ++i) logit += embedding_.get(letter * kHidden + i) * weight_.get(next * kHidden + i);
+      for (int64_t i = 0; i < kHidden; ++i)
+        logit += embedding_.get(letter * kHidden + i) * weight_.get(next * kHidden + i);
       odds[next] = std::exp(logit);
     }
     return {odds.begin(), odds.end()};
@@ -84,18 +87,25 @@ class Policy {
 };
 
 // Returns the last step's results.
-absl::StatusOr<Arrays> learn_from(const Completions& batch, Policy& policy, Runtime& runtime, Device device, Stage& stage) {
+absl::StatusOr<Arrays> learn_from(const Completions& batch, Policy& policy, Runtime& runtime,
+                                  Device device, Stage& stage) {
   const Tensor advantages = stage.output("advantages", DType::kFloat32, {kSequences});
-  GRPOJIT_RETURN_IF_ERROR(from_public(runtime.group_advantages(
-      {.rewards = stage.input("rewards", batch.rewards), .group_size = kGroupSize, .advantages = advantages}, {device})));
+  GRPOJIT_RETURN_IF_ERROR(
+      from_public(runtime.group_advantages({.rewards = stage.input("rewards", batch.rewards),
+                                            .group_size = kGroupSize,
+                                            .advantages = advantages},
+                                           {device})));
 
   const auto number = [&](const char* name) { return stage.output(name, DType::kFloat32, {}); };
-  LinearGrpoLossArgs args{
-      .head = {.hidden = stage.input("hidden", batch.hidden)},
-      .tokens = {.token_ids = stage.input("token_ids", batch.token_ids)},
-      .rollout = {.advantages = advantages, .old_logprobs = stage.input("old_logprobs", batch.logprobs)},
-      .outputs = {.loss = number("loss"), .mean_entropy = number("mean_entropy"), .clip_ratio = number("clip_ratio")},
-      .gradients = {.grad_weight = stage.output("grad_weight", DType::kFloat32, {kLetters, kHidden})}};
+  LinearGrpoLossArgs args{.head = {.hidden = stage.input("hidden", batch.hidden)},
+                          .tokens = {.token_ids = stage.input("token_ids", batch.token_ids)},
+                          .rollout = {.advantages = advantages,
+                                      .old_logprobs = stage.input("old_logprobs", batch.logprobs)},
+                          .outputs = {.loss = number("loss"),
+                                      .mean_entropy = number("mean_entropy"),
+                                      .clip_ratio = number("clip_ratio")},
+                          .gradients = {.grad_weight = stage.output("grad_weight", DType::kFloat32,
+                                                                    {kLetters, kHidden})}};
   Arrays results;
   for (int step = 0; step < kStepsPerRollout; ++step) {
     args.head.weight = stage.input("weight", policy.weight());
@@ -111,10 +121,12 @@ absl::StatusOr<Arrays> learn_from(const Completions& batch, Policy& policy, Runt
 
 absl::Status demo_command(const DemoOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(const Device chosen, options.parse_device());
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* device, open_device(chosen));
-  Runtime runtime({.cache_dir = options.cache_dir, .log = [](LogLevel level, std::string_view message) {
-                     absl::PrintF("  [%s%s]\n", level == LogLevel::kWarning ? "warning: " : "", std::string(message));
-                   }});
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(chosen));
+  Runtime runtime(
+      {.cache_dir = options.cache_dir, .log = [](LogLevel level, std::string_view message) {
+         absl::PrintF("  [%s%s]\n", level == LogLevel::kWarning ? "warning: " : "",
+                      std::string(message));
+       }});
   absl::PrintF("GRPO on %s: learn to continue the alphabet, from %d groups of %d completions.\n",
                device->info().model, kLetters, kGroupSize);
   Policy policy(options.seed);
@@ -123,17 +135,19 @@ absl::Status demo_command(const DemoOptions& options) {
   double reward = 0;
   for (int step = 0; step < options.steps; ++step) {
     const Completions batch = policy.sample();
-    GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, learn_from(batch, policy, runtime, chosen, stage));
+    GRPOJIT_ASSIGN_OR_RETURN(const Arrays results,
+                             learn_from(batch, policy, runtime, chosen, stage));
     reward = batch.mean_reward;
     if (step == 0) first_reward = reward;
     if (step % std::max(options.steps / 12, 1) != 0 && step + 1 != options.steps) continue;
-    absl::PrintF("step %3d  reward %.3f %-20s entropy %.2f  clipped %4.1f%%  a -> %s\n", step, reward,
-                 std::string(std::lround(reward * 20), '#'), results.at("mean_entropy").get(0),
-                 100 * results.at("clip_ratio").get(0), batch.example);
+    absl::PrintF("step %3d  reward %.3f %-20s entropy %.2f  clipped %4.1f%%  a -> %s\n", step,
+                 reward, std::string(std::lround(reward * 20), '#'),
+                 results.at("mean_entropy").get(0), 100 * results.at("clip_ratio").get(0),
+                 batch.example);
   }
   const Counters counters = runtime.counters();
-  absl::PrintF("The mean reward went from %.3f to %.3f.\nkernels: %d compiled, %d from the cache\n", first_reward, reward,
-               counters.compiles, counters.disk_hits);
+  absl::PrintF("The mean reward went from %.3f to %.3f.\nkernels: %d compiled, %d from the cache\n",
+               first_reward, reward, counters.compiles, counters.disk_hits);
   return absl::OkStatus();
 }
 

@@ -15,7 +15,8 @@ using kernels::Family;
 enum class Format : uint8_t { kSummary, kSource, kAssembly, kBinary };
 
 absl::StatusOr<Format> parse_format(const std::string& text) {
-  static constexpr std::string_view kNames[] = {"summary", "source", "ptx", "cubin", "assembly", "object"};
+  static constexpr std::string_view kNames[] = {"summary", "source",   "ptx",
+                                                "cubin",   "assembly", "object"};
   static constexpr Format kFormats[] = {Format::kSummary, Format::kSource,   Format::kAssembly,
                                         Format::kBinary,  Format::kAssembly, Format::kBinary};
   GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("format", text, kNames));
@@ -28,14 +29,17 @@ absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(problem.op, parse_name<Op>("op", options.op));
   if (problem.op == Op::kGroupAdvantages) return problem;
   if (options.vocab == 0) return invalid(name_of(problem.op), " needs --vocab");
-  if (problem.is_linear() && options.hidden == 0) return invalid(name_of(problem.op), " needs --hidden");
+  if (problem.is_linear() && options.hidden == 0)
+    return invalid(name_of(problem.op), " needs --hidden");
   Objective objective;
   LogitTransform transform;
   GRPOJIT_RETURN_IF_ERROR(apply_settings(options.settings, objective, transform));
   GRPOJIT_ASSIGN_OR_RETURN(problem.dtype, parse_model_dtype("dtype", options.dtype));
   problem.vocab = options.vocab;
   problem.hidden = problem.is_linear() ? options.hidden : 0;
-  problem.aligned = (problem.is_linear() ? problem.hidden : problem.vocab) * size_of(problem.dtype) % abi::kPackBytes == 0;
+  problem.aligned = (problem.is_linear() ? problem.hidden : problem.vocab) *
+                        size_of(problem.dtype) % abi::kPackBytes ==
+                    0;
   problem.softcap = transform.logit_softcap.has_value();
   problem.bias = problem.is_linear() && options.bias;
   problem.grad_input = problem.is_loss() || problem.is_backward();
@@ -46,34 +50,38 @@ absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   return problem;
 }
 
-absl::StatusOr<std::vector<Family>> chosen_families(const EmitOptions& options, const Problem& problem, const Target& target) {
+absl::StatusOr<std::vector<Family>> chosen_families(const EmitOptions& options,
+                                                    const Problem& problem, const Target& target) {
   GRPOJIT_ASSIGN_OR_RETURN(const Route wanted, parse_name<Route>("route", options.route));
-  GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule, ops::choose_schedule(problem, {.target = target}, {1, 1, 1}, {}, wanted));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      const ops::Schedule schedule,
+      ops::choose_schedule(problem, {.target = target}, {1, 1, 1}, {}, wanted));
   const std::vector<Family> all = kernels::families_for(problem, schedule.route);
   if (options.family.empty()) return all;
   std::vector<std::string_view> names(all.size());
   std::ranges::transform(all, names.begin(), name_of<Family>);
-  GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("family for this problem and route", options.family, names));
+  GRPOJIT_ASSIGN_OR_RETURN(const size_t index,
+                           find_name("family for this problem and route", options.family, names));
   return std::vector{all[index]};
 }
 
-absl::StatusOr<kernels::Config> chosen_config(const EmitOptions& options, Family family, const Problem& problem, const Target& target) {
-  const std::vector<kernels::Config> legal = kernels::configs_of(family, problem, target);
-  if (options.config.empty()) return legal.front();
+absl::StatusOr<kernels::Config> chosen_config(const EmitOptions& options, Family family,
+                                              const Problem& problem, const Target& target) {
+  if (options.config.empty()) return kernels::configs_of(family, problem, target).front();
   GRPOJIT_ASSIGN_OR_RETURN(const kernels::Config config, kernels::parse_config(options.config));
-  if (std::ranges::count(legal, config) != 0) return config;
-  std::string choices;
-  for (const kernels::Config& choice : legal) choices += concat("\n  ", choice.text());
-  return invalid(name_of(family), " has no config ", options.config, "; it has:", choices);
+  GRPOJIT_RETURN_IF_ERROR(kernels::check_config(family, problem, target, config));
+  return config;
 }
 
-std::string summarise(Family family, const kernels::Config& config, const kernels::Specialisation& built,
-                      const jit::Compiled& compiled) {
-  std::string text = absl::StrFormat("%s %s (%d bytes)\n", std::string(name_of(family)), config.text(), compiled.binary.size());
+std::string summarise(Family family, const kernels::Config& config,
+                      const kernels::Specialisation& built, const jit::Compiled& compiled) {
+  std::string text = absl::StrFormat("%s %s (%d bytes)\n", std::string(name_of(family)),
+                                     config.text(), compiled.binary.size());
   for (const kernels::KernelResources& kernel : kernels::parse_resources(compiled.log)) {
-    text += absl::StrFormat("  %-24s %3d registers, %d bytes of spills, %d of stack, %d of shared memory\n", kernel.name,
-                            kernel.registers, kernel.spill_bytes, kernel.stack_bytes,
-                            kernel.static_shared_bytes + built.source.shared_bytes);
+    text += absl::StrFormat(
+        "  %-24s %3d registers, %d bytes of spills, %d of stack, %d of shared memory\n",
+        kernel.name, kernel.registers, kernel.spill_bytes, kernel.stack_bytes,
+        kernel.static_shared_bytes + built.source.shared_bytes);
   }
   return text;
 }
@@ -86,11 +94,13 @@ absl::Status emit_command(const EmitOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(const Problem problem, problem_of(options));
   GRPOJIT_ASSIGN_OR_RETURN(std::vector<Family> families, chosen_families(options, problem, target));
   if (!options.config.empty() && options.family.empty()) return invalid("--config needs --family");
-  if (format == Format::kBinary && options.out.empty()) return invalid("--format ", options.format, " needs --out");
+  if (format == Format::kBinary && options.out.empty())
+    return invalid("--format ", options.format, " needs --out");
   // Modules cannot be joined, so without a family these formats give the one that does most.
   if (format != Format::kSummary) {
     const auto heaviest = std::ranges::find_if(families, [](Family family) {
-      return family == Family::kScores || family == Family::kRowOnePass || family == Family::kRowStatistics;
+      return family == Family::kScores || family == Family::kRowOnePass ||
+             family == Family::kRowStatistics;
     });
     families = {heaviest != families.end() ? *heaviest : families.front()};
   }
@@ -98,10 +108,13 @@ absl::Status emit_command(const EmitOptions& options) {
   std::string summary = concat(problem.text(), " for ", target.name, "\n");
   std::string output;
   for (const Family family : families) {
-    GRPOJIT_ASSIGN_OR_RETURN(const kernels::Config config, chosen_config(options, family, problem, target));
+    GRPOJIT_ASSIGN_OR_RETURN(const kernels::Config config,
+                             chosen_config(options, family, problem, target));
     const kernels::Specialisation built = kernels::specialise(family, problem, target, config);
     if (format == Format::kSource) return write_output(options.out, built.source.text);
-    GRPOJIT_ASSIGN_OR_RETURN(jit::Compiled compiled, compiler_for(target).compile(built.source.text, target, /*listing=*/true));
+    GRPOJIT_ASSIGN_OR_RETURN(
+        jit::Compiled compiled,
+        compiler_for(target).compile(built.source.text, target, /*listing=*/true));
     summary += summarise(family, config, built, compiled);
     output = std::move(format == Format::kAssembly ? compiled.assembly : compiled.binary);
   }

@@ -14,7 +14,8 @@ absl::StatusOr<PlanOptions> plan_options(const RunOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(plan.device, options.parse_device());
   GRPOJIT_ASSIGN_OR_RETURN(plan.route, parse_name<Route>("route", options.route));
   if (!options.workspace_limit.empty()) {
-    GRPOJIT_ASSIGN_OR_RETURN(plan.workspace_limit, parse_bytes("--workspace-limit", options.workspace_limit));
+    GRPOJIT_ASSIGN_OR_RETURN(plan.workspace_limit,
+                             parse_bytes("--workspace-limit", options.workspace_limit));
   }
   return plan;
 }
@@ -36,24 +37,28 @@ absl::Status run_command(const RunOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions plan, plan_options(options));
   GRPOJIT_ASSIGN_OR_RETURN(Case source, read_case(options.path));
   GRPOJIT_RETURN_IF_ERROR(apply_settings(options.settings, source.objective, source.transform));
-  if (options.check && source.expected.empty()) return invalid(options.path, " has no expected.* tensors to check against");
+  if (options.check && source.expected.empty())
+    return invalid(options.path, " has no expected.* tensors to check against");
   if (std::error_code ignored; std::filesystem::equivalent(options.path, options.out, ignored)) {
     return invalid("--out would overwrite the case itself");
   }
   if (options.out == "-") return invalid("--out needs a file, since the report goes to stdout");
 
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Device* device, open_device(plan.device));
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(plan.device));
   Engine engine(options.runtime_options());
   Stage stage(*device);
   GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, plan, stage));
 
   const Counters counters = engine.counters();
-  absl::PrintF("%s on %s: %s\n", source.is_linear() ? "linear_grpo_loss" : "grpo_loss", device->info().model, run.plan);
+  absl::PrintF("%s on %s: %s\n", source.is_linear() ? "linear_grpo_loss" : "grpo_loss",
+               device->info().model, run.plan);
   absl::PrintF("kernels: %d compiled, %d from the cache\n", counters.compiles, counters.disk_hits);
-  for (const char* name : {"loss", "kl", "mean_entropy", "clip_ratio", "clip_ratio_low", "clip_ratio_high"}) {
+  for (const char* name :
+       {"loss", "kl", "mean_entropy", "clip_ratio", "clip_ratio_low", "clip_ratio_high"}) {
     if (run.results.contains(name)) absl::PrintF("%-16s %.8g\n", name, run.results.at(name).get(0));
   }
-  if (!options.out.empty()) GRPOJIT_RETURN_IF_ERROR(write_output(options.out, encode_safetensors({run.results})));
+  if (!options.out.empty())
+    GRPOJIT_RETURN_IF_ERROR(write_output(options.out, encode_safetensors({run.results})));
   return options.check ? check(source, run.results) : absl::OkStatus();
 }
 

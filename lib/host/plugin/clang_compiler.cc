@@ -27,7 +27,8 @@ bool compile_with_clang(const std::string& source, std::span<const jit::Template
   const auto printing = llvm::makeIntrusiveRefCnt<clang::DiagnosticOptions>();
   printing->ShowPresumedLoc = true;
   clang.createDiagnostics(new clang::TextDiagnosticPrinter(messages, printing.get()));
-  if (!clang::CompilerInvocation::CreateFromArgs(clang.getInvocation(), arguments, clang.getDiagnostics())) {
+  if (!clang::CompilerInvocation::CreateFromArgs(clang.getInvocation(), arguments,
+                                                 clang.getDiagnostics())) {
     return false;
   }
   clang.getDiagnostics().setIgnoreAllWarnings(true);
@@ -37,7 +38,8 @@ bool compile_with_clang(const std::string& source, std::span<const jit::Template
   clang.setOutputStream(std::make_unique<llvm::raw_svector_ostream>(bytes));
   clang::EmitObjAction emit_object;
   clang::EmitAssemblyAction emit_assembly;
-  if (!(assembly ? clang.ExecuteAction(emit_assembly) : clang.ExecuteAction(emit_object))) return false;
+  if (!(assembly ? clang.ExecuteAction(emit_assembly) : clang.ExecuteAction(emit_object)))
+    return false;
   output = bytes.str();
   return true;
 }

@@ -19,12 +19,14 @@ struct Loader {
 llvm::Error load(Loader& loader, const std::string& object, std::span<const char* const> names,
                  std::vector<void*>& functions) {
   if (loader.jit == nullptr) {
-    auto jit = llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create();
+    auto jit =
+        llvm::orc::LLJITBuilder().setPlatformSetUp(llvm::orc::setUpInactivePlatform).create();
     if (!jit) return jit.takeError();
     loader.jit = std::move(*jit);
     // The default prints to stderr.
-    loader.jit->getExecutionSession().setErrorReporter(
-        [&loader](llvm::Error error) { loader.reports += llvm::toString(std::move(error)) + "\n"; });
+    loader.jit->getExecutionSession().setErrorReporter([&loader](llvm::Error error) {
+      loader.reports += llvm::toString(std::move(error)) + "\n";
+    });
   }
   auto library = loader.jit->createJITDylib("kernels" + std::to_string(loader.modules++));
   if (!library) return library.takeError();
@@ -34,7 +36,8 @@ llvm::Error load(Loader& loader, const std::string& object, std::span<const char
     if (!symbols) return symbols.takeError();
     library->addGenerator(std::move(*symbols));
   }
-  if (llvm::Error error = loader.jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
+  if (llvm::Error error =
+          loader.jit->addObjectFile(*library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
     return error;
   }
   for (const char* name : names) {

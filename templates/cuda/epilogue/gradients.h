@@ -29,7 +29,8 @@ struct GradientEpilogue {
       const auto* row = reinterpret_cast<const float*>(args.partial.row(fragment.row(r)));
 #pragma unroll
       for (int line = 0; line < spec::kTileColumns / kLine; line += Fragment::kLanesPerRow) {
-        const int column = fragment.tile_column + (line + lane_index() % Fragment::kLanesPerRow) * kLine;
+        const int column =
+            fragment.tile_column + (line + lane_index() % Fragment::kLanesPerRow) * kLine;
         if (column < extent.n) prefetch_to_l2(row + column);
       }
     }
@@ -43,7 +44,8 @@ struct GradientEpilogue {
       const float* address = row + Fragment::column_offset(i);
       parts[i / 2] = {};
       if (Fragment::column_offset(i) >= left) continue;
-      parts[i / 2] = kPairs ? *reinterpret_cast<const float2*>(address) : float2{address[0], address[1]};
+      parts[i / 2] =
+          kPairs ? *reinterpret_cast<const float2*>(address) : float2{address[0], address[1]};
     }
 #pragma unroll
     for (int i = 0; i < Fragment::kPerRow; i += 2) {
@@ -52,11 +54,13 @@ struct GradientEpilogue {
     }
   }
 
-  GRPOJIT_INLINE static void add_from_partial(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
+  GRPOJIT_INLINE static void add_from_partial(const ProductArgs& args, const Extent& extent,
+                                              Fragment& fragment) {
     if (!args.add_partial) return;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const auto* row = reinterpret_cast<const float*>(args.partial.row(fragment.row(r))) + fragment.first_column();
+      const auto* row = reinterpret_cast<const float*>(args.partial.row(fragment.row(r))) +
+                        fragment.first_column();
       const int left = fragment.row(r) < extent.m ? extent.n - fragment.first_column() : 0;
       if (holds_aligned_pairs(args.partial)) {
         add_row<true>(row, left, fragment, r);
@@ -78,22 +82,27 @@ struct GradientEpilogue {
       Pair pair;
       assign(pair.first, fragment.at(r, i));
       assign(pair.second, fragment.at(r, i + 1));
-      if (Fragment::column_offset(i) < left) *reinterpret_cast<Pair*>(start + Fragment::column_offset(i)) = pair;
+      if (Fragment::column_offset(i) < left)
+        *reinterpret_cast<Pair*>(start + Fragment::column_offset(i)) = pair;
     }
   }
 
   // Adding in L2 spares the wait for a load. Each element has one writer, so the order is fixed.
-  GRPOJIT_INLINE static bool add_to_partial(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
+  GRPOJIT_INLINE static bool add_to_partial(const ProductArgs& args, const Extent& extent,
+                                            Fragment& fragment) {
     if (!args.add_partial || !holds_aligned_pairs(args.partial)) return false;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const u64 row = __cvta_generic_to_global(args.partial.row(fragment.row(r))) + fragment.first_column() * sizeof(float);
+      const u64 row = __cvta_generic_to_global(args.partial.row(fragment.row(r))) +
+                      fragment.first_column() * sizeof(float);
       const int left = fragment.row(r) < extent.m ? extent.n - fragment.first_column() : 0;
 #pragma unroll
       for (int i = 0; i < Fragment::kPerRow; i += 2) {
         if (Fragment::column_offset(i) >= left) continue;
-        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(row + Fragment::column_offset(i) * sizeof(float)),
-                     "f"(fragment.at(r, i)), "f"(fragment.at(r, i + 1)) : "memory");
+        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(
+                         row + Fragment::column_offset(i) * sizeof(float)),
+                     "f"(fragment.at(r, i)), "f"(fragment.at(r, i + 1))
+                     : "memory");
       }
     }
     return true;
@@ -123,7 +132,8 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
     return {args.rows.count(), args.hidden, args.columns};
   }
 
-  GRPOJIT_INLINE HiddenGradientEpilogue(const ProductArgs& args, const Extent& extent, const Fragment& fragment) {
+  GRPOJIT_INLINE HiddenGradientEpilogue(const ProductArgs& args, const Extent& extent,
+                                        const Fragment& fragment) {
     Base::prefetch_partial(args, extent, fragment);
   }
 
@@ -169,7 +179,8 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
 
   bool finished;
 
-  GRPOJIT_INLINE WeightGradientEpilogue(const ProductArgs& args, const Extent& extent, const Fragment& fragment)
+  GRPOJIT_INLINE WeightGradientEpilogue(const ProductArgs& args, const Extent& extent,
+                                        const Fragment& fragment)
       : finished(finishes(args)) {
     Base::prefetch_partial(args, extent, fragment);
   }

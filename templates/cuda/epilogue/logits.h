@@ -26,7 +26,8 @@ struct LogitsProduct {
     for (int i = begin; i < end; i += 2) {
       float2 bias{};
       if constexpr (spec::kBias) {
-        bias = __ldg(reinterpret_cast<const float2*>(args.bias + args.first_column + fragment.column(i)));
+        bias = __ldg(
+            reinterpret_cast<const float2*>(args.bias + args.first_column + fragment.column(i)));
         bias = {larger(bias.x, kImpossible), larger(bias.y, kImpossible)};
       }
 #pragma unroll

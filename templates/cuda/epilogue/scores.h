@@ -18,7 +18,8 @@ struct ScoresEpilogue : LogitsProduct {
   int targets[kRows];
   float anchors[kRows];
 
-  GRPOJIT_INLINE ScoresEpilogue(const ProductArgs& args, const Extent& extent, const Fragment& fragment) {
+  GRPOJIT_INLINE ScoresEpilogue(const ProductArgs& args, const Extent& extent,
+                                const Fragment& fragment) {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const RowAnchor& row = args.anchors[smaller(fragment.row(r), extent.m - 1)];
@@ -35,8 +36,10 @@ struct ScoresEpilogue : LogitsProduct {
     for (int r = 0; r < kRows; ++r) {
       float maxima[4] = {kImpossible, kImpossible, kImpossible, kImpossible};
 #pragma unroll
-      for (int i = 0; i < Fragment::kPerRow; ++i) maxima[i % 4] = at_least(maxima[i % 4], fragment.at(r, i));
-      const float maximum = at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
+      for (int i = 0; i < Fragment::kPerRow; ++i)
+        maxima[i % 4] = at_least(maxima[i % 4], fragment.at(r, i));
+      const float maximum =
+          at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
       const float highest = warp_max<Fragment::kLanesPerRow>(maximum) * exponent;
       if (highest > anchors[r] + kAnchorHeadroom) anchors[r] = ::ceilf(highest);
     }

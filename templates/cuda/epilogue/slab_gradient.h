@@ -11,7 +11,8 @@ struct SlabGradientEpilogue : LogitsProduct {
 
   RowGradient rows[kRows];
 
-  GRPOJIT_INLINE SlabGradientEpilogue(const ProductArgs& args, const Extent& extent, const Fragment& fragment) {
+  GRPOJIT_INLINE SlabGradientEpilogue(const ProductArgs& args, const Extent& extent,
+                                      const Fragment& fragment) {
     // The weight product reads rows past the last, so they must come out as 0.
     const RowGradient padding{kMasked, 0, 0, 0, -kImpossible, 0};
 #pragma unroll
@@ -20,7 +21,8 @@ struct SlabGradientEpilogue : LogitsProduct {
     }
   }
 
-  GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& /*extent*/, Fragment& fragment) {
+  GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& /*extent*/,
+                             Fragment& fragment) {
 #pragma unroll
     for (int box = 0; box < Fragment::kBoxes; ++box) {
       const int begin = box * Fragment::kPerBox;

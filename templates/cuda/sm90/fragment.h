@@ -37,12 +37,15 @@ struct Fragment {
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int i = box * kPerBox + quarter * 4;
-      const auto pair = [&](int r, int j) { return round_pair(at(r, j), at(r, j + 1), BFloat16{}); };
+      const auto pair = [&](int r, int j) {
+        return round_pair(at(r, j), at(r, j + 1), BFloat16{});
+      };
       // Lane l gives the address of row l % 16, in the left or right 16 bytes, swizzled.
       const u32 address = buffer + lane % 16 * 128 + ((quarter * 2 + lane / 16) ^ lane % 8) * 16;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-                   "r"(pair(0, i)), "r"(pair(1, i)), "r"(pair(0, i + 2)), "r"(pair(1, i + 2))
-                   : "memory");
+      asm volatile(
+          "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+          "r"(pair(0, i)), "r"(pair(1, i)), "r"(pair(0, i + 2)), "r"(pair(1, i + 2))
+          : "memory");
     }
     fence_for_copies();
     __syncwarp();

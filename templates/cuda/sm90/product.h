@@ -27,7 +27,9 @@ struct Ring {
 
   u32 a(int box) const { return base + stage * kStageBytes + box * kBoxBytes; }
   u32 b(int box) const { return a(kRowBoxes + box); }
-  u32 staging(int warp) const { return base + spec::kStages * kStageBytes + warp * 2 * kStoreBoxBytes; }
+  u32 staging(int warp) const {
+    return base + spec::kStages * kStageBytes + warp * 2 * kStoreBoxBytes;
+  }
   Barrier full() const { return {staging(kConsumerWarps) + stage * 8}; }
   Barrier empty() const { return {full().address + spec::kStages * 8}; }
 

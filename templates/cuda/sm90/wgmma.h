@@ -16,7 +16,8 @@ GRPOJIT_INLINE u64 operand_descriptor(u32 address, int step) {
   constexpr u64 kBetweenBoxes = kTransposed ? kBoxBytes >> 4 : 1;
   constexpr u64 kBetweenEightRows = 8 * kRowBytes >> 4;
   constexpr u64 kSwizzle128 = 1;
-  const u32 start = ((address & 0x3ffff) >> 4) + step * ((kTransposed ? kRowBytes : 2) * kMmaDepth >> 4);
+  const u32 start =
+      ((address & 0x3ffff) >> 4) + step * ((kTransposed ? kRowBytes : 2) * kMmaDepth >> 4);
   return start | kBetweenBoxes << 16 | kBetweenEightRows << 32 | kSwizzle128 << 62;
 }
 
@@ -36,7 +37,10 @@ GRPOJIT_INLINE void pin_registers(float (&d)[kCount]) {
 }
 
 #define GRPOJIT_4_REGISTERS(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define GRPOJIT_32_REGISTERS(i) GRPOJIT_4_REGISTERS(i), GRPOJIT_4_REGISTERS((i) + 4), GRPOJIT_4_REGISTERS((i) + 8), GRPOJIT_4_REGISTERS((i) + 12), GRPOJIT_4_REGISTERS((i) + 16), GRPOJIT_4_REGISTERS((i) + 20), GRPOJIT_4_REGISTERS((i) + 24), GRPOJIT_4_REGISTERS((i) + 28)
+#define GRPOJIT_32_REGISTERS(i)                                                                    \
+  GRPOJIT_4_REGISTERS(i), GRPOJIT_4_REGISTERS((i) + 4), GRPOJIT_4_REGISTERS((i) + 8),              \
+      GRPOJIT_4_REGISTERS((i) + 12), GRPOJIT_4_REGISTERS((i) + 16), GRPOJIT_4_REGISTERS((i) + 20), \
+      GRPOJIT_4_REGISTERS((i) + 24), GRPOJIT_4_REGISTERS((i) + 28)
 
 // d += a b, over 64 rows and 2 kCount columns.
 template <bool kTransposeA, bool kTransposeB, int kCount>
@@ -69,7 +73,8 @@ GRPOJIT_INLINE void mma(float (&d)[kCount], u64 a, u64 b) {
         "%108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, "
         "%120, %121, %122, %123, %124, %125, %126, %127},"
         " %128, %129, 1, 1, 1, %130, %131;"
-        : GRPOJIT_32_REGISTERS(0), GRPOJIT_32_REGISTERS(32), GRPOJIT_32_REGISTERS(64), GRPOJIT_32_REGISTERS(96)
+        : GRPOJIT_32_REGISTERS(0), GRPOJIT_32_REGISTERS(32), GRPOJIT_32_REGISTERS(64),
+          GRPOJIT_32_REGISTERS(96)
         : "l"(a), "l"(b), "n"(int{kTransposeA}), "n"(int{kTransposeB}));
   }
 }

@@ -1,0 +1,49 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = Path(os.environ.get("GRPOJIT_BUILD", ROOT / "build"))
+CASES = ROOT / "tests/cases"
+
+
+class Command:
+    """Runs the built command with a cache of its own."""
+
+    def __init__(self, cache):
+        self.cache = cache
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("GRPOJIT_")}
+        self.env["GRPOJIT_CACHE_DIR"] = str(cache)
+
+    def start(self, *arguments, program="grpojit", **options):
+        return subprocess.Popen(
+            [BUILD / "bin" / program, *map(str, arguments)],
+            env=self.env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            **options,
+        )
+
+    def __call__(self, *arguments, code=0, **options):
+        process = self.start(*arguments, **options)
+        out, err = process.communicate(timeout=300)
+        assert process.returncode == code, out + err
+        return subprocess.CompletedProcess(arguments, code, out, err)
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def grpojit(shared_cache):
+    return Command(shared_cache)
+
+
+@pytest.fixture
+def cold(tmp_path):
+    return Command(tmp_path / "cache")

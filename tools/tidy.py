@@ -1,0 +1,94 @@
+"""Runs clang-tidy over every C++ source in a build directory's compile commands.
+
+Most of clang-tidy's time goes on the standard library, Abseil, LLVM and GoogleTest, so the sources
+of each directory are checked as one unit. The templates that the CPU can run are checked through
+the sources that `grpojit emit` specialises.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HEAD = ["--op", "linear_grpo_loss", "--vocab", "1000", "--hidden", "64"]
+SEQUENCE_LEVEL = [*HEAD, "--set", "loss_type=geo_mean", "--set", "logit_softcap=30"]
+TEMPLATE_FAMILIES = {
+    "advantages": ["--op", "group_advantages"],
+    "row_one_pass": HEAD,
+    **dict.fromkeys(
+        ["batch", "selection", "matrix", "objective", "row_statistics", "row_backward"],
+        SEQUENCE_LEVEL,
+    ),
+}
+
+Unit = tuple[Path, list[str]]
+
+
+def parsing_flags(command: str) -> list[str]:
+    words = shlex.split(command)
+    flags = [word for word in words if word.startswith(("-I", "-D", "-std="))]
+    return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
+
+
+def source_units(build: Path, scratch: Path) -> list[Unit]:
+    sources: dict[Path, list[Path]] = defaultdict(list)
+    flags: dict[Path, list[str]] = defaultdict(list)
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        source = Path(entry["file"]).resolve()
+        if not source.is_relative_to(build):
+            sources[source.parent].append(source)
+            flags[source.parent] += parsing_flags(entry["command"])
+    units = []
+    for directory, files in sorted(sources.items(), key=lambda item: -len(item[1])):
+        unit = scratch / ("-".join(directory.relative_to(ROOT).parts) + ".cc")
+        unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in sorted(files)))
+        units.append((unit, list(dict.fromkeys(flags[directory]))))
+    return units
+
+
+def template_units(build: Path, scratch: Path) -> list[Unit]:
+    units = []
+    surrogates = sorted((ROOT / "templates/objective").glob("*.h"))
+    for family, problem in TEMPLATE_FAMILIES.items():
+        emit = [build / "bin/grpojit", "emit", "--arch", "host", "--format", "source"]
+        source = subprocess.check_output([*emit, "--family", family, *problem], text=True)
+        if family == "objective":
+            source += "".join(f'#include "{header}"\n' for header in surrogates)
+        unit = scratch / f"template-{family}.cc"
+        unit.write_text(source)
+        units.append((unit, [f"-I{ROOT}", "-std=c++20", "-Wno-psabi"]))
+    return units
+
+
+def tidy(unit: Unit) -> bool:
+    source, flags = unit
+    options = [f"--config-file={ROOT}/.clang-tidy", "--quiet"]
+    result = subprocess.run(
+        ["clang-tidy-19", *options, source, "--", *flags],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, end="", flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    build = Path(sys.argv[1]).resolve()
+    scratch = build / "tidy"
+    scratch.mkdir(exist_ok=True)
+    units = source_units(build, scratch) + template_units(build, scratch)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = list(pool.map(tidy, units)).count(False)
+    print(f"clang-tidy: {failures} of {len(units)} units have findings")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
