@@ -18,11 +18,13 @@
 
 #define GRPOJIT_JOIN_TOKENS(a, b) a##b
 #define GRPOJIT_JOIN(a, b) GRPOJIT_JOIN_TOKENS(a, b)
+// NOLINTBEGIN(bugprone-macro-parentheses): a declaration cannot stand in parentheses.
 #define GRPOJIT_ASSIGN_OR_RETURN(declaration, expression)     \
   auto GRPOJIT_JOIN(grpojit_result, __LINE__) = (expression); \
   if (!GRPOJIT_JOIN(grpojit_result, __LINE__).ok())           \
     return GRPOJIT_JOIN(grpojit_result, __LINE__).status();   \
   declaration = *std::move(GRPOJIT_JOIN(grpojit_result, __LINE__))
+// NOLINTEND(bugprone-macro-parentheses)
 
 namespace grpojit {
 

@@ -60,9 +60,9 @@ absl::StatusOr<Target> target_for_capability(int major, int minor) {
     return absl::UnavailableError(concat("compute capability ", major, ".", minor,
                                          " is too old; grpojit needs 8.0 or later"));
   }
-  Target plain = gpu(major * 10 + minor, 100);
+  const Target plain = gpu(major * 10 + minor, 100);
   const auto known = std::ranges::find(gpu_targets(), plain.name, &Target::name);
-  return known == gpu_targets().end() ? std::move(plain) : *known;
+  return known == gpu_targets().end() ? plain : *known;
 }
 
 absl::StatusOr<Target> parse_target(std::string_view text) {

@@ -11,10 +11,9 @@ absl::StatusOr<Driver> open_driver() {
   if (!library.ok()) {
     return absl::UnavailableError(concat("no CUDA driver: ", library.status().message()));
   }
-  const absl::Status too_old = absl::UnavailableError("the CUDA driver is older than 12.0");
   Driver api;
   library->bind("cuGetProcAddress_v2", api.get_proc_address);
-  if (!library->status().ok()) return too_old;
+  if (!library->status().ok()) return absl::UnavailableError("the CUDA driver is older than 12.0");
 #define GRPOJIT_BIND(name, version)                                          \
   api.name = reinterpret_cast<decltype(api.name)>(api.find(#name, version)); \
   if (api.name == nullptr) return absl::UnavailableError("the CUDA driver lacks " #name);

@@ -59,7 +59,7 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
-    {one_config<abi::kScoreRowThreads, 4>, specialise_helpers},
+    {one_config<abi::kScoreRowThreads, 3>, specialise_helpers},
     {product_configs, specialise_product},
     {product_configs, specialise_product},
     {product_configs, specialise_product},

@@ -111,6 +111,7 @@ class HeadLayout {
       buffers_.scores = workspace_.matrix(rows, problem_.vocab, score_);
     }
     if (!wgmma_) return;
+    if (!lean_) buffers_.rivals = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
     buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
     buffers_.sums = workspace_.take<abi::BlockSums>(
         rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));

@@ -29,6 +29,7 @@ struct Buffers {
   abi::Field scores;  // The fp32 logits, or the fused route's exponentials.
   abi::RowAnchor* anchors = nullptr;
   abi::BlockSums* sums = nullptr;
+  float* rivals = nullptr;
 
   // For the gradient products. On the lean routes these reuse the chunk's memory, and on the
   // others the first three are its `inputs` and `scores`.

@@ -35,10 +35,11 @@ struct alignas(16) RowAnchor {
 };
 
 // Over one block of a row, less the target, with v = y k - anchor: the sums of 2^v and v 2^v.
-struct BlockSums {
+struct alignas(16) BlockSums {
   float anchor;
   float sum;
   float weighted;
+  float maximum;  // Of y.
 };
 
 // With v = log2 p, a logit's gradient is 2^v (constant + linear v), before the cap's slope.
@@ -92,6 +93,7 @@ struct ScoreRowArgs {
   const BlockSums* sums;
   RowGradient* gradients;
   float* row_scales;
+  float* rivals;  // With the scores: for each token, its largest but the target's, unrounded.
   Transform transform;
   TokenOutputs outputs;
   int vocab;

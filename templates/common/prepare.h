@@ -44,7 +44,7 @@ GRPOJIT_INLINE void read_all_as(const Field& field, const Token (&tokens)[kCount
     values[i] = read<T>(field.at(tokens[i].sequence, tokens[i].position));
 }
 
-// Reads the elements' bits, sign-extended. All the loads are issued before one is used.
+// Reads the elements' bits as integers. All the loads are issued before one is used.
 template <int kCount>
 GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount],
                              i64 (&values)[kCount]) {
@@ -52,7 +52,7 @@ GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount],
   if (bytes == 8) return read_all_as<i64>(field, tokens, values);
   if (bytes == 4) return read_all_as<int>(field, tokens, values);
   if (bytes == 2) return read_all_as<short>(field, tokens, values);
-  read_all_as<signed char>(field, tokens, values);
+  read_all_as<unsigned char>(field, tokens, values);
 }
 
 // One bit for each token whose element is not zero.

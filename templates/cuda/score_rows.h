@@ -84,7 +84,7 @@ GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
   const float drop = low.anchor - high.anchor;
   const float factor = fast_exp2(drop);
   return {high.anchor, fma(factor, low.sum, high.sum),
-          fma(factor, fma(drop, low.sum, low.weighted), high.weighted)};
+          fma(factor, fma(drop, low.sum, low.weighted), high.weighted), at_least(a.maximum, b.maximum)};
 }
 
 GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others,
@@ -115,7 +115,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   };
 
   const RowAnchor anchor = args.anchors[row];
-  BlockSums total{anchor.anchor, 0, 0};
+  BlockSums total{anchor.anchor, 0, 0, -kLargestFloat};
   const int blocks = ceil_div(args.vocab, kScoreBlockColumns);
 #pragma unroll 8
   for (int block = team.rank() / kScoreRowsPerBlock; block < blocks; block += kParts) {
@@ -143,7 +143,9 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
     });
   }
   team.sync();
-  if (team.rank() < rows) assign(scores_of(args, row)[anchor.target], -total.sum);
+  if (team.rank() >= rows) return;
+  assign(scores_of(args, row)[anchor.target], -total.sum);
+  args.rivals[args.rows.token(row)] = fast_exp2(fma(total.maximum, args.transform.exponent, -total.anchor));
 }
 
 GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
@@ -173,7 +175,12 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const auto with_cap = [&](float value, float log2_score) {
     return through_cap<spec::kSoftcap>(value, (log2_score + gradient.anchor) * per_exponent);
   };
+  // The entropy's gradient magnifies a score's rounding, and the largest score matters most.
+  const float rival = args.rivals[index];
+  BFloat16 stored_rival;
+  assign(stored_rival, rival);
   update_scores(args, row, [&](int /*column*/, float score) {
+    if (score == to_float(stored_rival)) score = rival;
     float log2_score;
     asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2_score) : "f"(at_least(score, 0x1p-126F)));
     const float factor = fma(log2_score - gradient.log2_sum, gradient.linear, gradient.constant);

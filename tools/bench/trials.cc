@@ -24,7 +24,7 @@ absl::Status note_problem(ArgsRef args, const Plan& plan, Prepared& prepared) {
 }
 
 template <typename MakeArgs>
-Prepare one_call(MakeArgs make_args, PlanOptions options = {}) {
+Prepare one_call(const MakeArgs& make_args, PlanOptions options = {}) {
   return [=](Workload& workload, Engine& engine, jit::Device& device) -> absl::StatusOr<Prepared> {
     const auto args = make_args(workload);
     GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));

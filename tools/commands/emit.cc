@@ -56,7 +56,7 @@ absl::StatusOr<std::vector<Family>> chosen_families(const EmitOptions& options,
   GRPOJIT_ASSIGN_OR_RETURN(
       const ops::Schedule schedule,
       ops::choose_schedule(problem, {.target = target}, {1, 1, 1}, {}, wanted));
-  const std::vector<Family> all = kernels::families_for(problem, schedule.route);
+  std::vector<Family> all = kernels::families_for(problem, schedule.route);
   if (options.family.empty()) return all;
   std::vector<std::string_view> names(all.size());
   std::ranges::transform(all, names.begin(), name_of<Family>);

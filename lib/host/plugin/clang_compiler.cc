@@ -13,7 +13,7 @@ bool compile_with_clang(const std::string& source, std::span<const jit::Template
                         std::string& log) {
   // The compiler sees these files and no others.
   const auto files = llvm::makeIntrusiveRefCnt<llvm::vfs::InMemoryFileSystem>();
-  files->setCurrentWorkingDirectory("/");
+  if (files->setCurrentWorkingDirectory("/")) return false;
   files->addFile("kernel.cc", 0, llvm::MemoryBuffer::getMemBuffer(source));
   for (const jit::TemplateFile& header : headers) {
     files->addFile(header.path, 0, llvm::MemoryBuffer::getMemBuffer(header.text));

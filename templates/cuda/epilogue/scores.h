@@ -32,6 +32,7 @@ struct ScoresEpilogue : LogitsProduct {
     const float exponent = args.transform.exponent;
     to_logits(args, fragment, 0, Fragment::kPerRow);
     drop_target_and_padding(extent, fragment);
+    float highest[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       float maxima[4] = {kImpossible, kImpossible, kImpossible, kImpossible};
@@ -40,8 +41,8 @@ struct ScoresEpilogue : LogitsProduct {
         maxima[i % 4] = at_least(maxima[i % 4], fragment.at(r, i));
       const float maximum =
           at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
-      const float highest = warp_max<Fragment::kLanesPerRow>(maximum) * exponent;
-      if (highest > anchors[r] + kAnchorHeadroom) anchors[r] = ::ceilf(highest);
+      highest[r] = warp_max<Fragment::kLanesPerRow>(maximum);
+      if (highest[r] * exponent > anchors[r] + kAnchorHeadroom) anchors[r] = ::ceilf(highest[r] * exponent);
     }
 
     float sums[kRows][2] = {};
@@ -66,7 +67,7 @@ struct ScoresEpilogue : LogitsProduct {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const BlockSums result{anchors[r], warp_sum<Fragment::kLanesPerRow>(sums[r][0] + sums[r][1]),
-                             warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1])};
+                             warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1]), highest[r]};
       if (fragment.leads_row() && fragment.row(r) < extent.m) block[fragment.row(r)] = result;
     }
   }
