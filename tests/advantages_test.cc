@@ -37,9 +37,7 @@ class Advantages : public VenueTest {
 
 TEST_P(Advantages, FollowEachEstimatorsFormula) {
   const Values rewards{1, 2, 3, 10, 10, 16};
-  const auto near = [](const Values& expected) {
-    return Pointwise(DoubleNear(1e-6), expected);
-  };
+  const auto near = [](const Values& expected) { return Pointwise(DoubleNear(1e-6), expected); };
   EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kDrGrpo, 3)),
               near({-1, 0, 1, -2, -2, 4}));
   EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kLeaveOneOut, 3)),

@@ -14,11 +14,12 @@
 #include "lib/jit/elf.h"
 #include "lib/jit/templates.h"
 
-#define GRPOJIT_NVRTC_FUNCTIONS(X)                                                           \
-  X(nvrtcVersion)                                                                            \
-  X(nvrtcGetErrorString) X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) \
-      X(nvrtcGetProgramLogSize) X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN)  \
-          X(nvrtcGetPTXSize) X(nvrtcGetPTX)
+#define GRPOJIT_NVRTC_FUNCTIONS(X)                                                              \
+  X(nvrtcVersion)                                                                               \
+  X(nvrtcGetErrorString)                                                                        \
+  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) \
+      X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize)            \
+          X(nvrtcGetPTX)
 
 namespace grpojit::cuda {
 namespace {

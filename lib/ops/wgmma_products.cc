@@ -26,7 +26,7 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .sums = buffers.sums,
           .gradients = buffers.row_gradients,
           .row_scales = buffers.selection.scales,
- .rivals = buffers.rivals,
+          .rivals = buffers.rivals,
           .transform = steps_.call.transform,
           .outputs = steps_.call.outputs,
           .vocab = steps_.problem.vocab,

@@ -84,7 +84,8 @@ GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
   const float drop = low.anchor - high.anchor;
   const float factor = fast_exp2(drop);
   return {high.anchor, fma(factor, low.sum, high.sum),
-          fma(factor, fma(drop, low.sum, low.weighted), high.weighted), at_least(a.maximum, b.maximum)};
+          fma(factor, fma(drop, low.sum, low.weighted), high.weighted),
+          at_least(a.maximum, b.maximum)};
 }
 
 GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others,
@@ -145,7 +146,8 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   team.sync();
   if (team.rank() >= rows) return;
   assign(scores_of(args, row)[anchor.target], -total.sum);
-  args.rivals[args.rows.token(row)] = fast_exp2(fma(total.maximum, args.transform.exponent, -total.anchor));
+  args.rivals[args.rows.token(row)] =
+      fast_exp2(fma(total.maximum, args.transform.exponent, -total.anchor));
 }
 
 GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {

@@ -42,7 +42,8 @@ struct ScoresEpilogue : LogitsProduct {
       const float maximum =
           at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
       highest[r] = warp_max<Fragment::kLanesPerRow>(maximum);
-      if (highest[r] * exponent > anchors[r] + kAnchorHeadroom) anchors[r] = ::ceilf(highest[r] * exponent);
+      if (highest[r] * exponent > anchors[r] + kAnchorHeadroom)
+        anchors[r] = ::ceilf(highest[r] * exponent);
     }
 
     float sums[kRows][2] = {};
@@ -67,7 +68,8 @@ struct ScoresEpilogue : LogitsProduct {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const BlockSums result{anchors[r], warp_sum<Fragment::kLanesPerRow>(sums[r][0] + sums[r][1]),
-                             warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1]), highest[r]};
+                             warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1]),
+                             highest[r]};
       if (fragment.leads_row() && fragment.row(r) < extent.m) block[fragment.row(r)] = result;
     }
   }
