@@ -100,6 +100,17 @@ using Configs = Determinism;
 
 TEST_P(Configs, EachIsRightOnSeveralTiles) { force_each_config(tiled(), true); }
 
+// Small enough for compute-sanitizer, with two tiles each way or a cluster to each row.
+TEST_P(Configs, EachIsRightOnASmallBatch) {
+  if (is_linear() && !is_wgmma())
+    force_each_config({.positions = 3, .hidden = 32, .vocab = 20001, .dtype = DType::kBFloat16},
+                      true);
+  if (is_wgmma())
+    force_each_config({.positions = 70, .hidden = 72, .vocab = 300, .bias = true}, true);
+  if (!is_linear())
+    force_each_config({.positions = 2, .vocab = 50257, .dtype = DType::kBFloat16}, false);
+}
+
 TEST_P(Configs, EachIsRightOnAMisalignedCappedRow) {
   force_each_config({.hidden = 8,
                      .vocab = 50257,

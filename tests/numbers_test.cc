@@ -41,8 +41,8 @@ TEST_P(Numbers, PaddingColumnsAddNothing) {
     for (const std::optional<double> softcap : {std::optional<double>(), std::optional(30.0)}) {
       SCOPED_TRACE(concat(vocab, " capped at ", softcap.value_or(0)));
       Case source = random_case(fitted({.sequences = 2,
-                                        .positions = 3,
-                                        .hidden = 8,
+                                        .positions = 16,
+                                        .hidden = 32,
                                         .vocab = vocab,
                                         .dtype = DType::kBFloat16,
                                         .bias = true,
@@ -52,7 +52,7 @@ TEST_P(Numbers, PaddingColumnsAddNothing) {
       reference::draw_rollout_logprobs(source, 1);
       const Arrays results = run_loss(source);
       expect_close(results, reference::loss(source), DType::kBFloat16);
-      for (int64_t i = 0; i < 6; ++i) EXPECT_LE(results.at("logprobs").get(i), 0);
+      for (int64_t i = 0; i < 32; ++i) EXPECT_LE(results.at("logprobs").get(i), 0);
     }
   }
 }

@@ -8,13 +8,19 @@
 #include "lib/cuda/toolkit.h"
 
 // The `Init` forms fill descriptors on the stack, so a product allocates nothing.
-#define GRPOJIT_CUBLASLT_FUNCTIONS(X)                                                    \
-  X(cublasLtGetVersion)                                                                  \
-  X(cublasLtGetStatusName)                                                               \
-  X(cublasLtCreate) X(cublasLtMatmulDescInit_internal) X(cublasLtMatmulDescSetAttribute) \
-      X(cublasLtMatrixLayoutInit_internal) X(cublasLtMatmulPreferenceInit_internal)      \
-          X(cublasLtMatmulPreferenceSetAttribute) X(cublasLtMatmulAlgoGetHeuristic)      \
-              X(cublasLtMatmul)
+// clang-format off
+#define GRPOJIT_CUBLASLT_FUNCTIONS(X) \
+  X(cublasLtGetVersion) \
+  X(cublasLtGetStatusName) \
+  X(cublasLtCreate) \
+  X(cublasLtMatmulDescInit_internal) \
+  X(cublasLtMatmulDescSetAttribute) \
+  X(cublasLtMatrixLayoutInit_internal) \
+  X(cublasLtMatmulPreferenceInit_internal) \
+  X(cublasLtMatmulPreferenceSetAttribute) \
+  X(cublasLtMatmulAlgoGetHeuristic) \
+  X(cublasLtMatmul)
+// clang-format on
 
 namespace grpojit::cuda {
 namespace {

@@ -14,12 +14,20 @@
 #include "lib/jit/elf.h"
 #include "lib/jit/templates.h"
 
-#define GRPOJIT_NVRTC_FUNCTIONS(X)                                                              \
-  X(nvrtcVersion)                                                                               \
-  X(nvrtcGetErrorString)                                                                        \
-  X(nvrtcCreateProgram) X(nvrtcDestroyProgram) X(nvrtcCompileProgram) X(nvrtcGetProgramLogSize) \
-      X(nvrtcGetProgramLog) X(nvrtcGetCUBINSize) X(nvrtcGetCUBIN) X(nvrtcGetPTXSize)            \
-          X(nvrtcGetPTX)
+// clang-format off
+#define GRPOJIT_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion) \
+  X(nvrtcGetErrorString) \
+  X(nvrtcCreateProgram) \
+  X(nvrtcDestroyProgram) \
+  X(nvrtcCompileProgram) \
+  X(nvrtcGetProgramLogSize) \
+  X(nvrtcGetProgramLog) \
+  X(nvrtcGetCUBINSize) \
+  X(nvrtcGetCUBIN) \
+  X(nvrtcGetPTXSize) \
+  X(nvrtcGetPTX)
+// clang-format on
 
 namespace grpojit::cuda {
 namespace {

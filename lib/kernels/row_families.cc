@@ -27,33 +27,32 @@ int resident_blocks(const Problem& problem, const Target& target, int cluster) {
   return static_cast<int>(target.shared_bytes_per_multiprocessor / (bytes + kDriverBytesPerBlock));
 }
 
-// The smallest cluster that leaves room for `blocks` blocks, so that some load while others store.
-void add_cluster_config(const Problem& problem, const Target& target, int blocks, int threads,
+// Takes the smallest cluster that leaves room for `config.blocks` blocks, so that some load while
+// others store.
+void add_cluster_config(const Problem& problem, const Target& target, Config config,
                         std::vector<Config>& configs) {
-  for (int cluster = 1; cluster <= kMaxPortableCluster; ++cluster) {
-    if (resident_blocks(problem, target, cluster) < blocks) continue;
-    const auto same_launch = [&](const Config& other) {
-      return other.cluster == cluster && other.threads == threads && other.blocks >= blocks;
-    };
-    if (std::ranges::any_of(configs, same_launch)) return;
-    for (const int prefetch_mib : {8, 0, 3}) {
-      configs.push_back(
-          {.threads = threads, .blocks = blocks, .cluster = cluster, .prefetch_mib = prefetch_mib});
-    }
-    return;
+  for (config.cluster = 1; config.cluster <= kMaxPortableCluster; ++config.cluster) {
+    if (resident_blocks(problem, target, config.cluster) >= config.blocks)
+      return configs.push_back(config);
   }
 }
 
-std::vector<Config> cluster_configs(const Problem& problem, const Target& target) {
+std::vector<Config> one_pass_configs(const Problem& problem, const Target& target) {
+  constexpr int kAhead = 8;
   std::vector<Config> configs;
-  if (!target.has_clusters) return configs;
-  add_cluster_config(problem, target, 3, 256, configs);
-  add_cluster_config(problem, target, 4, 256, configs);
-  add_cluster_config(problem, target, 2, 512, configs);
-  add_cluster_config(problem, target, 4, 128, configs);
-  add_cluster_config(problem, target, 3, 128, configs);
-  add_cluster_config(problem, target, 6, 128, configs);
-  if (configs.empty()) add_cluster_config(problem, target, 1, 512, configs);
+  if (target.has_clusters) {
+    add_cluster_config(problem, target, {.threads = 256, .blocks = 3, .prefetch_mib = kAhead},
+                       configs);
+    add_cluster_config(problem, target, {.threads = 256, .blocks = 4, .prefetch_mib = kAhead},
+                       configs);
+    add_cluster_config(problem, target, {.threads = 512, .blocks = 2, .prefetch_mib = kAhead},
+                       configs);
+    if (configs.empty())
+      add_cluster_config(problem, target, {.threads = 512, .blocks = 1, .prefetch_mib = kAhead},
+                         configs);
+  }
+  // Few large blocks keep few rows in flight, so that the second read finds them in L2.
+  configs.push_back({.threads = 512, .blocks = 1});
   return configs;
 }
 
@@ -61,29 +60,21 @@ std::vector<Config> cluster_configs(const Problem& problem, const Target& target
 
 std::vector<Config> row_configs(Family family, const Problem& problem, const Target& target) {
   if (!target.is_gpu) return {Config{}};
-  if (family == Family::kRowBackward) {
-    // A narrower gradient overwrites logits to its left, so one block must take the whole row.
-    const int split = problem.is_linear() && problem.dtype != DType::kFloat32 ? 0 : 1;
-    if (split == 0) return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};
-    return {{.threads = 256, .blocks = 3, .segment_kib = 32},
-            {.threads = 256, .blocks = 3, .segment_kib = 16},
-            {.threads = 256, .blocks = 4, .segment_kib = 32},
-            {.threads = 128, .blocks = 8, .segment_kib = 16},
-            {.threads = 512, .blocks = 2, .segment_kib = 64},
-            {.threads = 128, .blocks = 8, .segment_kib = 8},
-            {.threads = 256, .blocks = 3}};
-  }
-  std::vector<Config> configs = cluster_configs(problem, target);
+  if (family == Family::kRowOnePass) return one_pass_configs(problem, target);
+  // Many small blocks hide each other's waits for a row's first loads.
   if (family == Family::kRowStatistics) {
-    configs.insert(configs.begin(), {{.threads = 256, .blocks = 2},
-                                     {.threads = 128, .blocks = 4},
-                                     {.threads = 128, .blocks = 8},
-                                     {.threads = 64, .blocks = 12}});
-  } else {
-    // Few large blocks keep few rows in flight, so that the second read finds them in L2.
-    configs.push_back({.threads = 512, .blocks = 1});
+    // Shifted loads and the softcap need more registers.
+    const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
+    return {{.threads = 128, .blocks = plain ? 8 : 6},
+            {.threads = 128, .blocks = plain ? 6 : 8},
+            {.threads = 256, .blocks = 4}};
   }
-  return configs;
+  // A narrower gradient overwrites logits to its left, so one block must take the whole row.
+  if (problem.is_linear() && problem.dtype != DType::kFloat32)
+    return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};
+  return {{.threads = 128, .blocks = 8, .segment_kib = 16},
+          {.threads = 128, .blocks = 8, .segment_kib = 32},
+          {.threads = 256, .blocks = 4, .segment_kib = 32}};
 }
 
 Specialisation specialise_rows(Family family, const Problem& problem, const Target& target,
@@ -103,7 +94,7 @@ Specialisation specialise_rows(Family family, const Problem& problem, const Targ
   if (clustered) source.constant("kCluster", config.cluster);
 
   if (family == Family::kRowStatistics) {
-    source.include(clustered ? "cuda/cluster_statistics.h" : "common/row_statistics.h");
+    source.include("common/row_statistics.h");
     source.kernels(kRowStatistics);
   } else if (family == Family::kRowBackward) {
     source.include("common/row_backward.h");

@@ -16,12 +16,17 @@ GRPOJIT_INLINE i64 read_index(const char* address, Element element) {
   return element == Element::kI64 ? read<i64>(address) : read<int>(address);
 }
 
-// For the floating-point dtypes.
-GRPOJIT_INLINE float read_float(const char* address, Element element) {
-  if (element == Element::kF32) return read<float>(address);
+// Out of line, since a copy at every read would be much of a kernel's compile time.
+GRPOJIT_OUTLINE float read_converted(const char* address, Element element) {
   if (element == Element::kF64) return static_cast<float>(read<double>(address));
-  const auto bits = read<u16>(address);
-  return element == Element::kBF16 ? to_float(BFloat16{bits}) : to_float(Float16{bits});
+  if (element == Element::kBF16) return to_float(read<BFloat16>(address));
+  if (element == Element::kF16) return to_float(read<Float16>(address));
+  return static_cast<float>(read_index(address, element));
+}
+
+// For the floating-point dtypes, int32 and int64.
+GRPOJIT_INLINE float read_float(const char* address, Element element) {
+  return element == Element::kF32 ? read<float>(address) : read_converted(address, element);
 }
 
 GRPOJIT_INLINE float read_or(const Field& field, const Token& token, float absent) {
@@ -32,8 +37,7 @@ GRPOJIT_INLINE float read_or(const Field& field, const Token& token, float absen
 GRPOJIT_INLINE float read_or(const Scalar& scalar, float absent) {
   if (!scalar.given) return absent;
   if (scalar.data == nullptr) return static_cast<float>(scalar.value);
-  if (scalar.element <= Element::kF64) return read_float(scalar.data, scalar.element);
-  return static_cast<float>(read_index(scalar.data, scalar.element));
+  return read_float(scalar.data, scalar.element);
 }
 
 GRPOJIT_INLINE void write(const Field& field, const Token& token, float value) {

@@ -5,9 +5,11 @@
 
 #ifdef __CUDA_ARCH__
 #define GRPOJIT_INLINE __forceinline__
+#define GRPOJIT_OUTLINE inline __noinline__
 #define GRPOJIT_MATH(name) ::name
 #else
 #define GRPOJIT_INLINE [[gnu::always_inline]] inline
+#define GRPOJIT_OUTLINE [[gnu::noinline]] inline
 #define GRPOJIT_MATH(name) __builtin_##name
 #endif
 

@@ -37,29 +37,30 @@ GRPOJIT_INLINE Token place_of(const PrepareArgs& args, int index) {
 }
 
 template <typename T, int kCount>
-GRPOJIT_INLINE void read_all_as(const Field& field, const Token (&tokens)[kCount],
-                                i64 (&values)[kCount]) {
+GRPOJIT_INLINE void read_all(const char* const (&addresses)[kCount], i64 (&values)[kCount]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i)
-    values[i] = read<T>(field.at(tokens[i].sequence, tokens[i].position));
+  for (int i = 0; i < kCount; ++i) values[i] = read<T>(addresses[i]);
 }
 
 // Reads the elements' bits as integers. All the loads are issued before one is used.
-template <int kCount>
-GRPOJIT_INLINE void read_all(const Field& field, const Token (&tokens)[kCount],
-                             i64 (&values)[kCount]) {
+template <bool kMayBeNarrow, int kCount>
+GRPOJIT_INLINE void read_bits(const Field& field, const Token (&tokens)[kCount],
+                              i64 (&values)[kCount]) {
+  const char* addresses[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) addresses[i] = field.at(tokens[i].sequence, tokens[i].position);
   const int bytes = element_bytes(field.element);
-  if (bytes == 8) return read_all_as<i64>(field, tokens, values);
-  if (bytes == 4) return read_all_as<int>(field, tokens, values);
-  if (bytes == 2) return read_all_as<short>(field, tokens, values);
-  read_all_as<unsigned char>(field, tokens, values);
+  if (kMayBeNarrow && bytes == 1) return read_all<unsigned char>(addresses, values);
+  if (kMayBeNarrow && bytes == 2) return read_all<u16>(addresses, values);
+  if (bytes == 8) return read_all<i64>(addresses, values);
+  read_all<int>(addresses, values);
 }
 
 // One bit for each token whose element is not zero.
 template <int kCount>
 GRPOJIT_INLINE u32 nonzero_bits(const Field& field, const Token (&tokens)[kCount]) {
   i64 values[kCount];
-  read_all(field, tokens, values);
+  read_bits<true>(field, tokens, values);
   // Shifting out the sign makes a float's -0 zero.
   const int shift = field.element <= Element::kF64 ? 65 - 8 * element_bytes(field.element) : 0;
   u32 bits = 0;
@@ -74,16 +75,16 @@ inline constexpr int kBadId = -2;
 template <int kCount>
 GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&tokens)[kCount]) {
   i64 ids[kCount];
-  read_all(args.token_ids, tokens, ids);
-  u32 wanted = args.mask.data == nullptr ? ~0U : nonzero_bits(args.mask, tokens);
-  if (args.upstream.logprobs.data != nullptr || args.upstream.entropy.data != nullptr) {
-    u32 has_gradient = 0;
+  read_bits<false>(args.token_ids, tokens, ids);
+  const Upstream& upstream = args.upstream;
+  u32 wanted = upstream.logprobs.data == nullptr && upstream.entropy.data == nullptr ? ~0U : 0U;
 #pragma unroll 1
-    for (int which = 0; which < 2; ++which) {
-      const Field& field = which == 0 ? args.upstream.logprobs : args.upstream.entropy;
-      if (field.data != nullptr) has_gradient |= nonzero_bits(field, tokens);
-    }
-    wanted &= has_gradient;
+  for (int which = 0; which < 3; ++which) {
+    const Field& field =
+        which == 2 ? args.mask : (which == 0 ? upstream.logprobs : upstream.entropy);
+    if (field.data == nullptr) continue;
+    const u32 bits = nonzero_bits(field, tokens);
+    wanted = which == 2 ? wanted & bits : wanted | bits;
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {

@@ -49,10 +49,9 @@ GRPOJIT_INLINE RowGradient row_gradient(int target, const RowStatistics& row,
 }
 
 // The gradient of a column that is not the target.
-template <bool kEntropy, typename Value>
+template <typename Value>
 GRPOJIT_INLINE Value column_gradient(Value log2_probability, const RowGradient& row) {
   const Value probability = fast_exp2(log2_probability);
-  if constexpr (!kEntropy) return probability * row.constant;
   return probability * fma(at_least(log2_probability, kExponentFloor), row.linear, row.constant);
 }
 

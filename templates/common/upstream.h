@@ -10,6 +10,7 @@ GRPOJIT_KERNEL(load_upstream, UpstreamArgs) {
   const Batch& batch = args.batch;
   const int begin = team.block() * kUpstreamTokensPerBlock;
   const int end = smaller(begin + kUpstreamTokensPerBlock, batch.token_count);
+#pragma unroll 1
   for (int index = begin + team.rank(); index < end; index += Team::kSize) {
     const Token token = batch.tokens[index];
     if (token.target == kMasked) continue;

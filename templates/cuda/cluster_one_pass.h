@@ -30,8 +30,8 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
   slice.wait_for(own.begin, own.end);
   team.sync();
   if (!has_gradient) return write_zeros(job, own.begin, own.end);
-  write_gradient_range<false>(slice.row(), job.gradient, own.begin, own.end, gradient,
-                              args.transform);
+  write_gradient_range<2, false>(slice.row(), job.gradient, own.begin, own.end, gradient,
+                                 args.transform);
 }
 
 }  // namespace grpojit::kernel

@@ -15,28 +15,43 @@ GRPOJIT_INLINE int misalignment(const void* address) {
   return static_cast<int>(reinterpret_cast<u64>(address) % kPackBytes);
 }
 
-// A shifted load reads the two aligned packs around `address`, which is `shift` bytes into the
-// first. That keeps each column in the same lane wherever its row starts.
-template <bool kShifted>
-GRPOJIT_INLINE Pack load_pack(const Logit* address, int shift) {
-  if constexpr (!kShifted) return *reinterpret_cast<const Pack*>(address);
-  const auto* aligned =
-      reinterpret_cast<const Pack*>(reinterpret_cast<const char*>(address) - shift);
-  const Pack low = aligned[0];
-  const Pack high = aligned[1];
-  u32 words[8] = {low.words[0],  low.words[1],  low.words[2],  low.words[3],
-                  high.words[0], high.words[1], high.words[2], high.words[3]};
-#pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = (shift & 8) != 0 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = (shift & 4) != 0 ? words[i + 1] : words[i];
+// Reads the pack that starts kWords words and `bits` bits past an aligned one. That
+// keeps each column in the same lane wherever its row starts.
+template <int kWords>
+GRPOJIT_INLINE Pack load_shifted_pack(const char* aligned, int bits) {
+  const Pack around[2] = {reinterpret_cast<const Pack*>(aligned)[0],
+                          reinterpret_cast<const Pack*>(aligned)[1]};
+  const auto word = [&](int i) { return around[(kWords + i) / 4].words[(kWords + i) % 4]; };
   Pack pack;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    pack.words[i] =
-        sizeof(Logit) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], shift * 8);
-  }
+  for (int i = 0; i < 4; ++i)
+    pack.words[i] = sizeof(Logit) == 4 ? word(i) : __funnelshift_r(word(i), word(i + 1), bits);
   return pack;
+}
+
+// Reads the pack at each `column(i)` of `row`; they are a whole number of packs apart. If
+// kShifted, they need not be aligned, and up to a pack on either side is touched.
+template <bool kShifted, int kCount, typename Column>
+GRPOJIT_INLINE void load_packs(const Logit* row, Column column, Pack (&packs)[kCount]) {
+  const auto load_each = [&](auto load) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      packs[i] = load(reinterpret_cast<const char*>(row + column(i)));
+  };
+  if constexpr (!kShifted) {
+    load_each([](const char* address) { return *reinterpret_cast<const Pack*>(address); });
+  } else {
+    // One branch for all of them, since registers cannot be indexed.
+    const int shift = misalignment(row + column(0));
+    const int bits = shift % 4 * 8;
+    if (shift < 4)
+      return load_each([&](const char* at) { return load_shifted_pack<0>(at - shift, bits); });
+    if (shift < 8)
+      return load_each([&](const char* at) { return load_shifted_pack<1>(at - shift, bits); });
+    if (shift < 12)
+      return load_each([&](const char* at) { return load_shifted_pack<2>(at - shift, bits); });
+    load_each([&](const char* at) { return load_shifted_pack<3>(at - shift, bits); });
+  }
 }
 
 GRPOJIT_INLINE float element_of(const Pack& pack, int i, float /*type*/) {

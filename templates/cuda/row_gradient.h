@@ -21,11 +21,15 @@ struct ColumnRange {
   }
 };
 
-// Shifted loads touch up to a pack either side, so a row that is not aligned peels that too.
+// Shifted loads touch up to a pack either side, so a row that is not aligned peels that too. It
+// also peels up to a cache line, or every warp would store parts of sectors.
 GRPOJIT_INLINE ColumnRange split_columns(const Gradient* row, int begin, int end) {
   constexpr int kMargin = spec::kAligned ? 0 : kPack;
-  const int past = static_cast<int>(reinterpret_cast<u64>(row + begin) / sizeof(Gradient) % kPack);
-  const int body_begin = smaller(spec::kAligned ? begin : begin + 2 * kPack - past, end);
+  constexpr int kLine = 128 / sizeof(Gradient);
+  static_assert(spec::kAligned || kLine + 3 * kPack <= spec::kThreads);
+  const auto to_line =
+      static_cast<int>(-(reinterpret_cast<u64>(row + begin + kMargin) / sizeof(Gradient)) % kLine);
+  const int body_begin = spec::kAligned ? begin : smaller(begin + kMargin + to_line, end);
   return {begin, body_begin, body_begin + larger(end - kMargin - body_begin, 0) / kPack * kPack,
           end};
 }
@@ -43,15 +47,14 @@ GRPOJIT_INLINE void write_zeros(const RowJob& job, int begin, int end) {
   if (range.peeled_column() < end) assign(row[range.peeled_column()], 0);
 }
 
-template <bool kEntropy, int kCount>
+template <int kCount>
 GRPOJIT_INLINE void logits_to_gradient(float (&values)[kCount], int column, const RowGradient& row,
                                        const Transform& transform) {
   float y[kCount];
 #pragma unroll
   for (int j = 0; j < kCount; ++j) {
     y[j] = capped<spec::kSoftcap>(values[j], transform);
-    values[j] =
-        column_gradient<kEntropy>(fma(y[j] - row.anchor, transform.exponent, -row.log2_sum), row);
+    values[j] = column_gradient(fma(y[j] - row.anchor, transform.exponent, -row.log2_sum), row);
   }
   const int target = row.target - column;
   // One pack of a row holds the target, so the whole warp nearly always skips this.
@@ -64,22 +67,16 @@ GRPOJIT_INLINE void logits_to_gradient(float (&values)[kCount], int column, cons
   for (int j = 0; j < kCount; ++j) values[j] = through_cap<spec::kSoftcap>(values[j], y[j]);
 }
 
-template <bool kEntropy, bool kShifted, bool kOverwrites>
+template <int kUnroll, bool kShifted, bool kOverwrites>
 GRPOJIT_INLINE void write_body(const Logit* logits, Gradient* gradient, const ColumnRange& range,
                                const RowGradient& row, const Transform& transform) {
-  constexpr int kUnroll = 4;
   constexpr int kStride = spec::kThreads * kPack;
-  const int shift = kShifted ? misalignment(logits + range.body_begin) : 0;
   const int last = range.body_end - kPack;
 #pragma unroll 1
   for (int base = range.body_begin; base < range.body_end; base += kUnroll * kStride) {
     const int first = base + static_cast<int>(threadIdx.x) * kPack;
     Pack packs[kUnroll];
-#pragma unroll
-    for (int i = 0; i < kUnroll; ++i) {
-      if (first + i * kStride > last) continue;
-      packs[i] = load_pack<kShifted>(logits + first + i * kStride, shift);
-    }
+    load_packs<kShifted>(logits, [&](int i) { return smaller(first + i * kStride, last); }, packs);
     if constexpr (kOverwrites) __syncthreads();
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
@@ -88,7 +85,7 @@ GRPOJIT_INLINE void write_body(const Logit* logits, Gradient* gradient, const Co
       float values[kPack];
 #pragma unroll
       for (int j = 0; j < kPack; ++j) values[j] = element_of(packs[i], j, Logit{});
-      logits_to_gradient<kEntropy>(values, column, row, transform);
+      logits_to_gradient(values, column, row, transform);
       store_pack(gradient + column, values);
     }
   }
@@ -96,7 +93,7 @@ GRPOJIT_INLINE void write_body(const Logit* logits, Gradient* gradient, const Co
 
 // `logits[c]` must be column c throughout [begin, end). kOverwrites says that a narrower gradient
 // lands on logits that other threads read: it only trails them, so a barrier a pass is enough.
-template <bool kOverwrites>
+template <int kUnroll, bool kOverwrites>
 GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient, int begin,
                                          int end, const RowGradient row,
                                          const Transform& transform) {
@@ -106,14 +103,12 @@ GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient
   if constexpr (kOverwrites) __syncthreads();
 
   if (!spec::kAligned && misalignment(logits + range.body_begin) != 0) {
-    write_body<true, true, kOverwrites>(logits, gradient, range, row, transform);
-  } else if (row.linear != 0) {
-    write_body<true, false, kOverwrites>(logits, gradient, range, row, transform);
+    write_body<2, true, kOverwrites>(logits, gradient, range, row, transform);
   } else {
-    write_body<false, false, kOverwrites>(logits, gradient, range, row, transform);
+    write_body<kUnroll, false, kOverwrites>(logits, gradient, range, row, transform);
   }
   if (peeled >= end) return;
-  logits_to_gradient<true>(value, peeled, row, transform);
+  logits_to_gradient(value, peeled, row, transform);
   assign(gradient[peeled], value[0]);
 }
 

@@ -34,36 +34,23 @@ GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksP
   constexpr bool kShifted = !spec::kAligned;
   constexpr int kMargin = kShifted && !kOverread ? kPack : 0;
   constexpr int kStride = kWarpSize * kPack;
-  const int shift = kShifted ? misalignment(row) : 0;
   const int column = first + lane_index() * kPack;
-  if (first >= kMargin && first + kStepColumns + kMargin <= spec::kVocab) {
-#pragma unroll
-    for (int i = 0; i < kPacksPerLane; ++i) {
-      packs[i] = load_pack<kShifted>(row + column + i * kStride, shift);
-    }
-    return;
-  }
+  const bool interior = first >= kMargin && first + kStepColumns + kMargin <= spec::kVocab;
+  if (interior || kOverread)
+    load_packs<kShifted>(row + column, [](int i) { return i * kStride; }, packs);
+  if (interior) return;
 
-  const auto is_whole = [](int at) {
-    return at >= kMargin && at + kPack + kMargin <= spec::kVocab;
-  };
-  if constexpr (kOverread || spec::kVocab >= kPack + 2 * kMargin) {
-    // Lanes at an edge load a harmless pack, so that no load waits behind a branch.
-    const int harmless = kOverread ? first : kMargin;
-#pragma unroll
-    for (int i = 0; i < kPacksPerLane; ++i) {
-      const int at = column + i * kStride;
-      packs[i] = load_pack<kShifted>(row + (is_whole(at) ? at : harmless), shift);
-    }
-  }
 #pragma unroll
   for (int i = 0; i < kPacksPerLane; ++i) {
     const int at = column + i * kStride;
-    if (is_whole(at)) continue;
-    constexpr bool kHasPartialPacks = kMargin != 0 || spec::kVocab % kPack != 0;
-    packs[i] = load_partial_pack(row, 0);
-    if (kHasPartialPacks && at < spec::kVocab)
+    if (at >= spec::kVocab) {
+      packs[i] = load_partial_pack(row, 0);
+    } else if ((kShifted && !kOverread) ||
+               (spec::kVocab % kPack != 0 && at + kPack > spec::kVocab)) {
       packs[i] = load_partial_pack(row + at, spec::kVocab - at);
+    } else if (!kOverread) {
+      packs[i] = *reinterpret_cast<const Pack*>(row + at);
+    }
   }
 }
 

@@ -26,8 +26,8 @@ GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,
   if (coefficients.zero()) return write_zeros(job, begin, end);
   const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
                                        coefficients, args.transform.slope, args.normalised);
-  write_gradient_range<(sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
-                                                           row, args.transform);
+  write_gradient_range<4, (sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
+                                                              row, args.transform);
 }
 
 }  // namespace grpojit::kernel

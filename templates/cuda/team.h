@@ -65,6 +65,7 @@ struct Team {
     // It names T so that only the kernels that reduce are held to it.
     static_assert(sizeof(T) > 0 && (kWarps & (kWarps - 1)) == 0);
     __shared__ T by_warp[kWarps];
+    __syncwarp();
     value = warp_reduce(value, combine);
     if (lane_index() == 0) by_warp[warp_index()] = value;
     sync();
@@ -74,12 +75,12 @@ struct Team {
   }
 
   template <typename T>
-  T sum(T value) const {
+  GRPOJIT_OUTLINE T sum(T value) const {
     return reduce(value, [](T a, T b) { return a + b; });
   }
 
   template <typename T>
-  T minimum(T value) const {
+  GRPOJIT_OUTLINE T minimum(T value) const {
     return reduce(value, [](T a, T b) { return smaller(a, b); });
   }
 

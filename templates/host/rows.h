@@ -57,7 +57,7 @@ inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStat
   for_each_lanes(begin, end, [&](int column, int count) {
     const Lanes y = capped<spec::kSoftcap>(load_lanes(job.logits + column, count), transform);
     const Lanes others =
-        column_gradient<true>(fma(y - row.anchor, transform.exponent, -row.log2_sum), row);
+        column_gradient(fma(y - row.anchor, transform.exponent, -row.log2_sum), row);
     const Lanes gradient = lane_numbers() == row.target - column ? Lanes(row.at_target) : others;
     store_lanes(job.gradient + column, count, through_cap<spec::kSoftcap>(gradient, y));
   });

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
-#include "tools/bench/timing.h"
+#include "lib/jit/forwarding_device.h"
 #include "tools/bench/workload.h"
 
 namespace grpojit::tools {
@@ -13,25 +13,36 @@ double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-absl::StatusOr<double> host_overhead(Engine& engine, ProfilingDevice& device, ArgsRef args,
+// Does everything for a call but queue its kernels and products.
+class IdleDevice final : public jit::ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  absl::Status launch(jit::KernelHandle /*kernel*/, const jit::LaunchShape& /*shape*/,
+                      const void* /*args*/, jit::Stream /*stream*/) override {
+    return absl::OkStatus();
+  }
+  // As under capture, no row count is read back: nothing has written one.
+  bool is_capturing(jit::Stream /*stream*/) override { return true; }
+  absl::Status multiply(const jit::Product& /*product*/, jit::Stream /*stream*/) override {
+    return absl::OkStatus();
+  }
+};
+
+absl::StatusOr<double> host_overhead(Engine& engine, IdleDevice& device, ArgsRef args,
                                      bool own_workspace) {
   constexpr int kBatches = 21;
-  constexpr int kCalls = 20;
+  constexpr int kCalls = 100;
   GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, {}, device));
   GRPOJIT_ASSIGN_OR_RETURN(
       const jit::Memory memory,
       jit::Memory::allocate(device, own_workspace ? plan.workspace_bytes() : 0));
+  const Launch launch{nullptr, {memory.data(), memory.bytes()}};
   std::vector<double> samples;
   for (int batch = 0; batch < kBatches; ++batch) {
-    GRPOJIT_RETURN_IF_ERROR(device.synchronize(nullptr));
     const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < kCalls; ++i) {
-      GRPOJIT_RETURN_IF_ERROR(
-          engine.run(args, {}, {nullptr, {memory.data(), memory.bytes()}}, device));
-    }
-    double seconds = seconds_since(start);
-    for (const ProfilingDevice::Total& total : device.take_totals()) seconds -= total.seconds;
-    samples.push_back(seconds / kCalls);
+    for (int i = 0; i < kCalls; ++i) GRPOJIT_RETURN_IF_ERROR(engine.run(args, {}, launch, device));
+    samples.push_back(seconds_since(start) / kCalls);
   }
   std::ranges::sort(samples);
   return samples[kBatches / 2];
@@ -52,7 +63,7 @@ absl::StatusOr<Latency> cold_start(jit::Device& device) {
 
 absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options,
                                                 jit::Device& device) {
-  ProfilingDevice profiled(device, ProfilingDevice::Clock::kHost);
+  IdleDevice idle(device);
   Engine engine(options);
   GRPOJIT_ASSIGN_OR_RETURN(const auto logits,
                            Workload::create({"", 2, 8, 0, 1024}, engine, device));
@@ -62,10 +73,10 @@ absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options,
   for (const bool own_workspace : {true, false}) {
     const char* suffix = own_workspace ? "" : ", pooled workspace";
     GRPOJIT_ASSIGN_OR_RETURN(double seconds,
-                             host_overhead(engine, profiled, logits->grpo_loss(), own_workspace));
+                             host_overhead(engine, idle, logits->grpo_loss(), own_workspace));
     latencies.push_back({concat("warm grpo_loss", suffix), seconds, 5e-6});
     GRPOJIT_ASSIGN_OR_RETURN(
-        seconds, host_overhead(engine, profiled, linear->linear_grpo_loss(), own_workspace));
+        seconds, host_overhead(engine, idle, linear->linear_grpo_loss(), own_workspace));
     latencies.push_back({concat("warm linear_grpo_loss", suffix), seconds, 5e-6});
   }
   return latencies;

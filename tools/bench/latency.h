@@ -17,7 +17,7 @@ struct Latency {
 // With nothing cached. Run it first, so that it also pays for opening the compiler.
 absl::StatusOr<Latency> cold_start(jit::Device& device);
 
-// Of the one-call forms, less the time inside their launches.
+// Of the one-call forms, without their launches.
 absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options, jit::Device& device);
 
 }  // namespace grpojit::tools

@@ -1,7 +1,6 @@
 #include "tools/bench/timing.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "lib/core/errors.h"
 
@@ -66,18 +65,12 @@ absl::StatusOr<std::vector<jit::KernelHandle>> ProfilingDevice::load(
 
 absl::Status ProfilingDevice::measure(const void* key, jit::Stream stream,
                                       absl::FunctionRef<absl::Status()> work) {
-  const auto start = std::chrono::steady_clock::now();
   auto found = std::ranges::find(totals_, key, &std::pair<const void*, Total>::first);
   Total& total = found != totals_.end() ? found->second : totals_.emplace_back(key, Total{}).second;
   ++total.launches;
-  if (clock_ == Clock::kDevice) {
-    GRPOJIT_ASSIGN_OR_RETURN(const double seconds, inner_.time(stream, work));
-    total.seconds += seconds;
-    return absl::OkStatus();
-  }
-  absl::Status status = work();
-  total.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  return status;
+  GRPOJIT_ASSIGN_OR_RETURN(const double seconds, inner_.time(stream, work));
+  total.seconds += seconds;
+  return absl::OkStatus();
 }
 
 absl::Status ProfilingDevice::launch(jit::KernelHandle kernel, const jit::LaunchShape& shape,

@@ -31,10 +31,7 @@ class ProfilingDevice final : public jit::ForwardingDevice {
     double seconds = 0;
   };
 
-  // On the host's clock a launch's time is that of queueing it; on the device's, of running it.
-  enum class Clock : uint8_t { kHost, kDevice };
-
-  ProfilingDevice(jit::Device& inner, Clock clock) : ForwardingDevice(inner), clock_(clock) {}
+  using ForwardingDevice::ForwardingDevice;
 
   absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary,
                                                       std::span<const char* const> names,
@@ -49,7 +46,6 @@ class ProfilingDevice final : public jit::ForwardingDevice {
  private:
   absl::Status measure(const void* key, jit::Stream stream, absl::FunctionRef<absl::Status()> work);
 
-  Clock clock_;
   std::mutex names_mutex_;
   std::map<const void*, std::string> names_;
   std::vector<std::pair<const void*, Total>> totals_;

@@ -198,7 +198,7 @@ class Benchmark {
 
   absl::Status profile(Workload& workload, const Trial& trial) {
     constexpr int kRuns = 5;
-    ProfilingDevice profiled(device_, ProfilingDevice::Clock::kDevice);
+    ProfilingDevice profiled(device_);
     Engine engine(options_.runtime_options(), forced_);
     GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, profiled));
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
