@@ -125,6 +125,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   parts[team.rank() / kScoreRowsPerBlock][slot] = total;
   team.sync();
   if (team.rank() < rows) {
+#pragma unroll 4
     for (int part = 1; part < kParts; ++part) total = merge(total, parts[part][slot]);
     totals[slot] = total;
     const int index = args.rows.token(row);
@@ -135,6 +136,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   team.sync();
 
   // Where some block left the row's anchor, bring all to the highest.
+#pragma unroll 1
   for (int i = 0; i < rows; ++i) {
     const float highest = totals[i].anchor;
     if (!(highest > args.anchors[first_row + i].anchor)) continue;
