@@ -55,7 +55,7 @@ def template_units(build: Path, scratch: Path) -> list[Unit]:
     units = []
     surrogates = sorted((ROOT / "templates/objective").glob("*.h"))
     for family, problem in TEMPLATE_FAMILIES.items():
-        emit = [build / "bin/grpojit", "emit", "--arch", "host", "--format", "source"]
+        emit = [f"{build}/bin/grpojit", "emit", "--arch", "host", "--format", "source"]
         source = subprocess.check_output([*emit, "--family", family, *problem], text=True)
         if family == "objective":
             source += "".join(f'#include "{header}"\n' for header in surrogates)

@@ -1,5 +1,5 @@
-// Sums a row with one read. Each block of a
-// cluster keeps a slice of the row in shared memory, and sends its spans' sums to all the others.
+// Sums a row with one read. Each block of a cluster keeps a slice of the row in shared memory, and
+// sends its spans' sums to all the others.
 #pragma once
 
 #include "templates/cuda/async.h"
@@ -134,7 +134,8 @@ GRPOJIT_INLINE Slice sum_row_in_cluster(const RowArgs& args, const SliceJob& own
 #pragma unroll 1
   for (int span = own.begin / kSpanColumns + warp; span * kSpanColumns < own.end;
        span += Team::kWarps) {
-    slice.wait_for(span * kSpanColumns, (span + 1) * kSpanColumns);
+    // A shifted load touches the column after its own.
+    slice.wait_for(span * kSpanColumns, (span + 1) * kSpanColumns + (spec::kAligned ? 0 : 1));
     __syncwarp();
     SpanSums sums = sum_span<true>(slice.row(), span, args.transform);
     if (span == target_span) sums.target_logit = to_float(slice.row()[job.token.target]);

@@ -77,7 +77,7 @@ Tensor Stage::output(const std::string& name, DType dtype, const std::vector<int
 }
 
 void Stage::fetch_as(const std::string& input_name, const std::string& output_name) {
-  placed_.erase(input_name == output_name ? "" : output_name);
+  if (input_name != output_name) placed_.erase(output_name);
   placed_.at(input_name).fetched_as = output_name;
 }
 

@@ -29,7 +29,7 @@ class Stage {
   // Placing a name again, with the same shape, keeps its address.
   Tensor input(const std::string& name, const Array& array);
   Tensor output(const std::string& name, DType dtype, const std::vector<int64_t>& shape);
-  // Has `download` return a tensor that was placed as an input.
+  // Has `download` return a tensor that was placed as an input, in place of any such output.
   void fetch_as(const std::string& input_name, const std::string& output_name);
   // With a guard band after it.
   Buffer scratch(const std::string& name, size_t bytes);
