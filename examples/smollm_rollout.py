@@ -28,7 +28,6 @@ def reward(completion: str) -> float:
     return float(ANSWER in re.findall(r"\d+", completion)) - len(completion) / 1000
 
 
-@torch.no_grad()
 def sample_rollout(model_name: str, group_size: int, length: int) -> dict[str, Tensor]:
     """The inputs of a case: one prompt's group of scored completions."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -134,7 +133,8 @@ def main() -> None:
     if options.group_size < 2 or options.length < 1:
         parser.error("a group needs at least 2 completions of at least 1 token")
     torch.manual_seed(options.seed)
-    inputs = sample_rollout(options.model, options.group_size, options.length)
+    with torch.no_grad():
+        inputs = sample_rollout(options.model, options.group_size, options.length)
     write_case(options.out, inputs, f"{options.model}, PyTorch float64")
     print(f"wrote {options.out}, with {int(inputs['mask'].sum())} live tokens")
 
