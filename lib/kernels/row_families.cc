@@ -63,9 +63,10 @@ std::vector<Config> row_configs(Family family, const Problem& problem, const Tar
   if (family == Family::kRowOnePass) return one_pass_configs(problem, target);
   // Many small blocks hide each other's waits for a row's first loads.
   if (family == Family::kRowStatistics) {
-    // Shifted loads and the softcap need more registers.
+    // Shifted loads and the softcap need more registers, and most in fp32.
     const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
-    return {{.threads = 128, .blocks = plain ? 8 : 6},
+    const int blocks = plain ? 8 : (logit_dtype(problem) == DType::kFloat32 ? 4 : 6);
+    return {{.threads = 128, .blocks = blocks},
             {.threads = 128, .blocks = plain ? 6 : 8},
             {.threads = 256, .blocks = 4}};
   }
