@@ -28,6 +28,8 @@ std::vector<Problem> problems() {
   };
   return {{.op = Op::kGroupAdvantages},
           {.vocab = 151936, .dtype = DType::kBFloat16, .grad_input = true, .objective = clip},
+          {.vocab = 50257, .dtype = DType::kBFloat16, .aligned = false, .grad_input = true, .objective = clip},
+          {.op = Op::kLogprobs, .vocab = 50257, .dtype = DType::kBFloat16, .aligned = false},
           {.op = Op::kLogprobsBackward,
            .vocab = 50257,
            .dtype = DType::kFloat16,

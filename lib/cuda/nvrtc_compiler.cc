@@ -1,6 +1,7 @@
 #include "lib/cuda/nvrtc_compiler.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_split.h>
 #include <nvrtc.h>
 
 #include <array>
@@ -130,8 +131,10 @@ class NvrtcCompiler final : public jit::Compiler {
  public:
   std::vector<std::string> flags(const Target& target) const override {
     // Without contraction, a formula gives the same bits in every kernel that inlines it.
-    return {"--gpu-architecture=" + target.compiler_arch, "--std=c++20",
+    std::vector<std::string> flags{"--gpu-architecture=" + target.compiler_arch, "--std=c++20",
             "--device-as-default-execution-space", "--fmad=false"};
+    for (const absl::string_view flag : absl::StrSplit(environment_variable("GRPOJIT_NVRTC_FLAGS"), ' ', absl::SkipEmpty())) flags.emplace_back(flag);
+    return flags;
   }
 
   absl::StatusOr<std::string> identity() const override {

@@ -18,6 +18,7 @@ struct Config {
   int tile_columns = 0;
   int stages = 0;
   int group = 0;  // Stacks of tiles that advance together.
+  int pace = 0;   // Steps of a product between its clusters' meetings.
 
   // As in "threads=256,cluster=4".
   std::string text() const;

@@ -6,21 +6,16 @@ namespace grpojit::kernels {
 
 std::vector<Config> product_configs(Family family, const Problem& /*problem*/,
                                     const Target& /*target*/) {
-  const auto tile = [](int rows, int columns, int stages, int cluster, int group) {
-    return Config{.cluster = cluster,
-                  .tile_rows = rows,
-                  .tile_columns = columns,
-                  .stages = stages,
-                  .group = group};
+  // The cluster, the group and the pace are launch arguments, so these all share a cubin.
+  const auto large = [](int cluster, int group, int pace) {
+    return Config{.cluster = cluster, .tile_rows = 128, .tile_columns = 256, .stages = 4, .group = group, .pace = pace};
   };
-  // The cluster and the group are launch arguments, so those that differ only there share a cubin.
-  std::vector<Config> configs;
-  for (const int group : {8, 4, 16, 2}) configs.push_back(tile(128, 256, 4, 2, group));
-  configs.push_back(tile(128, 256, 4, 1, 16));
   // Smaller tiles keep more multiprocessors busy on a small batch.
-  const bool makes_logits = family == Family::kScores || family == Family::kSlabGradient;
-  configs.push_back(makes_logits ? tile(64, 256, 5, 2, 16) : tile(128, 128, 6, 2, 8));
-  return configs;
+  const Config small =
+      family == Family::kScores || family == Family::kSlabGradient
+          ? Config{.cluster = 2, .tile_rows = 64, .tile_columns = 256, .stages = 5, .group = 16}
+          : Config{.cluster = 2, .tile_rows = 128, .tile_columns = 128, .stages = 6, .group = 8};
+  return {large(2, 8, 8), large(2, 8, 0), large(2, 8, 24), large(2, 4, 8), large(2, 16, 8), large(2, 2, 8), large(1, 16, 0), small};
 }
 
 Specialisation specialise_product(Family family, const Problem& problem, const Target& /*target*/,

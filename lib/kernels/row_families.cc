@@ -56,20 +56,26 @@ std::vector<Config> one_pass_configs(const Problem& problem, const Target& targe
   return configs;
 }
 
+// Many small blocks hide each other's waits for a row's first loads.
+std::vector<Config> statistics_configs(const Problem& problem) {
+  // Shifted loads and the softcap need more registers, and most in fp32.
+  const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
+  const int resident_warps = plain ? 32 : (logit_dtype(problem) == DType::kFloat32 ? 16 : 25);
+  const auto of_warps = [&](int warps) {
+    return Config{.threads = warps * 32, .blocks = resident_warps / warps};
+  };
+  // A warp takes whole spans, and a short row may divide more evenly among five than among four.
+  const int spans = abi::span_count(row_bytes(problem));
+  const bool five = !plain && abi::round_up(spans, 5) * 20 < abi::round_up(spans, 4) * 19;
+  return {of_warps(five ? 5 : 4), of_warps(five ? 4 : 5), of_warps(8)};
+}
+
 }  // namespace
 
 std::vector<Config> row_configs(Family family, const Problem& problem, const Target& target) {
   if (!target.is_gpu) return {Config{}};
   if (family == Family::kRowOnePass) return one_pass_configs(problem, target);
-  // Many small blocks hide each other's waits for a row's first loads.
-  if (family == Family::kRowStatistics) {
-    // Shifted loads and the softcap need more registers, and most in fp32.
-    const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
-    const int blocks = plain ? 8 : (logit_dtype(problem) == DType::kFloat32 ? 4 : 6);
-    return {{.threads = 128, .blocks = blocks},
-            {.threads = 128, .blocks = plain ? 6 : 8},
-            {.threads = 256, .blocks = 4}};
-  }
+  if (family == Family::kRowStatistics) return statistics_configs(problem);
   // A narrower gradient overwrites logits to its left, so one block must take the whole row.
   if (problem.is_linear() && problem.dtype != DType::kFloat32)
     return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};

@@ -12,6 +12,8 @@
 namespace grpojit::ops {
 namespace {
 
+using abi::Loss;
+
 constexpr DTypes kFloat32 = only(DType::kFloat32);
 
 bool is_aligned(const abi::Field& field) {
@@ -247,10 +249,10 @@ class CallBuilder {
     }
   }
 
-  abi::Scalar scalar(const char* name, const std::optional<Scalar>& given) {
+  abi::Operand scalar(const char* name, const std::optional<Scalar>& given) {
     if (!given) return {};
-    const abi::Field field = check_.one_element(input(name, given->tensor), kFloats | kIndices);
-    return {field.data, given->value, field.element, true};
+    return {check_.one_element(input(name, given->tensor), kFloats | kIndices),
+            to_float(given->value)};
   }
 
   void add_normalisers(const Objective& objective, bool has_token_weights) {
@@ -261,31 +263,37 @@ class CallBuilder {
       check_.fail(invalid(objective.aggregation ? "fixed_length" : "dr_grpo",
                           " needs max_completion_length"));
     }
-    const bool counts_own_tokens = objective.loss_type == LossType::kBnpo;
-    call_.loss.normalisers = {scalar("loss_scale", objective.loss_scale),
-                              counts_own_tokens
-                                  ? abi::Scalar{}
-                                  : scalar("num_items_in_batch", objective.num_items_in_batch),
-                              scalar("num_sequences", objective.num_sequences),
-                              to_float(objective.world_size),
+    const bool has_num_items =
+        objective.num_items_in_batch && objective.loss_type != LossType::kBnpo;
+    abi::Operand* operands = call_.loss.operands;
+    operands[Loss::kLossScale] = scalar("loss_scale", objective.loss_scale);
+    if (has_num_items)
+      operands[Loss::kNumItems] = scalar("num_items_in_batch", objective.num_items_in_batch);
+    operands[Loss::kNumSequences] = scalar("num_sequences", objective.num_sequences);
+    call_.loss.normalisers = {to_float(objective.world_size),
                               to_float(objective.max_completion_length.value_or(1)),
                               static_cast<abi::Aggregation>(aggregation),
+                              has_num_items,
+                              objective.num_sequences.has_value(),
                               type.entropy_by_token_mean};
   }
 
   void add_rollout(const Rollout& rollout) {
-    abi::Loss& loss = call_.loss;
+    abi::Operand* operands = call_.loss.operands;
+    const auto per_token = [&](Loss::Index index, const char* name, const ConstTensor& tensor) {
+      if (tensor.present()) operands[index].field = check_.per_token(input(name, tensor), kFloats);
+    };
     const Named advantages = input("advantages", rollout.advantages);
     check_.require(advantages);
-    loss.advantages = check_.per_token_or_sequence(advantages, kFloats);
-    loss.old_logprobs = check_.per_token(input("old_logprobs", rollout.old_logprobs), kFloats);
-    loss.ref_logprobs = check_.per_token(input("ref_logprobs", rollout.ref_logprobs), kFloats);
-    loss.importance_weights =
+    operands[Loss::kAdvantage].field = check_.per_token_or_sequence(advantages, kFloats);
+    per_token(Loss::kOldLogprob, "old_logprobs", rollout.old_logprobs);
+    per_token(Loss::kRefLogprob, "ref_logprobs", rollout.ref_logprobs);
+    operands[Loss::kImportanceWeight] = {
         check_.per_token_or_sequence(input("importance_weights", rollout.importance_weights),
-                                     kFloats, &loss.settings.weights_per_sequence);
-    loss.sampling_logprobs =
-        check_.per_token(input("sampling_logprobs", rollout.sampling_logprobs), kFloats);
-    loss.token_weights = check_.per_token(input("token_weights", rollout.token_weights), kFloats);
+                                     kFloats, &call_.loss.settings.weights_per_sequence),
+        1};
+    per_token(Loss::kSamplingLogprob, "sampling_logprobs", rollout.sampling_logprobs);
+    per_token(Loss::kTokenWeight, "token_weights", rollout.token_weights);
   }
 
   void add_metrics(const LossOutputs& outputs) {
@@ -293,7 +301,7 @@ class CallBuilder {
       return reinterpret_cast<float*>(check_.one_element(output(name, tensor), kFloat32).data);
     };
     call_.metrics = {{},
-                     call_.loss.normalisers.loss_scale,
+                     call_.loss.operands[Loss::kLossScale],
                      metric("loss", outputs.loss),
                      metric("kl", outputs.kl),
                      metric("mean_entropy", outputs.mean_entropy),

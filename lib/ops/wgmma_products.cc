@@ -65,6 +65,9 @@ void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int 
   const int64_t stacks =
       int64_t{ceil_div(m, config.tile_rows * cluster)} * ceil_div(n, config.tile_columns);
   args.group = config.group;
+  // One stack of tiles shares nothing large.
+  args.pace = m > config.tile_rows * cluster ? config.pace : 0;
+  args.pace_counters = &steps_.buffers.batch.summary->pace;
   steps_.launch(kernel,
                 std::min<int64_t>(stacks, steps_.device.info().multiprocessors / cluster) * cluster,
                 args, cluster);

@@ -52,12 +52,10 @@ struct Field {
   constexpr char* row(int index) const { return at(0, index); }
 };
 
-// A number from the host, unless `data` points at one on the device.
-struct Scalar {
-  const char* data = nullptr;
-  double value = 0;
-  Element element = Element::kF32;
-  bool given = false;
+// A number for each token, or `otherwise` where the field is absent. A device scalar has no strides.
+struct Operand {
+  Field field;
+  float otherwise = 0;
 };
 
 enum class Fault : int { kNone, kTokenId, kSequenceOffsets, kSequenceLength, kGroupOffsets };

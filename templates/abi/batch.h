@@ -38,6 +38,12 @@ struct Terms {
   bool clipped_high;
 };
 
+// How the clusters of a product keep in step. All are 0 between launches.
+struct PaceCounters {
+  int arrivals[2];
+  int finished;
+};
+
 struct Summary {
   i64 status;
   int live_bounds[2];
@@ -47,6 +53,7 @@ struct Summary {
   // The weight product's alpha, then a beta of 0 and of 1: cuBLASLt wants all on the device if
   // one is.
   float product_scalars[3];
+  PaceCounters pace;
 };
 
 struct Batch {
@@ -140,7 +147,7 @@ struct SelectArgs {
 
 struct PublishArgs {
   Batch batch;
-  Scalar loss_scale;
+  Operand loss_scale;
   float* loss;
   float* kl;
   float* mean_entropy;

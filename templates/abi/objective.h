@@ -31,24 +31,33 @@ struct Settings {
 };
 
 struct Normalisers {
-  Scalar loss_scale;
-  Scalar num_items;
-  Scalar num_sequences;
   float world_size;
   float max_completion_length;
   Aggregation aggregation;
+  bool has_num_items;
+  bool has_num_sequences;
   bool entropy_by_token_mean;
 };
 
 struct Loss {
-  Field advantages;
-  Field old_logprobs;
-  Field ref_logprobs;
-  Field importance_weights;
-  Field sampling_logprobs;
-  Field token_weights;
+  // An array, so that a warp can read them all with one instruction.
+  enum Index : int {
+    kAdvantage,
+    kOldLogprob,
+    kRefLogprob,
+    kImportanceWeight,
+    kSamplingLogprob,
+    kTokenWeight,
+    kLossScale,
+    kNumItems,
+    kNumSequences,
+    kOperands,
+  };
+  Operand operands[kOperands];
   Settings settings;
   Normalisers normalisers;
+
+  constexpr bool has(Index index) const { return operands[index].field.data != nullptr; }
 };
 
 struct ObjectiveArgs {

@@ -64,6 +64,8 @@ struct ProductArgs {
   int first_column;
   int hidden;
   int group;   // How many row tiles advance together, to share operands in L2.
+  int pace;  // The steps along k between the clusters' meetings; 0 for none.
+  PaceCounters* pace_counters;
   bool store;  // Whether `out` is in use.
 
   Transform transform;

@@ -34,10 +34,8 @@ GRPOJIT_INLINE float read_or(const Field& field, const Token& token, float absen
   return read_float(field.at(token.sequence, token.position), field.element);
 }
 
-GRPOJIT_INLINE float read_or(const Scalar& scalar, float absent) {
-  if (!scalar.given) return absent;
-  if (scalar.data == nullptr) return static_cast<float>(scalar.value);
-  return read_float(scalar.data, scalar.element);
+GRPOJIT_INLINE float read_operand(const Operand& operand, const Token& token) {
+  return read_or(operand.field, token, operand.otherwise);
 }
 
 GRPOJIT_INLINE void write(const Field& field, const Token& token, float value) {

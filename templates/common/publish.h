@@ -36,7 +36,7 @@ GRPOJIT_KERNEL(publish_loss, PublishArgs) {
   };
   const double per_token = 1.0 / larger(live, 1);
   store(args.loss,
-        batch.summary->status != 0 ? not_a_number() : loss * read_or(args.loss_scale, 1));
+        batch.summary->status != 0 ? not_a_number() : loss * read_operand(args.loss_scale, {}));
   store(args.kl, kl * per_token);
   store(args.mean_entropy, entropy * per_token);
   store(args.clip_ratio, (low + high) * per_token);

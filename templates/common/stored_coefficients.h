@@ -10,6 +10,12 @@ namespace grpojit::kernel {
 struct StoredCoefficients {
   using Inputs = Coefficients;
 
+  static constexpr int kOperands = 0;
+
+  static Inputs assemble(const Batch& batch, const Loss& loss, int index, const Token& token,
+                         const float* /*operands*/) {
+    return load(batch, loss, index, token);
+  }
   static Inputs load(const Batch& batch, const Loss& /*loss*/, int index, const Token& /*token*/) {
     return batch.coefficients[index];
   }

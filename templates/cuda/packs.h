@@ -6,6 +6,9 @@
 namespace grpojit::kernel {
 
 inline constexpr int kPack = kPackBytes / sizeof(Logit);
+// Whether every range of a row that a block takes is whole, aligned packs.
+inline constexpr bool kWholePacks = spec::kAligned && spec::kVocab % kPack == 0;
+inline constexpr int kLinePacks = 128 / kPackBytes;
 
 struct alignas(kPackBytes) Pack {
   u32 words[4];

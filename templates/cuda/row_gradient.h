@@ -15,6 +15,7 @@ struct ColumnRange {
 
   // The peeled column that this thread takes, or `end` and beyond for none.
   int peeled_column() const {
+    if constexpr (kWholePacks) return end;
     const int head = body_begin - begin;
     const int rank = static_cast<int>(threadIdx.x);
     return rank < head ? begin + rank : body_end + rank - head;
@@ -99,7 +100,8 @@ GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient
                                          const Transform& transform) {
   const ColumnRange range = split_columns(gradient, begin, end);
   const int peeled = range.peeled_column();
-  float value[1] = {peeled < end ? to_float(logits[peeled]) : 0.0F};
+  // Converting it here would hold the body's loads back until this one is done.
+  const Logit peeled_logit = peeled < end ? logits[peeled] : Logit{};
   if constexpr (kOverwrites) __syncthreads();
 
   if (!spec::kAligned && misalignment(logits + range.body_begin) != 0) {
@@ -108,6 +110,7 @@ GRPOJIT_INLINE void write_gradient_range(const Logit* logits, Gradient* gradient
     write_body<kUnroll, false, kOverwrites>(logits, gradient, range, row, transform);
   }
   if (peeled >= end) return;
+  float value[1] = {to_float(peeled_logit)};
   logits_to_gradient(value, peeled, row, transform);
   assign(gradient[peeled], value[0]);
 }

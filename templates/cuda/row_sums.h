@@ -32,24 +32,29 @@ GRPOJIT_INLINE void absorb(SpanSums& total, const SpanSums& part, float exponent
 template <bool kOverread>
 GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksPerLane]) {
   constexpr bool kShifted = !spec::kAligned;
-  constexpr int kMargin = kShifted && !kOverread ? kPack : 0;
   constexpr int kStride = kWarpSize * kPack;
+  // The packs in [kBegin, kEnd) can be loaded whole. That leaves at most one before and two after.
+  constexpr int kBegin = kShifted && !kOverread ? kPack : 0;
+  constexpr int kEnd = spec::kVocab < kBegin ? 0 : (spec::kVocab - kBegin) / kPack * kPack;
   const int column = first + lane_index() * kPack;
-  const bool interior = first >= kMargin && first + kStepColumns + kMargin <= spec::kVocab;
-  if (interior || kOverread)
+  const bool interior = first >= kBegin && first + kStepColumns <= kEnd;
+  if (interior || kOverread) {
     load_packs<kShifted>(row + column, [](int i) { return i * kStride; }, packs);
-  if (interior) return;
-
+    if (interior) return;
+  } else if constexpr (kBegin < kEnd) {
+    load_packs<kShifted>(
+        row, [&](int i) { return smaller(larger(column + i * kStride, kBegin), kEnd - kPack); },
+        packs);
+  }
 #pragma unroll
   for (int i = 0; i < kPacksPerLane; ++i) {
     const int at = column + i * kStride;
+    const auto holds = [&](int edge) { return i == edge / kStride % kPacksPerLane; };
+    const bool at_end = kEnd < spec::kVocab && (holds(kEnd) || holds(spec::kVocab - 1));
     if (at >= spec::kVocab) {
       packs[i] = load_partial_pack(row, 0);
-    } else if ((kShifted && !kOverread) ||
-               (spec::kVocab % kPack != 0 && at + kPack > spec::kVocab)) {
+    } else if ((holds(0) && at < kBegin) || (at_end && at >= kEnd)) {
       packs[i] = load_partial_pack(row + at, spec::kVocab - at);
-    } else if (!kOverread) {
-      packs[i] = *reinterpret_cast<const Pack*>(row + at);
     }
   }
 }
@@ -113,10 +118,12 @@ GRPOJIT_INLINE SpanSums sum_span(const Logit* row, int span, const Transform& tr
 GRPOJIT_INLINE RowStatistics combine_spans(const SpanSums* spans, float target_logit,
                                            const Transform& transform) {
   SpanSums total{-kLargestFloat, 0, 0};
+#pragma unroll 1
   for (int span = lane_index(); span < kSpans; span += kWarpSize) {
     total.maximum = at_least(total.maximum, spans[span].maximum);
   }
   total.maximum = warp_max(total.maximum);
+#pragma unroll 1
   for (int span = lane_index(); span < kSpans; span += kWarpSize) {
     absorb(total, spans[span], transform.exponent);
   }

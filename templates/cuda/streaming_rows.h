@@ -23,10 +23,16 @@ GRPOJIT_INLINE RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
 GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,
                                    const RowStatistics& statistics,
                                    const Coefficients& coefficients, int begin, int end) {
+  constexpr int kUnroll = 4;
   if (coefficients.zero()) return write_zeros(job, begin, end);
+  if constexpr (!spec::kAligned) {
+    // Shifted loads leave registers for few packs, so L2 is asked for the block's later passes.
+    const int pack = kUnroll * spec::kThreads + static_cast<int>(threadIdx.x) * kLinePacks;
+    if (begin + pack * kPack < end) prefetch_to_l2(job.logits + begin + pack * kPack);
+  }
   const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
                                        coefficients, args.transform.slope, args.normalised);
-  write_gradient_range<4, (sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
+  write_gradient_range<kUnroll, (sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
                                                               row, args.transform);
 }
 

@@ -28,6 +28,10 @@ GRPOJIT_INLINE void follow_previous_kernel() {
 #endif
 }
 
+GRPOJIT_INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 GRPOJIT_INLINE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 GRPOJIT_INLINE int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 

@@ -46,23 +46,23 @@ struct SequenceSums {
 };
 
 // The aggregation's weight for a token, and the weight of its entropy.
-inline void weigh(const Batch& batch, const Loss& loss, const Token& token, TokenInputs& inputs) {
+inline void weigh(const Batch& batch, const Loss& loss, const Token& token, const float* operands,
+                  TokenInputs& inputs) {
   const Normalisers& by = loss.normalisers;
-  const float tokens = by.num_items.given ? larger(read_or(by.num_items, 1), 1.0F) / by.world_size
-                                          : static_cast<float>(batch.summary->live_bounds[1]);
-  float divisor = by.num_sequences.given ? read_or(by.num_sequences, 1) / by.world_size
-                                         : static_cast<float>(batch.sequence_count);
+  const float tokens = by.has_num_items ? larger(operands[Loss::kNumItems], 1.0F) / by.world_size
+                                        : static_cast<float>(batch.summary->live_bounds[1]);
+  float divisor = by.has_num_sequences ? operands[Loss::kNumSequences] / by.world_size
+                                       : static_cast<float>(batch.sequence_count);
   if (by.aggregation == Aggregation::kTokenMean) divisor = tokens;
   if (by.aggregation == Aggregation::kFixedLength) divisor *= by.max_completion_length;
   if (by.aggregation == Aggregation::kSequenceMean) {
     const int* start = batch.sequence_starts + token.sequence;
     divisor *= static_cast<float>(start[1] - start[0]);
   }
-  inputs.weight = read_or(loss.token_weights, token, 1 / divisor);
+  inputs.weight = loss.has(Loss::kTokenWeight) ? operands[Loss::kTokenWeight] : 1 / divisor;
   inputs.entropy_weight =
       loss.settings.entropy_coef /
       (by.entropy_by_token_mean ? tokens : static_cast<float>(batch.summary->entropy_kept));
-  inputs.loss_scale = read_or(by.loss_scale, 1);
 }
 
 template <typename Policy, RatioLevel kLevel, typename Kl, bool kCorrectKlBias, bool kOffPolicyMask>
@@ -72,20 +72,31 @@ struct Objective {
   static constexpr bool kNeedsSequence =
       Policy::kNeedsSequence || kLevel != RatioLevel::kToken || kOffPolicyMask;
 
-  static Inputs load(const Batch& batch, const Loss& loss, int /*index*/, const Token& token) {
+  static constexpr int kOperands = Loss::kOperands;
+
+  static Inputs assemble(const Batch& batch, const Loss& loss, int /*index*/, const Token& token,
+                         const float* operands) {
     Inputs inputs{};
-    inputs.advantage = read_or(loss.advantages, token, 0);
-    inputs.old_logprob = read_or(loss.old_logprobs, token, 0);
-    inputs.ref_logprob = read_or(loss.ref_logprobs, token, 0);
-    inputs.importance_weight = read_or(loss.importance_weights, token, 1);
+    inputs.advantage = operands[Loss::kAdvantage];
+    inputs.old_logprob = operands[Loss::kOldLogprob];
+    inputs.ref_logprob = operands[Loss::kRefLogprob];
+    inputs.importance_weight = operands[Loss::kImportanceWeight];
+    inputs.loss_scale = operands[Loss::kLossScale];
     inputs.entropy_threshold = batch.summary->entropy_threshold;
-    inputs.on_policy = loss.old_logprobs.data == nullptr;
+    inputs.on_policy = !loss.has(Loss::kOldLogprob);
     if constexpr (kOffPolicyMask) {
-      inputs.sampling_logprob = read_or(loss.sampling_logprobs, token, 0);
-      inputs.has_sampling_logprob = loss.sampling_logprobs.data != nullptr;
+      inputs.sampling_logprob = operands[Loss::kSamplingLogprob];
+      inputs.has_sampling_logprob = loss.has(Loss::kSamplingLogprob);
     }
-    weigh(batch, loss, token, inputs);
+    weigh(batch, loss, token, operands, inputs);
     return inputs;
+  }
+
+  static Inputs load(const Batch& batch, const Loss& loss, int index, const Token& token) {
+    float operands[kOperands];
+#pragma unroll
+    for (int i = 0; i < kOperands; ++i) operands[i] = read_operand(loss.operands[i], token);
+    return assemble(batch, loss, index, token, operands);
   }
 
   static void add_to_sequence(SequenceSums& sums, const Settings& settings, const Inputs& inputs,

@@ -7,6 +7,7 @@
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
 #pragma once
 
+#include "templates/cuda/pacer.h"
 #include "templates/cuda/sm90/fragment.h"
 #include "templates/cuda/sm90/wgmma.h"
 #include "templates/cuda/tile_schedule.h"
@@ -17,6 +18,8 @@ inline constexpr int kRowBoxes = spec::kTileRows / kBoxSide;
 inline constexpr int kColumnBoxes = spec::kTileColumns / kBoxSide;
 inline constexpr int kStageBytes = (kRowBoxes + kColumnBoxes) * kBoxBytes;
 inline constexpr int kConsumerWarps = kRowBoxes * 4;
+
+using Tiles = TileSchedule<spec::kTileRows, spec::kTileColumns>;
 
 // A place in the ring of stages. Shared memory holds the stages, the warps' store buffers, then a
 // full and an empty barrier for each stage.
@@ -43,7 +46,9 @@ struct Ring {
 template <typename Epilogue>
 GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
   const bool paired = cluster_size() == 2;
-  for_each_tile<spec::kTileRows, spec::kTileColumns>(extent, args.group, [&](Tile tile) {
+  const Tiles tiles(extent);
+  Pacer pacer(args, tiles.clusters, i64{tiles.full_waves()} * ceil_div(extent.k, kBoxSide), cluster_rank() == 0);
+  tiles.for_each(args.group, [&](Tile tile) {
     const int row_boxes = smaller(ceil_div(larger(extent.m - tile.row, 0), kBoxSide), kRowBoxes);
 #pragma unroll 1
     for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
@@ -67,8 +72,10 @@ GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring 
           load_box_for_pair(ring.b(box), args.b, inner, outer, ring.full());
         }
       }
+      pacer.step(args);
     }
   });
+  pacer.finish(args);
 }
 
 template <typename Epilogue>
@@ -79,7 +86,7 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring 
   const auto release = [&](Barrier empty) {
     if (signals) empty.arrive_in_block(lane_index());
   };
-  for_each_tile<spec::kTileRows, spec::kTileColumns>(extent, args.group, [&](Tile tile) {
+  Tiles(extent).for_each(args.group, [&](Tile tile) {
     if (tile.row + row_box * kBoxSide >= extent.m) {
 #pragma unroll 1
       for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
