@@ -3,6 +3,7 @@ project(grpojit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(GRPOJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRPOJIT_BUILD_HOST_PLUGIN "Build the CPU target, which needs Clang 19 and OpenBLAS" ON)
+option(GRPOJIT_BUILD_FUZZERS "Build the libFuzzer targets, which need Clang" OFF)
 option(GRPOJIT_WERROR "Make warnings errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -45,7 +46,7 @@ grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files
 
 # The library with its internals in reach, for the command and the tests.
 file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/core/*.cc lib/jit/*.cc lib/cuda/*.cc
-     lib/host/*.cc lib/kernels/*.cc lib/ops/*.cc lib/runtime/*.cc)
+     lib/host/*.cc lib/kernels/*.cc lib/tune/*.cc lib/ops/*.cc lib/runtime/*.cc)
 add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
 target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)
 target_include_directories(grpojit_internal SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${GRPOJIT_CUDA_INCLUDE_DIR})

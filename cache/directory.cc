@@ -1,8 +1,12 @@
 #include "cache/directory.h"
 
+#include <absl/cleanup/cleanup.h>
+#include <dirent.h>
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <string_view>
 
@@ -21,6 +25,25 @@ absl::Status make_directories(const std::string& path) {
   }
   if (mkdir(path.c_str(), 0755) != 0 && errno != EEXIST) return error_from_errno("create", path);
   return absl::OkStatus();
+}
+
+std::chrono::system_clock::time_point modified(const struct stat& info) {
+  return std::chrono::system_clock::from_time_t(info.st_mtim.tv_sec) +
+         std::chrono::microseconds(info.st_mtim.tv_nsec / 1000);
+}
+
+// Nothing unless `name` is exactly what an entry or its temporary file is called.
+std::optional<StoredFile> parse_file_name(std::string_view name) {
+  const std::optional<Key> key = key_from_hex(name.substr(0, 2 * sizeof(Key)));
+  if (!key) return std::nullopt;
+  const std::string entry = to_hex(*key) + std::string(kEntrySuffix);
+  if (name == entry) return StoredFile{.key = *key};
+  const std::string stem = entry + std::string(kTemporaryInfix);
+  if (!name.starts_with(stem) || name.size() == stem.size() ||
+      name.find_first_not_of("0123456789abcdef", stem.size()) != std::string_view::npos) {
+    return std::nullopt;
+  }
+  return StoredFile{.key = *key, .temporary = true};
 }
 
 }  // namespace
@@ -54,6 +77,39 @@ absl::StatusOr<Entry> Directory::read(const Key& key) const {
 absl::Status Directory::write(const Entry& entry) const {
   if (absl::Status made = make_directories(path_); !made.ok()) return made;
   return write_file_atomically(path_of(entry.key), encode_entry(entry));
+}
+
+void Directory::mark_used(const Key& key) const {
+  // Hundreds of ranks that start together should not all write to a network disk.
+  constexpr std::chrono::minutes kResolution(1);
+  const std::string path = path_of(key);
+  struct stat info{};
+  if (stat(path.c_str(), &info) != 0) return;
+  if (std::chrono::system_clock::now() - modified(info) > kResolution)
+    utimensat(AT_FDCWD, path.c_str(), nullptr, AT_SYMLINK_NOFOLLOW);
+}
+
+absl::StatusOr<std::vector<StoredFile>> Directory::files() const {
+  std::vector<StoredFile> files;
+  DIR* directory = opendir(path_.c_str());
+  if (directory == nullptr && errno == ENOENT) return files;
+  if (directory == nullptr) return error_from_errno("list", path_);
+  const absl::Cleanup closer = [directory] { closedir(directory); };
+  while (const dirent* found = readdir(directory)) {
+    std::optional<StoredFile> file = parse_file_name(found->d_name);
+    struct stat info{};
+    if (!file || fstatat(dirfd(directory), found->d_name, &info, AT_SYMLINK_NOFOLLOW) != 0 ||
+        !S_ISREG(info.st_mode)) {
+      continue;
+    }
+    file->path = path_ + "/" + found->d_name;
+    file->bytes = info.st_size;
+    file->used = modified(info);
+    files.push_back(*std::move(file));
+  }
+  std::ranges::sort(files, {},
+                    [](const StoredFile& file) { return std::tie(file.used, file.key); });
+  return files;
 }
 
 }  // namespace grpojit::cache

@@ -3,11 +3,22 @@
 
 #include <absl/status/statusor.h>
 
+#include <chrono>
 #include <string>
+#include <vector>
 
 #include "cache/entry.h"
 
 namespace grpojit::cache {
+
+// A file that the cache wrote, as its name shows.
+struct StoredFile {
+  std::string path;
+  Key key{};
+  bool temporary = false;  // Its writer has not finished, or has died.
+  size_t bytes = 0;
+  std::chrono::system_clock::time_point used;
+};
 
 class Directory {
  public:
@@ -21,9 +32,12 @@ class Directory {
 
   // NotFound if there is no such entry, and another error if it is damaged.
   absl::StatusOr<Entry> read(const Key& key) const;
-
   // Makes the directory if need be.
   absl::Status write(const Entry& entry) const;
+  void mark_used(const Key& key) const;
+
+  // The least recently used first. A directory that does not exist has none.
+  absl::StatusOr<std::vector<StoredFile>> files() const;
 
  private:
   std::string path_;

@@ -16,7 +16,8 @@ absl::Status error_from_errno(std::string_view action, const std::string& path) 
   return absl::ErrnoToStatus(error, absl::StrCat("cannot ", std::string(action), " ", path));
 }
 
-absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes) {
+absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes,
+                                      std::string_view magic) {
   // Without O_NONBLOCK, opening a named pipe would wait for a writer.
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (file < 0) return error_from_errno("open", path);
@@ -28,7 +29,10 @@ absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes)
     return absl::InvalidArgumentError(
         absl::StrCat(path, " has ", info.st_size, " bytes, and the limit is ", max_bytes));
   }
-  std::string bytes(info.st_size, '\0');
+  std::string bytes(magic.size(), '\0');
+  if (pread(file, bytes.data(), bytes.size(), 0) == std::ssize(bytes) && bytes != magic)
+    return bytes;
+  bytes.resize(info.st_size);
   size_t done = 0;
   while (done < bytes.size()) {
     const ssize_t count = read(file, bytes.data() + done, bytes.size() - done);

@@ -13,7 +13,9 @@ namespace grpojit::cache {
 inline constexpr std::string_view kTemporaryInfix = ".tmp-";
 
 // Refuses anything but a regular file of at most `max_bytes`, before reading it.
-absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes);
+// A file that does not start with `magic` is read no further, and gives only that many bytes.
+absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes,
+                                      std::string_view magic = {});
 
 // Readers see the old file or the whole new one, whenever the writer dies. Takes no lock.
 absl::Status write_file_atomically(const std::string& path, std::string_view bytes);

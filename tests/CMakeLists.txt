@@ -1,24 +1,44 @@
 find_package(GTest REQUIRED CONFIG)
-
-file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.cc)
-add_library(grpojit_reference STATIC ${reference_sources})
-target_compile_options(grpojit_reference PRIVATE -O3)
-target_link_libraries(grpojit_reference PUBLIC grpojit_case)
-
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc support/*.cc)
-add_executable(grpojit_tests ${test_sources})
-target_compile_options(grpojit_tests PRIVATE -O0)
-target_link_libraries(grpojit_tests PRIVATE grpojit_reference GTest::gmock_main)
-if(TARGET grpojit_host)
-  add_dependencies(grpojit_tests grpojit_host)
-endif()
-
-# The tests share a cache, so that each kernel is compiled once.
 include(GoogleTest)
-set(launcher ${CMAKE_COMMAND} -E env GRPOJIT_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
-set_target_properties(grpojit_tests PROPERTIES CROSSCOMPILING_EMULATOR "${launcher}")
-gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
-                     DISCOVERY_MODE PRE_TEST TEST_FILTER "-Large.*" PROPERTIES TIMEOUT 600)
+
+add_library(grpojit_test_support STATIC support/venue.cc fuzz/targets.cc)
+target_compile_options(grpojit_test_support PUBLIC -O0)
+target_link_libraries(grpojit_test_support PUBLIC grpojit_reference GTest::gmock)
+
+function(grpojit_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE grpojit_test_support GTest::gmock_main)
+  if(TARGET grpojit_host)
+    add_dependencies(${name} grpojit_host)
+  endif()
+  # The tests share a cache, so that each kernel is compiled once.
+  set(launcher ${CMAKE_COMMAND} -E env GRPOJIT_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
+  set_target_properties(${name} PROPERTIES CROSSCOMPILING_EMULATOR "${launcher}")
+  gtest_discover_tests(${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
+                       DISCOVERY_MODE PRE_TEST TEST_FILTER "-Large.*" PROPERTIES TIMEOUT 600)
+endfunction()
+
+file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+grpojit_test_program(grpojit_tests ${test_sources})
 # These take many gigabytes each.
 gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
                      DISCOVERY_MODE PRE_TEST TEST_FILTER "Large.*" PROPERTIES TIMEOUT 600 RESOURCE_LOCK memory)
+
+# Once it is loaded, it is the libcuda.so.1 that the library finds.
+add_library(grpojit_fake_driver SHARED driver/fake_driver.cc)
+target_include_directories(grpojit_fake_driver PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(grpojit_fake_driver SYSTEM PRIVATE ${GRPOJIT_CUDA_INCLUDE_DIR})
+set_target_properties(grpojit_fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake-driver)
+grpojit_test_program(grpojit_driver_tests driver/driver_test.cc)
+target_link_libraries(grpojit_driver_tests PRIVATE grpojit_fake_driver)
+
+add_library(grpojit_file_faults MODULE support/file_faults.cc)
+
+if(GRPOJIT_BUILD_FUZZERS)
+  foreach(target entry bundle manifest model_config case)
+    add_executable(fuzz_${target} fuzz/fuzzer.cc)
+    target_compile_definitions(fuzz_${target} PRIVATE GRPOJIT_FUZZ_TARGET="${target}")
+    target_link_libraries(fuzz_${target} PRIVATE grpojit_test_support -fsanitize=fuzzer)
+  endforeach()
+endif()

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include "tests/reference/model.h"
 #include "tests/support/venue.h"
+#include "tools/reference/model.h"
 
 namespace grpojit::test {
 namespace {

@@ -1,8 +1,8 @@
 // The entry format, and when the kernel cache compiles.
 
 #include <filesystem>
-#include <future>
 
+#include "cache/bundle.h"
 #include "cache/files.h"
 #include "tests/support/venue.h"
 
@@ -28,6 +28,48 @@ TEST(Entry, AnyChangedOrMissingByteIsFound) {
     EXPECT_FALSE(cache::decode_entry(bytes.substr(0, i)).ok()) << i;
   }
   EXPECT_FALSE(cache::decode_entry(bytes + "x").ok());
+}
+
+std::vector<cache::Entry> golden_bundle() {
+  return {golden_entry(), {cache::make_key({"second"}), "", "", false, "another payload"}};
+}
+
+TEST(Bundle, VersionOneStaysReadableAndUnchanged) {
+  const std::string bytes =
+      must(cache::read_file(test_data("golden/bundle-v1.grpojit-bundle"), 4096));
+  EXPECT_TRUE(must(cache::decode_bundle(bytes)) == golden_bundle());
+  EXPECT_EQ(must(cache::encode_bundle(golden_bundle())), bytes);
+}
+
+TEST(Bundle, AnyChangedOrMissingByteIsFound) {
+  const std::string bytes = must(cache::encode_bundle(golden_bundle()));
+  for (size_t i = 0; i < bytes.size(); ++i) {
+    std::string flipped = bytes;
+    flipped[i] ^= 0x10;
+    EXPECT_FALSE(cache::decode_bundle(flipped).ok()) << i;
+    EXPECT_FALSE(cache::decode_bundle(bytes.substr(0, i)).ok()) << i;
+  }
+}
+
+TEST(Store, TheLeastRecentlyUsedEntriesGoOnceItIsFull) {
+  const TemporaryDirectory directory;
+  const auto entry = [](int i) {
+    return cache::Entry{.key = cache::make_key({concat(i)}), .payload = std::string(1000, 'x')};
+  };
+  const auto any = [](const cache::Entry& /*entry*/) { return true; };
+  const cache::Directory files(directory.path());
+  for (int i = 0; i < 4; ++i) {
+    ASSERT_OK(files.write(entry(i)));
+    std::filesystem::last_write_time(
+        files.path_of(entry(i).key),
+        std::filesystem::file_time_type::clock::now() - std::chrono::hours(9 - i));
+  }
+  {
+    cache::Store store({.directory = directory.path(), .size_limit = 3500});
+    EXPECT_TRUE(store.find(entry(0).key, any));
+    ASSERT_OK(store.put(entry(4)));
+  }
+  for (int i = 0; i < 5; ++i) EXPECT_EQ(files.read(entry(i).key).ok(), i != 1 && i != 2) << i;
 }
 
 TEST(Key, CoversTheSourceAndTheTarget) {
@@ -66,15 +108,6 @@ class KernelCache : public ::testing::Test {
 
   TemporaryDirectory directory_;
 };
-
-TEST_F(KernelCache, ManyThreadsAskingForOneColdPlanCauseOneCompile) {
-  Engine engine({.cache_dir = ""});
-  std::vector<std::future<absl::Status>> results(32);
-  for (auto& result : results)
-    result = std::async(std::launch::async, [&] { return plan(engine); });
-  for (auto& result : results) EXPECT_OK(result.get());
-  EXPECT_EQ(engine.counters().compiles, 1);
-}
 
 TEST_F(KernelCache, AnotherCompilersEntryIsCompiledAgainUnlessPinned) {
   EXPECT_EQ(compiles_of_a_new_engine(), 1);

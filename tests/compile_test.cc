@@ -28,7 +28,11 @@ std::vector<Problem> problems() {
   };
   return {{.op = Op::kGroupAdvantages},
           {.vocab = 151936, .dtype = DType::kBFloat16, .grad_input = true, .objective = clip},
-          {.vocab = 50257, .dtype = DType::kBFloat16, .aligned = false, .grad_input = true, .objective = clip},
+          {.vocab = 50257,
+           .dtype = DType::kBFloat16,
+           .aligned = false,
+           .grad_input = true,
+           .objective = clip},
           {.op = Op::kLogprobs, .vocab = 50257, .dtype = DType::kBFloat16, .aligned = false},
           {.op = Op::kLogprobsBackward,
            .vocab = 50257,
@@ -60,6 +64,10 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
       }
     }
   }
+  const kernels::Specialisation scratch =
+      specialise(Family::kScratch, {}, target, configs_of(Family::kScratch, {}, target).front());
+  modules[scratch.source.text] = scratch;
+  families.insert(Family::kScratch);
   EXPECT_EQ(families.size(),
             target.has_wgmma ? kernels::kFamilyCount : static_cast<size_t>(Family::kScoreRows));
 

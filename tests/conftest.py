@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -16,6 +17,7 @@ class Command:
         self.cache = cache
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("GRPOJIT_")}
         self.env["GRPOJIT_CACHE_DIR"] = str(cache)
+        self.env["GRPOJIT_AUTOTUNE"] = "off"
 
     def start(self, *arguments, program="grpojit", **options):
         return subprocess.Popen(
@@ -26,6 +28,13 @@ class Command:
             stderr=subprocess.PIPE,
             **options,
         )
+
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
+
+    def use_fake_driver(self):
+        paths = [str(BUILD / "fake-driver"), *self.env.get("LD_LIBRARY_PATH", "").split(":")]
+        self.env["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
 
     def __call__(self, *arguments, code=0, **options):
         process = self.start(*arguments, **options)

@@ -32,7 +32,7 @@ class Determinism : public VenueTest {
       if (configs.size() == 1) continue;
       for (const kernels::Config& config : configs) {
         SCOPED_TRACE(concat(call.problem.text(), ": ", name_of(family), " ", config.text()));
-        Engine engine(runtime_options(), {{family, config}});
+        Engine engine(runtime_options(), {.forced = {{family, config}}});
         const Arrays results = run_loss(source, plan, layout, engine);
         expect_close(results, loss, source.rows().dtype);
         expect_close(run_logprobs(source, options(), layout, engine), logprobs,

@@ -1,12 +1,13 @@
 """The cache, with real processes and damaged files."""
 
+import os
 import re
 import resource
 import shutil
 import signal
 
 import pytest
-from conftest import CASES
+from conftest import BUILD, CASES, Command
 
 RUN = ["run", CASES / "trl_dapo_logits.safetensors", "--check"]
 KERNELS = 2
@@ -48,11 +49,115 @@ def test_a_damaged_entry_is_a_miss_and_is_healed(cold, damage):
     assert compiled(cold(*RUN)) == 0
 
 
-def test_processes_that_start_together_all_succeed_and_leave_only_entries(cold):
-    for process in [cold.start(*RUN) for _ in range(8)]:
-        out, err = process.communicate(timeout=300)
-        assert (process.returncode, err) == (0, ""), out
-    assert [path.suffix for path in cold.cache.iterdir()] == [".grpojit"] * KERNELS
+def test_ranks_that_start_together_while_it_is_pruned_all_succeed(cold):
+    ranks = [cold.start(*RUN) for _ in range(16)]
+    while any(rank.poll() is None for rank in ranks):
+        cold("cache", "prune", "--max-size", 0)
+    for rank in ranks:
+        out, err = rank.communicate()
+        assert (rank.returncode, err) == (0, ""), out
+    assert {path.suffix for path in cold.cache.iterdir()} <= {".grpojit"}
+
+
+def with_fault(cache, fault):
+    faulty = Command(cache)
+    faulty.env |= {"LD_PRELOAD": str(BUILD / "lib/libgrpojit_file_faults.so"), "FILE_FAULT": fault}
+    return faulty
+
+
+@pytest.mark.parametrize("step", ["write", "fsync", "rename"])
+@pytest.mark.parametrize("fate", ["kill", "stop"])
+def test_a_writer_that_dies_or_stops_holds_nobody_up(cold, fate, step):
+    writer = with_fault(cold.cache, f"{fate}-{step}").start(*RUN)
+    try:
+        _, status = os.waitpid(writer.pid, os.WUNTRACED)
+        assert os.WIFSTOPPED(status) if fate == "stop" else os.WIFSIGNALED(status)
+        assert cold(*RUN).stderr == ""
+    finally:
+        writer.kill()
+    assert compiled(cold(*RUN)) == 0
+
+    left = list(cold.cache.glob("*.tmp-*"))
+    assert left
+    assert cold.json("cache", "prune")["removed"] == 0
+    for path in left:
+        os.utime(path, (0, 0))
+    assert cold.json("cache", "prune")["removed"] == len(left)
+
+
+def test_an_entry_that_the_disk_does_not_show_yet_is_not_read_back(cold):
+    result = with_fault(cold.cache, "hide-rename")(*RUN)
+    assert (compiled(result), result.stderr) == (KERNELS, "")
+    assert list(cold.cache.iterdir()) == []
+
+
+def test_read_only_directories_come_first_and_are_never_changed(cold, tmp_path):
+    shared = tmp_path / "shared"
+    cold(*RUN, "--cache-dir", shared)
+    victim = min(shared.iterdir())
+    victim.write_bytes(b"damaged")
+    os.utime(max(shared.iterdir()), (0, 0))
+    before = {path: path.stat().st_mtime_ns for path in shared.iterdir()}
+    cold.env["GRPOJIT_CACHE_PATH"] = f"{tmp_path}/absent:{shared}"
+    assert compiled(cold(*RUN)) == 1
+    assert compiled(cold(*RUN)) == 0
+    assert [path.name for path in cold.cache.iterdir()] == [victim.name]
+    assert {path: path.stat().st_mtime_ns for path in shared.iterdir()} == before
+
+
+def test_the_size_limit_is_kept(cold):
+    cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = "40KiB"
+    cold("prewarm", "--vocab", 100, "--hidden", 8, "--arch", "host")
+    assert 0 < cold.json("cache", "list")["bytes"] <= 40 * 1024
+
+
+def test_verify_names_a_damaged_entry(cold):
+    cold(*RUN)
+    assert cold.json("cache", "verify") == {"good": KERNELS, "damaged": 0}
+    victim = min(cold.cache.iterdir())
+    victim.write_bytes(flip(victim.read_bytes()))
+    assert str(victim) in cold("cache", "verify", code=1).stderr
+    assert "(damaged)" in cold("cache", "list").stdout
+
+
+@pytest.mark.parametrize("action", [["clear"], ["prune", "--max-size", "0"]])
+def test_only_files_that_the_cache_wrote_are_removed(cold, tmp_path, action):
+    cold(*RUN)
+    outside = tmp_path / "outside"
+    outside.write_text("kept")
+    foreign = [
+        "notes.txt",
+        "mine.grpojit",
+        "a" * 64,
+        "A" * 64 + ".grpojit",
+        "b" * 64 + ".grpojit.bak",
+    ]
+    for name in foreign:
+        (cold.cache / name).write_text("kept")
+    (cold.cache / ("c" * 64 + ".grpojit")).symlink_to(outside)
+    (cold.cache / ("d" * 64 + ".grpojit")).mkdir()
+    assert cold.json("cache", *action)["removed"] == KERNELS
+    assert len(list(cold.cache.iterdir())) == len(foreign) + 2
+    assert outside.read_text() == "kept"
+
+
+def test_a_bundle_carries_the_cache_and_a_damaged_one_changes_nothing(cold, tmp_path):
+    bundle = tmp_path / "bundle"
+    assert "no entries" in cold("cache", "export", bundle, code=2).stderr
+    cold(*RUN)
+    cold("cache", "export", bundle)
+    whole = bundle.read_bytes()
+    other = Command(tmp_path / "other")
+    for damaged in [flip(whole), whole[:-1], whole + b"x", b"", b"PK\3\4" + bytes(100)]:
+        bundle.write_bytes(damaged)
+        assert str(bundle) in other("cache", "import", bundle, code=2).stderr
+        assert not other.cache.exists()
+    os.truncate(bundle, 1 << 40)
+    assert "the limit is" in other("cache", "import", bundle, code=2).stderr
+    bundle.write_bytes(whole)
+    assert other.json("cache", "import", bundle) == {"imported": KERNELS}
+    assert all(entry["pinned"] for entry in other.json("cache", "list")["entries"])
+    assert compiled(other(*RUN)) == 0
 
 
 def test_the_default_directory_follows_xdg(cold, tmp_path):

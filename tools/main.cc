@@ -26,6 +26,8 @@ std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, cons
   if constexpr (std::is_base_of_v<CommonOptions, Options>) {
     parser->add_option("--device", options->device, "auto, cpu, cuda or cuda:N")
         ->capture_default_str();
+  }
+  if constexpr (std::is_base_of_v<CacheLocation, Options>) {
     parser->add_option("--cache-dir", options->cache_dir, "Instead of $GRPOJIT_CACHE_DIR");
   }
   return {parser, options.get()};
@@ -111,12 +113,79 @@ void add_emit(CLI::App& app, Action& action) {
   parser->add_option("--out", options->out, "Write to this file");
 }
 
+template <typename Value>
+CLI::Option* add_list(CLI::App& parser, const char* name, std::vector<Value>& values,
+                      const char* description) {
+  return parser.add_option(name, values, description)->delimiter(',')->allow_extra_args(false);
+}
+
+void add_problems(CLI::App& parser, ProblemOptions& options) {
+  parser.add_option("manifest,--manifest", options.manifest, "A JSON manifest of problems");
+  add_list(parser, "--model", options.models, "Hugging Face config.json files, or their folders");
+  add_list(parser, "--vocab", options.vocabs, "Values of V")->check(up_to(ops::kMaxColumns));
+  add_list(parser, "--hidden", options.hiddens,
+           "Values of H; without one, only the operations on logits")
+      ->check(up_to(ops::kMaxColumns));
+  add_list(parser, "--dtype", options.dtypes, "bf16 (the default), fp16 or fp32");
+  add_list(parser, "--loss-type", options.loss_types, "dapo (the default), grpo, cispo and so on");
+  add_settings(parser, options.settings);
+  parser.add_flag("--bias", options.bias, "The head has a bias");
+  parser.add_flag("--softcap", options.softcap, "The logits are capped");
+}
+
+void add_prewarm(CLI::App& app, Action& action) {
+  const auto [parser, options] =
+      add_command(app, "prewarm", "Compile all that some problems can launch, with no GPU",
+                  prewarm_command, action);
+  add_problems(*parser, *options);
+  add_list(*parser, "--arch", options->archs,
+           "Such as sm_90,sm_100,host; by default this machine's");
+  parser
+      ->add_option("-j,--jobs", options->jobs, "Compiles at once; by default one to each processor")
+      ->check(up_to(1024));
+  parser->add_flag("--json", options->json, "Print the counts as JSON");
+}
+
+void add_tune(CLI::App& app, Action& action) {
+  const auto [parser, options] =
+      add_command(app, "tune", "Time the configs of some problems, and record the winners",
+                  tune_command, action);
+  add_problems(*parser, *options);
+  add_list(*parser, "--op", options->ops, "Operations, such as linear_grpo_loss; by default all");
+  add_list(*parser, "--tokens", options->tokens, "Token counts")
+      ->check(up_to(ops::kMaxTokens))
+      ->capture_default_str();
+  add_route(*parser, options->route);
+  parser->add_option("--workspace-limit", options->workspace_limit, "A size, such as 256MiB");
+  parser->add_option("--seconds", options->seconds, "The time for each tuning");
+}
+
+void add_cache(CLI::App& app, Action& action) {
+  const auto [parser, options] =
+      add_command(app, "cache", "Inspect, trim or carry the cache", cache_command, action);
+  parser->add_option("action", options->action, "list, verify, prune, clear, export or import")
+      ->required();
+  parser->add_option("bundle,--out", options->bundle, "The file to export or import");
+  parser->add_option("--max-size", options->max_size,
+                     "What prune leaves; by default $GRPOJIT_CACHE_SIZE_LIMIT, or 1GiB");
+  parser->add_flag("--json", options->json, "Print JSON");
+}
+
+void add_checks(CLI::App& app, Action& action) {
+  add_command(app, "doctor", "Report what is installed, and the cure for what is not",
+              doctor_command, action);
+  add_command(app, "selftest", "Check every kernel that the device can run", selftest_command,
+              action);
+}
+
 int run(int argc, char** argv) {
   CLI::App app("GRPO kernels, specialised at run time.", "grpojit");
   app.set_version_flag("--version", GRPOJIT_VERSION);
   app.require_subcommand(0, 1);
   Action action;
-  for (const auto add : {add_run, add_demo, add_bench, add_emit}) add(app, action);
+  for (const auto add :
+       {add_run, add_demo, add_prewarm, add_tune, add_cache, add_checks, add_bench, add_emit})
+    add(app, action);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

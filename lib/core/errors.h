@@ -51,6 +51,18 @@ absl::Status invalid(const Pieces&... pieces) {
 Status to_public(const absl::Status& status);
 absl::Status from_public(const Status& status);
 
+template <typename T>
+Result<T> to_public(absl::StatusOr<T> result) {
+  if (!result.ok()) return to_public(result.status());
+  return *std::move(result);
+}
+
+template <typename T>
+absl::StatusOr<T> from_public(Result<T> result) {
+  if (!result.ok()) return from_public(result.status());
+  return *std::move(result);
+}
+
 // Runs `body` so that no exception leaves the library.
 template <typename Body>
 auto at_boundary(Body body) -> decltype(body()) {

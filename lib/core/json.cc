@@ -7,23 +7,31 @@
 namespace grpojit {
 namespace {
 
-bool nests_too_deeply(std::string_view text) {
+// Also puts null for NaN and the infinities, which Python writes although JSON has none.
+absl::StatusOr<std::string> check_nesting(std::string_view text) {
+  std::string plain;
   int depth = 0;
   bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (in_string) {
-      if (c == '\\') ++i;
-      in_string = c != '"';
-    } else if (c == '"') {
-      in_string = true;
-    } else if (c == '[' || c == '{') {
-      if (++depth > kMaxJsonDepth) return true;
-    } else if (c == ']' || c == '}') {
-      --depth;
+  while (!text.empty()) {
+    const char c = text.front();
+    size_t length = in_string && c == '\\' ? std::min<size_t>(2, text.size()) : 1;
+    std::string_view piece = text.substr(0, length);
+    if (c == '"') {
+      in_string = !in_string;
+    } else if (!in_string) {
+      if ((c == '[' || c == '{') && ++depth > kMaxJsonDepth)
+        return invalid("its JSON nests more than ", kMaxJsonDepth, " deep");
+      if (c == ']' || c == '}') --depth;
+      for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+        if (!text.starts_with(word)) continue;
+        length = word.size();
+        piece = "null";
+      }
     }
+    plain += piece;
+    text.remove_prefix(length);
   }
-  return false;
+  return plain;
 }
 
 }  // namespace
@@ -37,8 +45,8 @@ absl::StatusOr<llvm::json::Value> parse_json(std::string_view text) {
     text = converted;
   }
   if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  if (nests_too_deeply(text)) return invalid("its JSON nests more than ", kMaxJsonDepth, " deep");
-  llvm::Expected<llvm::json::Value> value = llvm::json::parse(text);
+  GRPOJIT_ASSIGN_OR_RETURN(const std::string plain, check_nesting(text));
+  llvm::Expected<llvm::json::Value> value = llvm::json::parse(plain);
   if (!value) return invalid("it is not JSON: ", llvm::toString(value.takeError()));
   return std::move(*value);
 }

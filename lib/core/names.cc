@@ -52,6 +52,11 @@ Names names_of(Route /*type*/) {
   return kNames;
 }
 
+Names names_of(Autotune /*type*/) {
+  static constexpr std::string_view kNames[] = {"on", "cached", "off"};
+  return kNames;
+}
+
 std::string_view route_name(Route route) { return name_of(route); }
 
 std::string normalise_name(std::string_view text) {

@@ -22,6 +22,7 @@ Names names_of(ImportanceSamplingLevel /*type*/);
 Names names_of(KlEstimator /*type*/);
 Names names_of(AdvantageEstimator /*type*/);
 Names names_of(Route /*type*/);
+Names names_of(Autotune /*type*/);
 
 // Lower case, without surrounding space, and with `_` for `-`.
 std::string normalise_name(std::string_view text);

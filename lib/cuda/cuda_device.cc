@@ -9,6 +9,7 @@
 #include "lib/core/errors.h"
 #include "lib/cuda/cublaslt.h"
 #include "lib/cuda/driver.h"
+#include "lib/cuda/event_stopwatch.h"
 #include "lib/cuda/nvrtc_compiler.h"
 #include "lib/jit/once_map.h"
 
@@ -45,7 +46,9 @@ class CudaDevice final : public jit::Device {
     CUcontext current = nullptr;
     GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuCtxGetCurrent(&current), "finding the context"));
     CUcontext wanted = current;
-    if (stream != nullptr && stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD) {
+    const bool is_default =
+        stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+    if (!is_default) {
       GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuStreamGetCtx(to_stream(stream), &wanted),
                                         "finding the stream's context"));
     } else if (current == nullptr || !context_is_ours()) {
@@ -57,7 +60,8 @@ class CudaDevice final : public jit::Device {
     const absl::Cleanup leave = [&] {
       if (switches) cu_.cuCtxPopCurrent(&wanted);
     };
-    if (!context_is_ours()) return invalid("the stream does not belong to cuda:", device_);
+    if (!is_default && !context_is_ours())
+      return invalid("the stream does not belong to cuda:", device_);
     return body();
   }
 
@@ -194,25 +198,20 @@ class CudaDevice final : public jit::Device {
            status != CU_STREAM_CAPTURE_STATUS_NONE;
   }
 
-  absl::StatusOr<double> time(jit::Stream stream, absl::FunctionRef<absl::Status()> body) override {
-    std::array<CUevent, 2> events{};
-    const absl::Cleanup destroy = [&] {
-      for (CUevent event : events) {
-        if (event != nullptr) cu_.cuEventDestroy(event);
-      }
-    };
-    for (CUevent& event : events) {
-      GRPOJIT_RETURN_IF_ERROR(
-          cu_.check(cu_.cuEventCreate(&event, CU_EVENT_DEFAULT), "making an event"));
-    }
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventRecord(events[0], to_stream(stream)), "timing"));
-    GRPOJIT_RETURN_IF_ERROR(body());
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventRecord(events[1], to_stream(stream)), "timing"));
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventSynchronize(events[1]), "work on the stream"));
-    float milliseconds = 0;
+  std::unique_ptr<jit::Stopwatch> stopwatch(jit::Stream stream) override {
+    return std::make_unique<EventStopwatch>(cu_, to_stream(stream));
+  }
+
+  absl::Status aside(absl::FunctionRef<absl::Status(jit::Stream)> body) override {
+    const CaptureSafeScope scope(cu_);
+    CUstream stream = nullptr;
     GRPOJIT_RETURN_IF_ERROR(
-        cu_.check(cu_.cuEventElapsedTime(&milliseconds, events[0], events[1]), "timing"));
-    return milliseconds / 1e3;
+        cu_.check(cu_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "making a stream"));
+    const absl::Cleanup destroy = [&] { cu_.cuStreamDestroy(stream); };
+    absl::Status status = body(stream);
+    status.Update(synchronize(stream));
+    if (const CUmemoryPool* pool = pool_.find(0)) cu_.cuMemPoolTrimTo(*pool, 0);
+    return status;
   }
 
  private:

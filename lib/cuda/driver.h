@@ -21,6 +21,8 @@
   X(cuCtxGetDevice, 2000)                     \
   X(cuCtxPushCurrent, 4000)                   \
   X(cuCtxPopCurrent, 4000)                    \
+  X(cuStreamCreate, 2000)                     \
+  X(cuStreamDestroy, 4000)                    \
   X(cuStreamGetCtx, 9020)                     \
   X(cuStreamIsCapturing, 10000)               \
   X(cuStreamSynchronize, 2000)                \
@@ -33,6 +35,7 @@
   X(cuTensorMapEncodeTiled, 12000)            \
   X(cuMemPoolCreate, 11020)                   \
   X(cuMemPoolSetAttribute, 11020)             \
+  X(cuMemPoolTrimTo, 11020)                   \
   X(cuMemAllocFromPoolAsync, 11020)           \
   X(cuMemFreeAsync, 11020)                    \
   X(cuMemcpyAsync, 4000)                      \

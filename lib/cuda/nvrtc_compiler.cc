@@ -39,6 +39,7 @@ struct Nvrtc {
   GRPOJIT_NVRTC_FUNCTIONS(GRPOJIT_DECLARE)
 #undef GRPOJIT_DECLARE
   std::string identity;
+  std::string path;
   // These change nothing in a binary, only what NVRTC does to the process.
   std::vector<std::string> manners;
 };
@@ -55,6 +56,7 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   api.nvrtcVersion(&major, &minor);
   // The version has no patch level.
   api.identity = concat("NVRTC ", major, ".", minor, " ", library.build_id());
+  api.path = library.path();
   // From a pip wheel, NVRTC finds this only if it is already loaded.
   const std::filesystem::path directory = std::filesystem::path(library.path()).parent_path();
   SharedLibrary::open({directory / concat("libnvrtc-builtins.so.", major, ".", minor)})
@@ -132,8 +134,10 @@ class NvrtcCompiler final : public jit::Compiler {
   std::vector<std::string> flags(const Target& target) const override {
     // Without contraction, a formula gives the same bits in every kernel that inlines it.
     std::vector<std::string> flags{"--gpu-architecture=" + target.compiler_arch, "--std=c++20",
-            "--device-as-default-execution-space", "--fmad=false"};
-    for (const absl::string_view flag : absl::StrSplit(environment_variable("GRPOJIT_NVRTC_FLAGS"), ' ', absl::SkipEmpty())) flags.emplace_back(flag);
+                                   "--device-as-default-execution-space", "--fmad=false"};
+    for (const absl::string_view flag :
+         absl::StrSplit(environment_variable("GRPOJIT_NVRTC_FLAGS"), ' ', absl::SkipEmpty()))
+      flags.emplace_back(flag);
     return flags;
   }
 
@@ -160,6 +164,11 @@ class NvrtcCompiler final : public jit::Compiler {
 const jit::Compiler& nvrtc_compiler() {
   static const auto* const kCompiler = new NvrtcCompiler;
   return *kCompiler;
+}
+
+absl::StatusOr<std::string> describe_nvrtc() {
+  if (!nvrtc().ok()) return nvrtc().status();
+  return concat(nvrtc()->identity, " at ", nvrtc()->path);
 }
 
 }  // namespace grpojit::cuda

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 
 #include "grpojit/tensor.h"
 #include "lib/core/errors.h"
@@ -14,6 +15,22 @@
 
 namespace grpojit::host {
 namespace {
+
+class ClockStopwatch final : public jit::Stopwatch {
+ public:
+  absl::Status mark() override {
+    const auto now = std::chrono::steady_clock::now();
+    if (last_) laps_.push_back(std::chrono::duration<double>(now - *last_).count());
+    last_ = now;
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::vector<double>> laps() override { return laps_; }
+
+ private:
+  std::optional<std::chrono::steady_clock::time_point> last_;
+  std::vector<double> laps_;
+};
 
 class HostDevice final : public jit::Device {
  public:
@@ -81,11 +98,12 @@ class HostDevice final : public jit::Device {
   absl::Status synchronize(jit::Stream /*stream*/) override { return absl::OkStatus(); }
   bool is_capturing(jit::Stream /*stream*/) override { return false; }
 
-  absl::StatusOr<double> time(jit::Stream /*stream*/,
-                              absl::FunctionRef<absl::Status()> body) override {
-    const auto start = std::chrono::steady_clock::now();
-    GRPOJIT_RETURN_IF_ERROR(body());
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  std::unique_ptr<jit::Stopwatch> stopwatch(jit::Stream /*stream*/) override {
+    return std::make_unique<ClockStopwatch>();
+  }
+
+  absl::Status aside(absl::FunctionRef<absl::Status(jit::Stream)> body) override {
+    return body(nullptr);
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdlib>
 #include <mutex>
@@ -59,6 +60,13 @@ void CompileGuard::wait_at_exit() {
     gate()->exiting = true;
     gate()->changed.wait(lock, [] { return gate()->compiling == 0; });
   });
+}
+
+int fork_generation() {
+  static std::atomic<int> generation = 0;
+  [[maybe_unused]] static const int kRegistered =
+      pthread_atfork(nullptr, nullptr, [] { ++generation; });
+  return generation;
 }
 
 }  // namespace grpojit::jit

@@ -22,4 +22,7 @@ class CompileGuard {
   bool admitted_ = false;
 };
 
+// Differs in each child of a fork.
+int fork_generation();
+
 }  // namespace grpojit::jit

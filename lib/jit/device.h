@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -58,7 +59,16 @@ struct DeviceInfo {
   Target target;
   int multiprocessors = 1;
   size_t default_workspace_limit = 0;
-  size_t cache_bytes = 0;
+  size_t cache_bytes = 0;  // Of a GPU's L2.
+};
+
+// Times the work on one stream, without waiting for it between marks.
+class Stopwatch {
+ public:
+  virtual ~Stopwatch() = default;
+  virtual absl::Status mark() = 0;
+  // The seconds from each mark to the next. Waits for the last.
+  virtual absl::StatusOr<std::vector<double>> laps() = 0;
 };
 
 // Thread-safe, and lives as long as the process. Work is queued on `stream` in order; the CPU does
@@ -96,8 +106,14 @@ class Device {
   virtual absl::Status synchronize(Stream stream) = 0;
   virtual bool is_capturing(Stream stream) = 0;
 
+  virtual std::unique_ptr<Stopwatch> stopwatch(Stream stream) = 0;
+
+  // Runs `body` with a stream of its own, on which it may wait without upsetting any capture.
+  // Afterwards that work is done, and the memory that it released is the application's again.
+  virtual absl::Status aside(absl::FunctionRef<absl::Status(Stream)> body) = 0;
+
   // The seconds that the work which `body` queues takes. Waits for it.
-  virtual absl::StatusOr<double> time(Stream stream, absl::FunctionRef<absl::Status()> body) = 0;
+  absl::StatusOr<double> time(Stream stream, absl::FunctionRef<absl::Status()> body);
 };
 
 }  // namespace grpojit::jit

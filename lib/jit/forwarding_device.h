@@ -44,8 +44,9 @@ class ForwardingDevice : public Device {
   }
   absl::Status synchronize(Stream stream) override { return inner_.synchronize(stream); }
   bool is_capturing(Stream stream) override { return inner_.is_capturing(stream); }
-  absl::StatusOr<double> time(Stream stream, absl::FunctionRef<absl::Status()> body) override {
-    return inner_.time(stream, body);
+  std::unique_ptr<Stopwatch> stopwatch(Stream stream) override { return inner_.stopwatch(stream); }
+  absl::Status aside(absl::FunctionRef<absl::Status(Stream)> body) override {
+    return inner_.aside(body);
   }
 
  protected:

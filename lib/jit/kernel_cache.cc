@@ -11,6 +11,15 @@
 namespace grpojit::jit {
 namespace {
 
+// An entry that was compiled on demand gives way to another build of the compiler.
+bool is_current(const cache::Entry& entry, const Compiler& compiler) {
+  if (entry.pinned) return true;
+  const absl::StatusOr<std::string> identity = compiler.identity();
+  return !identity.ok() || *identity == entry.producer;
+}
+
+}  // namespace
+
 const std::string& templates_digest() {
   static const auto* const kDigest = [] {
     std::string all;
@@ -21,8 +30,6 @@ const std::string& templates_digest() {
   }();
   return *kDigest;
 }
-
-}  // namespace
 
 cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target) {
   return cache::make_key(
@@ -51,8 +58,6 @@ absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const M
   });
   telemetry_.log(LogLevel::kInfo,
                  absl::StrFormat("compiled %s in %.2f s", entry.label, elapsed.count()));
-  // The bytes in memory are used from here on: a network disk may not show the new file yet.
-  store_.put(entry);
   return entry;
 }
 
@@ -61,15 +66,40 @@ absl::StatusOr<cache::Entry> KernelCache::find_or_compile(const cache::Key& key,
                                                           const Compiler& compiler,
                                                           const Target& target) {
   std::optional<cache::Entry> stored = store_.find(key, [&](const cache::Entry& entry) {
-    if (!compiler.is_loadable(entry.payload)) return false;
-    if (entry.pinned) return true;
-    const absl::StatusOr<std::string> identity = compiler.identity();
-    return !identity.ok() || *identity == entry.producer;
+    return compiler.is_loadable(entry.payload) && (!may_compile_ || is_current(entry, compiler));
   });
-  if (!stored) return compile(key, source, compiler, target);
-  telemetry_.count([](Counters& counters) { ++counters.disk_hits; });
-  telemetry_.log(LogLevel::kInfo, concat("found ", stored->label, " in the cache"));
-  return *std::move(stored);
+  if (stored) {
+    telemetry_.count([](Counters& counters) { ++counters.disk_hits; });
+    telemetry_.log(LogLevel::kInfo, concat("found ", stored->label, " in the cache"));
+    return *std::move(stored);
+  }
+  if (!may_compile_)
+    return absl::NotFoundError(concat(target.name, " ", source.label, " is not in the cache"));
+  absl::StatusOr<cache::Entry> entry = compile(key, source, compiler, target);
+  // The bytes in memory are used from here on: a network disk may not show the new file yet.
+  if (entry.ok()) store_.put(*entry).IgnoreError();
+  return entry;
+}
+
+absl::StatusOr<bool> KernelCache::pin(const ModuleSource& source, const Compiler& compiler,
+                                      const Target& target) {
+  const cache::Key key = key_of(source, compiler, target);
+  const auto usable = [&](const cache::Entry& entry) {
+    return compiler.is_loadable(entry.payload) && is_current(entry, compiler);
+  };
+  std::optional<cache::Entry> entry = store_.find_in_writable(key, usable);
+  if (entry && entry->pinned) return false;
+  if (!entry) entry = store_.find(key, usable);
+  if (const cache::Entry* in_memory = binaries_.find(key); !entry && in_memory != nullptr)
+    entry = *in_memory;
+  const bool compiles = !entry;
+  if (compiles) {
+    GRPOJIT_ASSIGN_OR_RETURN(entry, compile(key, source, compiler, target));
+  }
+  entry->pinned = true;
+  binaries_.get(key, [&] { return *entry; }).IgnoreError();
+  GRPOJIT_RETURN_IF_ERROR(store_.put(*entry));
+  return compiles;
 }
 
 absl::StatusOr<const std::vector<KernelHandle>*> KernelCache::load(const ModuleSource& source,
@@ -82,11 +112,12 @@ absl::StatusOr<const std::vector<KernelHandle>*> KernelCache::load(const ModuleS
       return find_or_compile(key, source, compiler, target);
     }));
     auto kernels = device.load(entry->payload, source.kernels, source.shared_bytes);
-    if (kernels.ok()) return kernels;
+    if (kernels.ok() || !may_compile_) return kernels;
     // An entry from a newer compiler may be too new for this driver.
     const absl::StatusOr<std::string> identity = compiler.identity();
     if (!identity.ok() || *identity == entry->producer) return kernels;
     GRPOJIT_ASSIGN_OR_RETURN(const cache::Entry fresh, compile(key, source, compiler, target));
+    store_.put(fresh).IgnoreError();
     return device.load(fresh.payload, source.kernels, source.shared_bytes);
   });
 }

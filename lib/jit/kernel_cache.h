@@ -20,16 +20,24 @@ struct ModuleSource {
   bool has_user_code = false;
 };
 
+const std::string& templates_digest();
+
 // Covers the source, every template, and the compiler's flags with the target.
 cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target);
 
 // Thread-safe.
 class KernelCache {
  public:
-  KernelCache(cache::Store& store, Telemetry& telemetry) : store_(store), telemetry_(telemetry) {}
+  KernelCache(cache::Store& store, Telemetry& telemetry, bool may_compile)
+      : store_(store), telemetry_(telemetry), may_compile_(may_compile) {}
 
-  // The handles of `source.kernels`, in order.
+  // The handles of `source.kernels`, in order. NotFound if it would have to compile and may not.
   absl::StatusOr<const std::vector<KernelHandle>*> load(const ModuleSource& source, Device& device);
+
+  // Leaves the binary in the writable directory, good for any compiler or none. This may always
+  // compile, and returns whether it did.
+  absl::StatusOr<bool> pin(const ModuleSource& source, const Compiler& compiler,
+                           const Target& target);
 
  private:
   absl::StatusOr<cache::Entry> find_or_compile(const cache::Key& key, const ModuleSource& source,
@@ -39,6 +47,7 @@ class KernelCache {
 
   cache::Store& store_;
   Telemetry& telemetry_;
+  bool may_compile_;
   OnceMap<cache::Key, cache::Entry> binaries_;
   OnceMap<std::pair<cache::Key, const Device*>, std::vector<KernelHandle>> modules_;
 };

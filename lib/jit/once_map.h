@@ -4,9 +4,12 @@
 #include <absl/status/statusor.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <shared_mutex>
+
+#include "lib/jit/compile_guard.h"
 
 namespace grpojit::jit {
 
@@ -15,33 +18,44 @@ namespace grpojit::jit {
 template <typename Key, typename Value>
 class OnceMap {
  public:
+  // Null unless the value is ready. It never waits for one that is being made.
+  const Value* find(const Key& key) {
+    const std::shared_lock reading(mutex_);
+    const auto found = slots_.find(key);
+    return found == slots_.end() ? nullptr : found->second.ready.load(std::memory_order_acquire);
+  }
+
   template <typename Make>
   absl::StatusOr<const Value*> get(const Key& key, Make make) {
+    if (const Value* ready = find(key)) return ready;
     Slot& slot = slot_for(key);
-    if (const Value* ready = slot.ready.load(std::memory_order_acquire)) return ready;
     const std::lock_guard making(slot.making);
     if (!slot.value) {
       absl::StatusOr<Value> made = make();
       if (!made.ok()) return made.status();
-      slot.ready.store(&slot.value.emplace(*std::move(made)), std::memory_order_release);
+      slot.value.emplace(*std::move(made));
     }
+    slot.ready.store(&*slot.value, std::memory_order_release);
     return &*slot.value;
   }
 
  private:
   struct Slot {
     std::mutex making;
+    int generation = fork_generation();
     std::optional<Value> value;
     std::atomic<const Value*> ready = nullptr;
   };
 
   Slot& slot_for(const Key& key) {
-    {
-      const std::shared_lock reading(mutex_);
-      if (const auto found = slots_.find(key); found != slots_.end()) return found->second;
-    }
     const std::lock_guard writing(mutex_);
-    return slots_[key];
+    Slot& slot = slots_[key];
+    // The thread that was making this at a fork does not exist in the child.
+    if (slot.generation != fork_generation()) {
+      std::construct_at(&slot.making);
+      slot.generation = fork_generation();
+    }
+    return slot;
   }
 
   std::shared_mutex mutex_;

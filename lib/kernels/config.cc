@@ -10,13 +10,13 @@
 namespace grpojit::kernels {
 namespace {
 
-constexpr std::string_view kNames[] = {"threads",      "blocks",      "cluster",
-                                       "prefetch_mib", "segment_kib", "tile_rows",
-                                       "tile_columns", "stages",      "group", "pace"};
+constexpr std::string_view kNames[] = {"threads",     "blocks",    "cluster",      "prefetch_mib",
+                                       "segment_kib", "tile_rows", "tile_columns", "stages",
+                                       "group",       "pace"};
 constexpr int Config::* kFields[] = {
-    &Config::threads,      &Config::blocks,      &Config::cluster,
-    &Config::prefetch_mib, &Config::segment_kib, &Config::tile_rows,
-    &Config::tile_columns, &Config::stages,      &Config::group, &Config::pace};
+    &Config::threads,     &Config::blocks,    &Config::cluster,      &Config::prefetch_mib,
+    &Config::segment_kib, &Config::tile_rows, &Config::tile_columns, &Config::stages,
+    &Config::group,       &Config::pace};
 
 }  // namespace
 

@@ -36,6 +36,9 @@ Specialisation specialise_helpers(Family family, const Problem& problem, const T
   } else if (family == Family::kAdvantages) {
     source.include("common/advantages.h");
     source.kernels(kGroupAdvantages);
+  } else if (family == Family::kScratch) {
+    source.include("common/scratch.h");
+    source.kernels(kFillScratch, kHashScratch);
   } else {
     source.flag("kSoftcap", problem.softcap);
     source.include("cuda/score_rows.h");
@@ -56,6 +59,7 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
     {one_config<256, 4>, specialise_helpers},
     {one_config<1024>, specialise_helpers},
     {one_config<256>, specialise_helpers},
+    {one_config<256, 4>, specialise_helpers},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
@@ -70,9 +74,9 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
 
 Names names_of(Family /*type*/) {
   static constexpr std::string_view kNames[kFamilyCount] = {
-      "batch",          "selection",       "matrix",         "objective",  "advantages",
-      "row_statistics", "row_one_pass",    "row_backward",   "score_rows", "scores",
-      "slab_gradient",  "hidden_gradient", "weight_gradient"};
+      "batch",   "selection",      "matrix",          "objective",      "advantages",
+      "scratch", "row_statistics", "row_one_pass",    "row_backward",   "score_rows",
+      "scores",  "slab_gradient",  "hidden_gradient", "weight_gradient"};
   return kNames;
 }
 

@@ -20,6 +20,7 @@ enum class Family : int32_t {
   kMatrix,
   kObjective,
   kAdvantages,
+  kScratch,
   kRowStatistics,
   kRowOnePass,
   kRowBackward,

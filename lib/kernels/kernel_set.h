@@ -7,6 +7,7 @@
 #include "lib/kernels/family.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/product.h"
+#include "templates/abi/scratch.h"
 
 namespace grpojit::kernels {
 
@@ -25,6 +26,11 @@ struct KernelSet {
     return families[static_cast<size_t>(family)];
   }
 };
+
+// Call it inside the device's `enter`.
+absl::StatusOr<LoadedFamily> load_family(Family family, const Problem& problem,
+                                         const Config& config, jit::KernelCache& cache,
+                                         jit::Device& device);
 
 // `index` is the kernel's place in its family's module.
 template <typename Args>
@@ -58,6 +64,8 @@ inline constexpr Kernel<abi::ObjectiveArgs> kApplyObjective{Family::kObjective, 
 inline constexpr Kernel<abi::AdvantagesArgs> kGroupAdvantages{Family::kAdvantages, 0,
                                                               "group_advantages"};
 
+inline constexpr Kernel<abi::FillArgs> kFillScratch{Family::kScratch, 0, "fill_scratch"};
+inline constexpr Kernel<abi::HashArgs> kHashScratch{Family::kScratch, 1, "hash_scratch"};
 inline constexpr Kernel<abi::RowArgs> kRowStatistics{Family::kRowStatistics, 0, "row_statistics"};
 inline constexpr Kernel<abi::RowArgs> kRowOnePass{Family::kRowOnePass, 0, "row_one_pass"};
 inline constexpr Kernel<abi::RowArgs> kRowBackward{Family::kRowBackward, 0, "row_backward"};

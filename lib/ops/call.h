@@ -17,6 +17,8 @@ struct Shape {
   int tokens = 0;
   int sequences = 0;
   int longest = 0;  // No sequence has more positions.
+
+  bool operator==(const Shape&) const = default;
 };
 
 struct Call {

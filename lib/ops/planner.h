@@ -14,6 +14,8 @@ struct Budget {
   // The sizes of the buffers that the caller has already made.
   size_t workspace = SIZE_MAX;
   size_t saved = SIZE_MAX;
+
+  bool operator==(const Budget&) const = default;
 };
 
 absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::DeviceInfo& device,

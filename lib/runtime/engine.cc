@@ -1,18 +1,25 @@
 #include "lib/runtime/engine.h"
 
-#include <algorithm>
+#include <absl/strings/str_replace.h>
 
-#include "lib/cuda/cuda_device.h"
-#include "lib/cuda/nvrtc_compiler.h"
-#include "lib/host/host_compiler.h"
-#include "lib/host/host_device.h"
-#include "lib/jit/parallel.h"
 #include "lib/ops/execute.h"
 #include "lib/ops/saved_state.h"
-#include "lib/runtime/environment.h"
+#include "lib/runtime/manifest.h"
 
 namespace grpojit {
 namespace {
+
+uint64_t next_serial() {
+  static std::atomic<uint64_t> last = 0;
+  return ++last;
+}
+
+cache::StoreOptions warning_through(Telemetry& telemetry, cache::StoreOptions options) {
+  options.warn = [&telemetry](const std::string& message) {
+    telemetry.log(LogLevel::kWarning, message);
+  };
+  return options;
+}
 
 ops::Budget budget_for(const ops::Call& call, const PlanOptions& options, const Launch& launch,
                        const jit::DeviceInfo& device) {
@@ -26,59 +33,75 @@ ops::Budget budget_for(const ops::Call& call, const PlanOptions& options, const 
 
 }  // namespace
 
-absl::StatusOr<jit::Device*> open_device(Device device) {
-  if (device.kind == DeviceKind::kCuda) return cuda::open_device(device.index);
-  if (device.kind == DeviceKind::kCpu) return &host::host_device();
-  return invalid("the device's kind is none of its values");
+Engine::Engine(const RuntimeOptions& options, ChooserHooks hooks)
+    : serial_(next_serial()),
+      settings_(settings_for(options)),
+      telemetry_(settings_.log),
+      store_(warning_through(telemetry_, settings_.store)),
+      kernel_cache_(store_, telemetry_, !settings_.no_compile),
+      chooser_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, std::move(hooks)),
+      recorder_(settings_.record_manifest, telemetry_),
+      prewarmer_(kernel_cache_) {
+  if (!settings_.lacks_cache_dir) return;
+  telemetry_.log(LogLevel::kWarning,
+                 "none of GRPOJIT_CACHE_DIR, XDG_CACHE_HOME and HOME is set; what is compiled is "
+                 "kept in memory only");
 }
 
-const jit::Compiler& compiler_for(const Target& target) {
-  return target.is_gpu ? cuda::nvrtc_compiler() : host::host_compiler();
+absl::Status Engine::explain_miss(const absl::Status& miss, const Problem& problem,
+                                  const Target& target) const {
+  std::string arguments = prewarm_arguments(problem);
+  std::string first;
+  if (arguments.empty()) {
+    arguments = "manifest.json";
+    first = "Record the surrogate with GRPOJIT_RECORD_MANIFEST=manifest.json. ";
+  }
+  arguments += concat(" --arch ", target.name);
+  if (const std::string& directory = settings_.store.directory; !directory.empty())
+    arguments += concat(" --cache-dir '", absl::StrReplaceAll(directory, {{"'", "'\\''"}}), "'");
+  return absl::UnavailableError(concat(miss.message(),
+                                       ", and GRPOJIT_NO_COMPILE forbids compiling it. ", first,
+                                       "To add it, run: grpojit prewarm ", arguments));
 }
 
-Engine::Engine(const RuntimeOptions& options, ForcedConfigs forced)
-    : forced_(std::move(forced)),
-      telemetry_(log_callback_for(options)),
-      store_(store_options_for(
-          options,
-          [this](const std::string& message) { telemetry_.log(LogLevel::kWarning, message); })),
-      kernel_cache_(store_, telemetry_) {}
+absl::StatusOr<Engine::Resolved> Engine::resolve(const ops::Call& call, const PlanOptions& options,
+                                                 const ops::Budget& budget, jit::Device& device,
+                                                 jit::Stream stream) {
+  const Circumstances circumstances{serial_,
+                                    &device,
+                                    call.shape,
+                                    budget,
+                                    ops::saved_route(call).value_or(options.route),
+                                    options.autotune.value_or(settings_.autotune)};
+  // A training loop makes the same few calls in every step, and finds them here with no lock.
+  struct Remembered {
+    Circumstances circumstances;
+    Problem problem;
+    Resolved resolved;
+  };
+  thread_local std::array<Remembered, 8> recent;
+  thread_local size_t oldest = 0;
+  for (const Remembered& known : recent) {
+    if (known.circumstances != circumstances || known.problem != call.problem) continue;
+    telemetry_.calls()->memory_hits.fetch_add(1, std::memory_order_relaxed);
+    return known.resolved;
+  }
 
-absl::StatusOr<Engine::SharedKernels> Engine::load_kernels(const Problem& problem, Route route,
-                                                           jit::Device& device,
-                                                           jit::Stream stream) {
-  const Target& target = device.info().target;
-  const std::vector<kernels::Family> families = kernels::families_for(problem, route);
-  auto set = std::make_shared<kernels::KernelSet>();
-  std::vector<absl::Status> results(families.size());
-  jit::run_jobs(families.size(), jit::available_processors(), [&](size_t i) {
-    const kernels::Family family = families[i];
-    const auto forced = forced_.find(family);
-    const kernels::Config config = forced != forced_.end()
-                                       ? forced->second
-                                       : kernels::configs_of(family, problem, target).front();
-    results[i] = kernels::check_config(family, problem, target, config);
-    if (!results[i].ok()) return;
-    const kernels::Specialisation built = kernels::specialise(family, problem, target, config);
-    results[i] = device.enter(stream, [&]() -> absl::Status {
-      GRPOJIT_ASSIGN_OR_RETURN(const auto* handles, kernel_cache_.load(built.source, device));
-      (*set)[family] = {*handles, config, built.threads, built.source.shared_bytes};
-      return absl::OkStatus();
-    });
-  });
-  for (const absl::Status& result : results) GRPOJIT_RETURN_IF_ERROR(result);
-  if (problem.is_linear() && !kernels::uses_wgmma(route))
-    GRPOJIT_RETURN_IF_ERROR(device.prepare_products());
-  telemetry_.log(LogLevel::kInfo,
-                 concat("loaded the ", name_of(route), " route for ", problem.text()));
-  return set;
-}
-
-absl::StatusOr<const Engine::SharedKernels*> Engine::kernels_for(const Problem& problem,
-                                                                 Route route, jit::Device& device,
-                                                                 jit::Stream stream) {
-  return kernel_sets_.get({problem, route, &device},
-                          [&] { return load_kernels(problem, route, device, stream); });
+  GRPOJIT_RETURN_IF_ERROR(settings_.status);
+  if (!is_named(circumstances.autotune)) return invalid("autotune is none of its values");
+  const jit::DeviceInfo& info = device.info();
+  GRPOJIT_ASSIGN_OR_RETURN(
+      const ops::Schedule schedule,
+      ops::choose_schedule(call.problem, info, call.shape, budget, circumstances.route));
+  recorder_.record(call.problem, info.target);
+  const auto choice = chooser_.choose({call, schedule, circumstances.autotune, device, stream});
+  if (absl::IsNotFound(choice.status()))
+    return explain_miss(choice.status(), call.problem, info.target);
+  if (!choice.ok()) return choice.status();
+  const ops::Buffers sizes = ops::lay_out(call.problem, info.target, call.shape, schedule);
+  const Resolved resolved{schedule, sizes.workspace_bytes, sizes.saved_bytes, choice->kernels};
+  if (choice->settled) recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
+  return resolved;
 }
 
 absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch& launch,
@@ -86,22 +109,18 @@ absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch&
   ops::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
   call.allow_tf32 = options.allow_tf32;
-  const jit::DeviceInfo& info = device.info();
-  GRPOJIT_ASSIGN_OR_RETURN(
-      const ops::Schedule schedule,
-      ops::choose_schedule(call.problem, info, call.shape, budget_for(call, options, launch, info),
-                           ops::saved_route(call).value_or(options.route)));
   return device.enter(launch.stream, [&]() -> absl::Status {
-    GRPOJIT_ASSIGN_OR_RETURN(const SharedKernels* kernels,
-                             kernels_for(call.problem, schedule.route, device, launch.stream));
-    const size_t bytes =
-        launch.workspace.data != nullptr
-            ? 0
-            : ops::lay_out(call.problem, info.target, call.shape, schedule).workspace_bytes;
-    if (bytes == 0) return ops::execute(call, schedule, **kernels, device, launch);
+    GRPOJIT_ASSIGN_OR_RETURN(
+        const Resolved resolved,
+        resolve(call, options, budget_for(call, options, launch, device.info()), device,
+                launch.stream));
+    telemetry_.calls()->count(resolved.schedule.route);
+    const size_t bytes = launch.workspace.data != nullptr ? 0 : resolved.workspace_bytes;
+    if (bytes == 0)
+      return ops::execute(call, resolved.schedule, **resolved.kernels, device, launch);
     GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
-    absl::Status status =
-        ops::execute(call, schedule, **kernels, device, {launch.stream, {workspace, bytes}});
+    absl::Status status = ops::execute(call, resolved.schedule, **resolved.kernels, device,
+                                       {launch.stream, {workspace, bytes}});
     status.Update(device.release(workspace, launch.stream));
     return status;
   });
@@ -110,27 +129,23 @@ absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch&
 absl::StatusOr<Plan> Engine::plan(ArgsRef args, const PlanOptions& options, jit::Device& device) {
   ops::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
-  const jit::DeviceInfo& info = device.info();
-  auto state = std::make_shared<Plan::State>();
-  state->problem = call.problem;
-  state->shape = call.shape;
-  state->device = &device;
-  state->options = options;
-  state->options.route = ops::saved_route(call).value_or(options.route);
-  state->limit = options.workspace_limit.value_or(info.default_workspace_limit);
-  GRPOJIT_ASSIGN_OR_RETURN(
-      state->schedule,
-      ops::choose_schedule(call.problem, info, call.shape, {state->limit}, state->options.route));
-  const ops::Buffers sizes = ops::lay_out(call.problem, info.target, call.shape, state->schedule);
-  state->workspace_bytes = sizes.workspace_bytes;
-  state->saved_bytes = sizes.saved_bytes;
-  GRPOJIT_RETURN_IF_ERROR(device.enter(nullptr, [&]() -> absl::Status {
-    GRPOJIT_ASSIGN_OR_RETURN(const SharedKernels* kernels,
-                             kernels_for(call.problem, state->schedule.route, device, nullptr));
-    state->kernels = *kernels;
+  call.allow_tf32 = options.allow_tf32;
+  const size_t limit = options.workspace_limit.value_or(device.info().default_workspace_limit);
+  Resolved resolved;
+  GRPOJIT_RETURN_IF_ERROR(device.enter(options.stream, [&]() -> absl::Status {
+    GRPOJIT_ASSIGN_OR_RETURN(resolved, resolve(call, options, {limit}, device, options.stream));
     return absl::OkStatus();
   }));
+  auto state = std::make_shared<Plan::State>(Plan::State{
+      call.problem, call.shape, resolved.schedule, *resolved.kernels, telemetry_.calls(), &device,
+      options, limit, resolved.workspace_bytes, resolved.saved_bytes});
+  state->options.route = ops::saved_route(call).value_or(options.route);
   return Plan(std::move(state));
+}
+
+absl::StatusOr<Prewarm> Engine::prewarm(const Manifest& manifest, const PrewarmOptions& options) {
+  GRPOJIT_RETURN_IF_ERROR(settings_.status);
+  return prewarmer_.start(manifest, options);
 }
 
 }  // namespace grpojit

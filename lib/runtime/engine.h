@@ -1,28 +1,22 @@
 // What lies behind `Runtime`. The project's own tools and tests use it to force configs.
 #pragma once
 
-#include <map>
-#include <memory>
-#include <tuple>
-
 #include "grpojit/runtime.h"
-#include "lib/jit/kernel_cache.h"
-#include "lib/kernels/kernel_set.h"
 #include "lib/ops/planner.h"
+#include "lib/runtime/devices.h"
+#include "lib/runtime/environment.h"
+#include "lib/runtime/kernel_chooser.h"
+#include "lib/runtime/manifest_recorder.h"
+#include "lib/runtime/prewarmer.h"
 
 namespace grpojit {
-
-// A family that is listed takes that config instead of its best guess.
-using ForcedConfigs = std::map<kernels::Family, kernels::Config>;
-
-absl::StatusOr<jit::Device*> open_device(Device device);
-const jit::Compiler& compiler_for(const Target& target);
 
 struct Plan::State {
   Problem problem;
   ops::Shape shape;
   ops::Schedule schedule;
-  std::shared_ptr<const kernels::KernelSet> kernels;
+  SharedKernels kernels;
+  std::shared_ptr<CallCounters> calls;
   jit::Device* device = nullptr;
   PlanOptions options;
   size_t limit = 0;
@@ -33,29 +27,51 @@ struct Plan::State {
 // Thread-safe.
 class Engine {
  public:
-  explicit Engine(const RuntimeOptions& options, ForcedConfigs forced = {});
+  explicit Engine(const RuntimeOptions& options, ChooserHooks hooks = {});
 
   // `options.device` is not read.
   absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
                    jit::Device& device);
   absl::StatusOr<Plan> plan(ArgsRef args, const PlanOptions& options, jit::Device& device);
+  absl::StatusOr<Prewarm> prewarm(const Manifest& manifest, const PrewarmOptions& options);
 
   jit::KernelCache& kernel_cache() { return kernel_cache_; }
   Counters counters() const { return telemetry_.counters(); }
 
  private:
-  using SharedKernels = std::shared_ptr<const kernels::KernelSet>;
+  // All that decides how a call runs, apart from its problem.
+  struct Circumstances {
+    uint64_t engine = 0;
+    const jit::Device* device = nullptr;
+    ops::Shape shape;
+    ops::Budget budget;
+    Route route = Route::kAuto;
+    Autotune autotune = Autotune::kOn;
 
-  absl::StatusOr<const SharedKernels*> kernels_for(const Problem& problem, Route route,
-                                                   jit::Device& device, jit::Stream stream);
-  absl::StatusOr<SharedKernels> load_kernels(const Problem& problem, Route route,
-                                             jit::Device& device, jit::Stream stream);
+    bool operator==(const Circumstances&) const = default;
+  };
 
-  ForcedConfigs forced_;
+  struct Resolved {
+    ops::Schedule schedule;
+    size_t workspace_bytes = 0;
+    size_t saved_bytes = 0;
+    const SharedKernels* kernels = nullptr;
+  };
+
+  absl::StatusOr<Resolved> resolve(const ops::Call& call, const PlanOptions& options,
+                                   const ops::Budget& budget, jit::Device& device,
+                                   jit::Stream stream);
+  absl::Status explain_miss(const absl::Status& miss, const Problem& problem,
+                            const Target& target) const;
+
+  const uint64_t serial_;  // Unlike its address, never another engine's.
+  const RuntimeSettings settings_;
   Telemetry telemetry_;
   cache::Store store_;
   jit::KernelCache kernel_cache_;
-  jit::OnceMap<std::tuple<Problem, Route, const jit::Device*>, SharedKernels> kernel_sets_;
+  KernelChooser chooser_;
+  ManifestRecorder recorder_;
+  Prewarmer prewarmer_;
 };
 
 }  // namespace grpojit

@@ -6,10 +6,17 @@
 
 namespace grpojit {
 
-LogCallback log_callback_for(const RuntimeOptions& options);
+struct RuntimeSettings {
+  cache::StoreOptions store;
+  LogCallback log;
+  bool no_compile = false;
+  Autotune autotune = Autotune::kOn;
+  double autotune_seconds = 4;
+  std::string record_manifest;
+  bool lacks_cache_dir = false;  // One was wanted, and there is none to be had.
+  absl::Status status;           // Of the first option or variable that is wrong.
+};
 
-// `warn` becomes the store's, and hears now if there is no directory to be had.
-cache::StoreOptions store_options_for(const RuntimeOptions& options,
-                                      std::function<void(const std::string&)> warn);
+RuntimeSettings settings_for(const RuntimeOptions& options);
 
 }  // namespace grpojit

@@ -25,6 +25,7 @@ absl::Status run_plan(const Plan::State& plan, ArgsRef args, const Launch& launc
   }
   GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule,
                            ops::shrink_schedule(plan.problem, call.shape, plan.schedule));
+  plan.calls->count(schedule.route);
   return plan.device->enter(launch.stream, [&] {
     return ops::execute(call, schedule, *plan.kernels, *plan.device, launch);
   });

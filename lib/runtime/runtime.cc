@@ -58,10 +58,12 @@ Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {
   return at_boundary([&]() -> Result<Plan> {
     const absl::StatusOr<jit::Device*> device = open_device(options.device);
     if (!device.ok()) return to_public(device.status());
-    absl::StatusOr<Plan> plan = state_->plan(args, options, **device);
-    if (!plan.ok()) return to_public(plan.status());
-    return *std::move(plan);
+    return to_public(state_->plan(args, options, **device));
   });
+}
+
+Result<Prewarm> Runtime::prewarm(const Manifest& manifest, const PrewarmOptions& options) {
+  return at_boundary([&] { return to_public(state_->prewarm(manifest, options)); });
 }
 
 Counters Runtime::counters() const { return state_->counters(); }

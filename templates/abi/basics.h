@@ -52,7 +52,8 @@ struct Field {
   constexpr char* row(int index) const { return at(0, index); }
 };
 
-// A number for each token, or `otherwise` where the field is absent. A device scalar has no strides.
+// A number for each token, or `otherwise` where the field is absent. A device scalar has no
+// strides.
 struct Operand {
   Field field;
   float otherwise = 0;

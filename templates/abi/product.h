@@ -63,8 +63,8 @@ struct ProductArgs {
   int columns;  // Of the vocabulary, or of the slab.
   int first_column;
   int hidden;
-  int group;   // How many row tiles advance together, to share operands in L2.
-  int pace;  // The steps along k between the clusters' meetings; 0 for none.
+  int group;  // How many row tiles advance together, to share operands in L2.
+  int pace;   // The steps along k between the clusters' meetings; 0 for none.
   PaceCounters* pace_counters;
   bool store;  // Whether `out` is in use.
 

@@ -32,8 +32,8 @@ GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,
   }
   const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
                                        coefficients, args.transform.slope, args.normalised);
-  write_gradient_range<kUnroll, (sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin, end,
-                                                              row, args.transform);
+  write_gradient_range<kUnroll, (sizeof(Gradient) < sizeof(Logit))>(job.logits, job.gradient, begin,
+                                                                    end, row, args.transform);
 }
 
 }  // namespace grpojit::kernel

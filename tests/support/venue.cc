@@ -17,7 +17,7 @@ TemporaryDirectory::~TemporaryDirectory() {
 }
 
 RuntimeOptions runtime_options() {
-  return {.cache_dir = environment_variable("GRPOJIT_CACHE_DIR")};
+  return {.cache_dir = environment_variable("GRPOJIT_CACHE_DIR"), .autotune = Autotune::kOff};
 }
 
 Engine& shared_engine() {
@@ -145,27 +145,7 @@ Arrays VenueTest::run_loss(const Case& source, const PlanOptions& plan,
 Arrays VenueTest::run_logprobs(const Case& source, const PlanOptions& plan,
                                const tools::LayoutFor& layout, Engine& engine) {
   Stage stage(device(), layout);
-  StagedCase staged(source, stage);
-  const bool backward =
-      source.inputs.contains("grad_logprobs") || source.inputs.contains("grad_entropy");
-  if (!source.is_linear()) {
-    must(plan_and_run(engine, staged.logprobs(), plan, stage));
-    if (backward) must(plan_and_run(engine, staged.logprobs_backward(), plan, stage));
-    return must(collect_results(stage));
-  }
-  SavedState saved;
-  LinearLogprobsArgs forward = staged.linear_logprobs();
-  if (backward) {
-    forward.saved = &saved;
-    saved.buffer = stage.scratch("saved", must(engine.plan(forward, plan, device())).saved_bytes());
-  }
-  must(plan_and_run(engine, forward, plan, stage));
-  if (backward) {
-    LinearLogprobsBackwardArgs args = staged.linear_logprobs_backward();
-    args.saved = &saved;
-    must(plan_and_run(engine, args, plan, stage));
-  }
-  return must(collect_results(stage));
+  return must(run_case_logprobs(engine, source, plan, stage));
 }
 
 void VenueTest::check_loss(const Case& source, const PlanOptions& plan,

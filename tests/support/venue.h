@@ -4,10 +4,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "tests/reference/random_case.h"
-#include "tests/reference/reference.h"
 #include "tools/case/compare.h"
 #include "tools/case/staged_case.h"
+#include "tools/reference/random_case.h"
+#include "tools/reference/reference.h"
 
 #define ASSERT_OK(expression) ASSERT_EQ((expression), absl::OkStatus())
 #define EXPECT_OK(expression) EXPECT_EQ((expression), absl::OkStatus())

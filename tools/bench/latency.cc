@@ -57,13 +57,37 @@ absl::StatusOr<Latency> cold_start(jit::Device& device) {
                           .rollout = {Tensor(nullptr, DType::kFloat32, {8})},
                           .grad_logits = logits};
   const auto start = std::chrono::steady_clock::now();
-  GRPOJIT_RETURN_IF_ERROR(Engine({.cache_dir = ""}).plan(args, {}, device).status());
+  GRPOJIT_RETURN_IF_ERROR(Engine({.cache_dir = "",
+                                  .read_only_cache_dirs = std::vector<std::string>{},
+                                  .no_compile = false,
+                                  .autotune = Autotune::kOff})
+                              .plan(args, {}, device)
+                              .status());
   return Latency{"cold grpo_loss", seconds_since(start), 1};
 }
 
-absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options,
-                                                jit::Device& device) {
+absl::StatusOr<Latency> cached_start(RuntimeOptions options, jit::Device& device) {
+  const Tensor hidden(nullptr, DType::kBFloat16, {8, 1024, 4096});
+  const Tensor weight(nullptr, DType::kBFloat16, {128256, 4096});
+  const LinearGrpoLossArgs args{.head = {hidden, weight},
+                                .tokens = {Tensor(nullptr, DType::kInt64, {8, 1024})},
+                                .rollout = {Tensor(nullptr, DType::kFloat32, {8})},
+                                .gradients = {hidden, weight}};
+  options.autotune = Autotune::kCached;
+  // A new engine has nothing in memory. The slowest of those that compile nothing is reported.
+  double slowest = 0;
+  for (int i = 0; i < 4; ++i) {
+    const auto start = std::chrono::steady_clock::now();
+    Engine engine(options);
+    GRPOJIT_RETURN_IF_ERROR(engine.plan(args, {}, device).status());
+    if (engine.counters().compiles == 0 || i > 0) slowest = std::max(slowest, seconds_since(start));
+  }
+  return Latency{"linear_grpo_loss from the cache", slowest, 0.02};
+}
+
+absl::StatusOr<std::vector<Latency>> warm_calls(RuntimeOptions options, jit::Device& device) {
   IdleDevice idle(device);
+  options.autotune = Autotune::kOff;
   Engine engine(options);
   GRPOJIT_ASSIGN_OR_RETURN(const auto logits,
                            Workload::create({"", 2, 8, 0, 1024}, engine, device));

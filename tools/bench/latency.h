@@ -18,6 +18,9 @@ struct Latency {
 absl::StatusOr<Latency> cold_start(jit::Device& device);
 
 // Of the one-call forms, without their launches.
-absl::StatusOr<std::vector<Latency>> warm_calls(const RuntimeOptions& options, jit::Device& device);
+absl::StatusOr<std::vector<Latency>> warm_calls(RuntimeOptions options, jit::Device& device);
+
+// From a new runtime, whose cache has the kernels, to a loaded plan.
+absl::StatusOr<Latency> cached_start(RuntimeOptions options, jit::Device& device);
 
 }  // namespace grpojit::tools

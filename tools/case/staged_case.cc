@@ -118,4 +118,33 @@ absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanO
   return run;
 }
 
+absl::StatusOr<Arrays> run_case_logprobs(Engine& engine, const Case& source,
+                                         const PlanOptions& options, Stage& stage) {
+  StagedCase staged(source, stage);
+  const auto run = [&](ArgsRef args) {
+    return plan_and_run(engine, args, options, stage).status();
+  };
+  const bool backward =
+      source.inputs.contains("grad_logprobs") || source.inputs.contains("grad_entropy");
+  if (!source.is_linear()) {
+    GRPOJIT_RETURN_IF_ERROR(run(staged.logprobs()));
+    if (backward) GRPOJIT_RETURN_IF_ERROR(run(staged.logprobs_backward()));
+    return collect_results(stage);
+  }
+  SavedState saved;
+  LinearLogprobsArgs forward = staged.linear_logprobs();
+  if (backward) {
+    forward.saved = &saved;
+    GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(forward, options, stage.device()));
+    saved.buffer = stage.scratch("saved", plan.saved_bytes());
+  }
+  GRPOJIT_RETURN_IF_ERROR(run(forward));
+  if (backward) {
+    LinearLogprobsBackwardArgs args = staged.linear_logprobs_backward();
+    args.saved = &saved;
+    GRPOJIT_RETURN_IF_ERROR(run(args));
+  }
+  return collect_results(stage);
+}
+
 }  // namespace grpojit::tools

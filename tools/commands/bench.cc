@@ -6,7 +6,6 @@
 #include <set>
 
 #include "lib/core/json.h"
-#include "lib/jit/parallel.h"
 #include "tools/bench/latency.h"
 #include "tools/bench/timing.h"
 #include "tools/bench/trials.h"
@@ -44,7 +43,7 @@ class Benchmark {
       : options_(options),
         forced_(std::move(forced)),
         device_(device),
-        engine_(options.runtime_options(), forced_),
+        engine_(options.runtime_options(), {forced_}),
         table_(options.json == "-" ? stderr : stdout) {}
 
   absl::Status run() {
@@ -65,6 +64,7 @@ class Benchmark {
     }
     if (!any)
       return invalid("--only matches nothing; names look like dense, logits-32000/loss or latency");
+    if (longest_tuning_ > 0) report_latency({"longest tuning", longest_tuning_, 10});
     if (!options_.json.empty()) GRPOJIT_RETURN_IF_ERROR(write_json());
     return wrong_ ? absl::AbortedError("a result is outside its tolerance") : absl::OkStatus();
   }
@@ -90,59 +90,59 @@ class Benchmark {
     GRPOJIT_ASSIGN_OR_RETURN(std::vector<Latency> all,
                              warm_calls(options_.runtime_options(), device_));
     all.insert(all.begin(), cold);
-    for (const Latency& latency : all) {
-      absl::FPrintF(table_, "%-40s %10.1f us%s\n", latency.name, latency.seconds * 1e6,
-                    has_targets() && latency.seconds > latency.target ? "  MISSED" : "");
-      latencies_.push_back(json::Object{{"name", latency.name},
-                                        {"seconds", latency.seconds},
-                                        {"target_seconds", latency.target}});
+    if (device_.info().target.is_gpu) {
+      GRPOJIT_ASSIGN_OR_RETURN(all.emplace_back(),
+                               cached_start(options_.runtime_options(), device_));
     }
+    for (const Latency& latency : all) report_latency(latency);
     return absl::OkStatus();
+  }
+
+  void report_latency(const Latency& latency) {
+    absl::FPrintF(table_, "%-40s %12.1f us%s\n", latency.name, latency.seconds * 1e6,
+                  has_targets() && latency.seconds > latency.target ? "  MISSED" : "");
+    latencies_.push_back(json::Object{
+        {"name", latency.name}, {"seconds", latency.seconds}, {"target_seconds", latency.target}});
   }
 
   absl::Status run_trial(Workload& workload, const Trial& trial) {
     GRPOJIT_ASSIGN_OR_RETURN(const Prepared floor, trial.floor(workload, engine_, device_));
-    GRPOJIT_ASSIGN_OR_RETURN(const auto problems, measure(workload, trial, engine_, floor, ""));
+    const double before = engine_.counters().tuning_seconds;
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared tuned, trial.prepare(workload, engine_, device_));
+    longest_tuning_ = std::max(longest_tuning_, engine_.counters().tuning_seconds - before);
+    GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, tuned, floor, ""));
     if (options_.profile) GRPOJIT_RETURN_IF_ERROR(profile(workload, trial));
     if (!options_.sweep) return absl::OkStatus();
-    for (const auto& [problem, route] : problems) {
+    Trial against_tuned = trial;
+    against_tuned.floor_name = "tuned";
+    for (const auto& [problem, route] : tuned.problems) {
       for (const kernels::Family family : kernels::families_for(problem, route)) {
-        if (swept_.emplace(workload.shape().name, family).second)
-          GRPOJIT_RETURN_IF_ERROR(sweep(workload, trial, floor, problem, family));
+        if (swept_.emplace(workload.shape().name, route, trial.tokens, family).second)
+          GRPOJIT_RETURN_IF_ERROR(sweep(workload, against_tuned, tuned, problem, family));
       }
     }
     return absl::OkStatus();
   }
 
-  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& floor,
+  // The other families keep their tuned configs.
+  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& tuned,
                      const Problem& problem, kernels::Family family) {
-    const Target& target = device_.info().target;
-    const std::vector<kernels::Config> configs = kernels::configs_of(family, problem, target);
+    const std::vector<kernels::Config> configs = configs_of(family, problem, device_.info().target);
     if (configs.size() == 1) return absl::OkStatus();
-    // This only fills the cache, in parallel; a failure shows again below.
-    jit::run_jobs(configs.size(), jit::available_processors(), [&](size_t i) {
-      const jit::ModuleSource source =
-          kernels::specialise(family, problem, target, configs[i]).source;
-      device_.enter(nullptr, [&] { return engine_.kernel_cache().load(source, device_).status(); })
-          .IgnoreError();
-    });
     for (const kernels::Config& config : configs) {
       ForcedConfigs forced = forced_;
       forced[family] = config;
-      Engine engine(options_.runtime_options(), forced);
+      Engine engine(options_.runtime_options(), {forced});
+      GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
       GRPOJIT_RETURN_IF_ERROR(
-          measure(workload, trial, engine, floor, concat(name_of(family), ":", config.text()))
-              .status());
+          measure(workload, trial, prepared, tuned, concat(name_of(family), ":", config.text())));
     }
     return absl::OkStatus();
   }
 
-  // Checks the result, then times it. Returns what was planned.
-  absl::StatusOr<std::vector<std::pair<Problem, Route>>> measure(Workload& workload,
-                                                                 const Trial& trial, Engine& engine,
-                                                                 const Prepared& floor,
-                                                                 const std::string& config) {
-    GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
+  // Checks the result, then times it.
+  absl::Status measure(Workload& workload, const Trial& trial, const Prepared& prepared,
+                       const Prepared& floor, const std::string& config) {
     GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
     GRPOJIT_ASSIGN_OR_RETURN(const Errors errors,
@@ -150,7 +150,7 @@ class Benchmark {
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds));
     report(workload.shape(), trial, config, prepared, errors, times);
-    return prepared.problems;
+    return absl::OkStatus();
   }
 
   void report(const WorkloadShape& shape, const Trial& trial, const std::string& config,
@@ -199,7 +199,7 @@ class Benchmark {
   absl::Status profile(Workload& workload, const Trial& trial) {
     constexpr int kRuns = 5;
     ProfilingDevice profiled(device_);
-    Engine engine(options_.runtime_options(), forced_);
+    Engine engine(options_.runtime_options(), {forced_});
     GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, profiled));
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
     profiled.take_totals();
@@ -232,7 +232,8 @@ class Benchmark {
   std::FILE* table_;
   json::Array latencies_;
   json::Array results_;
-  std::set<std::pair<std::string, kernels::Family>> swept_;
+  std::set<std::tuple<std::string, Route, int, kernels::Family>> swept_;
+  double longest_tuning_ = 0;
   bool wrong_ = false;
 };
 

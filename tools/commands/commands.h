@@ -13,12 +13,16 @@
 
 namespace grpojit::tools {
 
-struct CommonOptions {
-  std::string device = "auto";
+struct CacheLocation {
   std::optional<std::string> cache_dir;
 
   // Warnings go to stderr.
   RuntimeOptions runtime_options() const;
+};
+
+struct CommonOptions : CacheLocation {
+  std::string device = "auto";
+
   absl::StatusOr<Device> parse_device() const;
 };
 
@@ -66,6 +70,52 @@ struct EmitOptions {
   std::string out;
 };
 absl::Status emit_command(const EmitOptions& options);
+
+// Problems from a manifest, from model configs or from sizes, each with every listed variation.
+struct ProblemOptions {
+  std::string manifest;
+  std::vector<std::string> models;
+  std::vector<int> vocabs;
+  std::vector<int> hiddens;
+  std::vector<std::string> dtypes;
+  std::vector<std::string> loss_types;
+  std::vector<std::string> settings;
+  bool bias = false;
+  bool softcap = false;
+
+  absl::StatusOr<Manifest> to_manifest() const;
+};
+
+struct PrewarmCommandOptions : CacheLocation, ProblemOptions {
+  std::vector<std::string> archs;
+  int jobs = 0;
+  bool json = false;
+};
+absl::Status prewarm_command(const PrewarmCommandOptions& options);
+
+struct TuneOptions : CommonOptions, ProblemOptions {
+  std::vector<std::string> ops;
+  std::vector<int> tokens{64, 256, 1024, 4096, 8192};
+  std::string route = "auto";
+  std::string workspace_limit;
+  std::optional<double> seconds;
+};
+absl::Status tune_command(const TuneOptions& options);
+
+struct CacheOptions : CacheLocation {
+  std::string action;
+  std::string bundle;
+  std::string max_size;
+  bool json = false;
+};
+absl::Status cache_command(const CacheOptions& options);
+
+absl::Status doctor_command(const CacheLocation& options);
+absl::Status selftest_command(const CommonOptions& options);
+
+absl::StatusOr<PlanOptions> parse_plan_options(const CommonOptions& options,
+                                               const std::string& route,
+                                               const std::string& workspace_limit);
 
 // Applies each "name=value".
 absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective,

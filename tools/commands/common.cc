@@ -12,7 +12,7 @@
 
 namespace grpojit::tools {
 
-RuntimeOptions CommonOptions::runtime_options() const {
+RuntimeOptions CacheLocation::runtime_options() const {
   RuntimeOptions options{.cache_dir = cache_dir};
   if (!environment_variable("GRPOJIT_LOG").empty()) return options;
   options.log = [](LogLevel level, std::string_view message) {
@@ -32,6 +32,19 @@ absl::StatusOr<Device> CommonOptions::parse_device() const {
     return Device::cuda(index);
   }
   return invalid("--device is '", device, "'; wanted auto, cpu, cuda or cuda:N");
+}
+
+absl::StatusOr<PlanOptions> parse_plan_options(const CommonOptions& options,
+                                               const std::string& route,
+                                               const std::string& workspace_limit) {
+  PlanOptions plan;
+  GRPOJIT_ASSIGN_OR_RETURN(plan.route, parse_name<Route>("route", route));
+  if (!workspace_limit.empty()) {
+    GRPOJIT_ASSIGN_OR_RETURN(plan.workspace_limit,
+                             parse_bytes("--workspace-limit", workspace_limit));
+  }
+  GRPOJIT_ASSIGN_OR_RETURN(plan.device, options.parse_device());
+  return plan;
 }
 
 absl::Status apply_settings(const std::vector<std::string>& settings, Objective& objective,

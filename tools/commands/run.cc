@@ -9,17 +9,6 @@
 namespace grpojit::tools {
 namespace {
 
-absl::StatusOr<PlanOptions> plan_options(const RunOptions& options) {
-  PlanOptions plan;
-  GRPOJIT_ASSIGN_OR_RETURN(plan.device, options.parse_device());
-  GRPOJIT_ASSIGN_OR_RETURN(plan.route, parse_name<Route>("route", options.route));
-  if (!options.workspace_limit.empty()) {
-    GRPOJIT_ASSIGN_OR_RETURN(plan.workspace_limit,
-                             parse_bytes("--workspace-limit", options.workspace_limit));
-  }
-  return plan;
-}
-
 absl::Status check(const Case& source, const Arrays& results) {
   std::string failures;
   for (const Comparison& comparison : compare(results, source.expected, source.rows().dtype)) {
@@ -34,7 +23,8 @@ absl::Status check(const Case& source, const Arrays& results) {
 }  // namespace
 
 absl::Status run_command(const RunOptions& options) {
-  GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions plan, plan_options(options));
+  GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions plan,
+                           parse_plan_options(options, options.route, options.workspace_limit));
   GRPOJIT_ASSIGN_OR_RETURN(Case source, read_case(options.path));
   GRPOJIT_RETURN_IF_ERROR(apply_settings(options.settings, source.objective, source.transform));
   if (options.check && source.expected.empty())

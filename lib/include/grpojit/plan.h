@@ -29,13 +29,24 @@ enum class Route : int32_t {
 
 GRPOJIT_API std::string_view route_name(Route route);
 
+// Where a call's kernel configs come from. No choice of config changes a bit of any result.
+enum class Autotune : int32_t {
+  kOn = 0,      // The cache's record; without one, they are timed now and recorded.
+  kCached = 1,  // The cache's record; without one, the best guess.
+  kOff = 2,     // The best guess.
+};
+
 struct PlanOptions {
   Device device;
   // Bounds the workspace plus the saved state, in bytes. The default is a tenth of a GPU's
   // memory, and 1 GiB on the CPU.
   std::optional<size_t> workspace_limit;
-  Route route = Route::kAuto;  // Only the linear operations have a choice.
-  bool allow_tf32 = false;     // Lets a GPU round fp32 operands to TF32.
+  Route route = Route::kAuto;        // Only the linear operations have a choice.
+  bool allow_tf32 = false;           // Lets a GPU round fp32 operands to TF32.
+  std::optional<Autotune> autotune;  // Overrides the runtime's.
+  // For `Runtime::plan` alone: a tuning first waits for this stream, and none starts while it is
+  // being captured.
+  void* stream = nullptr;
 };
 
 struct Launch {

@@ -47,7 +47,8 @@ template <typename Epilogue>
 GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
   const bool paired = cluster_size() == 2;
   const Tiles tiles(extent);
-  Pacer pacer(args, tiles.clusters, i64{tiles.full_waves()} * ceil_div(extent.k, kBoxSide), cluster_rank() == 0);
+  Pacer pacer(args, tiles.clusters, i64{tiles.full_waves()} * ceil_div(extent.k, kBoxSide),
+              cluster_rank() == 0);
   tiles.for_each(args.group, [&](Tile tile) {
     const int row_boxes = smaller(ceil_div(larger(extent.m - tile.row, 0), kBoxSide), kRowBoxes);
 #pragma unroll 1

@@ -1,4 +1,4 @@
-#include "tests/reference/model.h"
+#include "tools/reference/model.h"
 
 #include <algorithm>
 #include <cmath>

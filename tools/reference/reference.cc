@@ -1,9 +1,9 @@
-#include "tests/reference/reference.h"
+#include "tools/reference/reference.h"
 
 #include <algorithm>
 #include <cmath>
 
-#include "tests/reference/model.h"
+#include "tools/reference/model.h"
 
 namespace grpojit::reference {
 namespace {

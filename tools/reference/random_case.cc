@@ -1,9 +1,9 @@
-#include "tests/reference/random_case.h"
+#include "tools/reference/random_case.h"
 
 #include <cmath>
 #include <random>
 
-#include "tests/reference/model.h"
+#include "tools/reference/model.h"
 
 namespace grpojit::reference {
 namespace {

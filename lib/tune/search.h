@@ -1,0 +1,44 @@
+// Finds the fastest config of each family. It knows nothing of operations: it is given a trial.
+#pragma once
+
+#include <chrono>
+#include <vector>
+
+#include "cache/key.h"
+#include "lib/kernels/kernel_set.h"
+
+namespace grpojit::tune {
+
+// One call on scratch memory, which can be run again with other kernels.
+class Trial {
+ public:
+  virtual ~Trial() = default;
+  // Runs it with NaN in its outputs, and digests them and their guard bands.
+  virtual absl::StatusOr<cache::Key> check(const kernels::KernelSet& kernels) = 0;
+  // Runs it with L2 cold, and gives the seconds that each family took.
+  virtual absl::StatusOr<std::array<double, kernels::kFamilyCount>> time(
+      const kernels::KernelSet& kernels) = 0;
+};
+
+struct Candidate {
+  kernels::LoadedFamily loaded;
+  bool wrong = false;  // It failed, or its results are not the default's.
+  double seconds = 0;  // 0 if it was not timed.
+};
+
+// A family's candidates, with its default first.
+struct Contest {
+  kernels::Family family;
+  std::vector<Candidate> candidates;
+
+  bool decided() const { return candidates.front().seconds > 0; }
+  // The default, unless another is clearly faster.
+  const Candidate& winner() const;
+};
+
+// Checks and times the candidates. `defaults` holds every family that the trial launches. No run
+// starts after the deadline; a contest that has too few timings by then stays undecided.
+absl::Status search(Trial& trial, const kernels::KernelSet& defaults,
+                    std::vector<Contest>& contests, std::chrono::steady_clock::time_point deadline);
+
+}  // namespace grpojit::tune

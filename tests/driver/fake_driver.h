@@ -1,0 +1,28 @@
+// A libcuda.so.1 for machines with no GPU. It plays an H100 that runs no kernel, and notes what a
+// real driver would refuse.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace grpojit::test {
+
+struct FakeDriver {
+  std::map<std::string, int> calls;
+  std::vector<std::string> violations;
+  size_t free_bytes = SIZE_MAX;
+  size_t pooled_bytes = 0;  // Released, and not yet given back by a trim.
+  CUstream capturing = nullptr;
+  // The seconds that a launch takes.
+  std::function<double(const std::string& kernel, const CUlaunchConfig&)> on_launch;
+};
+
+}  // namespace grpojit::test
+
+// Touch it only while no call is under way.
+extern "C" __attribute__((visibility("default"))) grpojit::test::FakeDriver* fake_driver();

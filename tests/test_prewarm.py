@@ -1,0 +1,199 @@
+"""`grpojit prewarm`, the files that it reads, and the commands that look after a machine."""
+
+import json
+import shlex
+
+import pytest
+from conftest import CASES, ROOT, Command
+
+HOST = ["--arch", "host"]
+RUN = ["run", CASES / "trl_dapo_logits.safetensors", "--check", "--device", "cpu"]
+
+
+def labels(command):
+    return "\n".join(entry["label"] for entry in command.json("cache", "list")["entries"])
+
+
+def test_a_second_prewarm_finds_everything(cold):
+    arguments = ["prewarm", "--vocab", "100,101", "--loss-type", "grpo,CISPO", *HOST]
+    first = cold.json(*arguments)
+    assert first["compiled"] > 0
+    assert (first["cached"], first["failed"]) == (0, 0)
+    second = cold(*arguments, "--json")
+    assert json.loads(second.stdout)["cached"] == first["compiled"]
+    assert f"[{first['compiled']}/{first['compiled']}]" in second.stderr
+    for part in ["Vocab=100", "Vocab=101", "Objective=clip", "Objective=cispo"]:
+        assert part in labels(cold)
+
+
+def test_a_prewarm_that_cannot_be_stored_fails(cold):
+    cold.cache.write_text("a file")
+    assert cold.json("prewarm", "--vocab", 10, *HOST, code=1)["failed"] > 0
+
+
+@pytest.mark.parametrize(
+    "case", ["trl_dapo_logits", *(path.stem for path in sorted(CASES.iterdir())[::9])]
+)
+def test_a_miss_gives_the_command_that_cures_it(cold, case):
+    run = ["run", CASES / f"{case}.safetensors", "--check", "--device", "cpu"]
+    cold.env["GRPOJIT_NO_COMPILE"] = "1"
+    cure = cold(*run, code=1).stderr.partition("run: grpojit ")[2]
+    cold(*shlex.split(cure))
+    assert "kernels: 0 compiled" in cold(*run).stdout
+
+
+def test_a_recorded_manifest_prewarms_what_ran(cold, tmp_path):
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text('{"Problems": [{"vocab": 7, "epsilon_high": 0.28}]}')
+    cold.env["GRPOJIT_RECORD_MANIFEST"] = str(manifest)
+    runs = [RUN, RUN, [*RUN[:2], *RUN[3:], "--set", "loss_type=sapo", "--set", "logit_softcap=30"]]
+    for run in runs:
+        cold(*run)
+    recorded = json.loads(manifest.read_text())
+    assert recorded["manifest_version"] == 1
+    assert recorded["problems"][0] == {"vocab": 7, "epsilon_high": 0.28}
+    assert len(recorded["problems"]) == 3
+
+    other = Command(tmp_path / "other")
+    other("prewarm", manifest)
+    other.env["GRPOJIT_NO_COMPILE"] = "1"
+    for run in runs:
+        other(*run)
+
+
+def test_recording_leaves_a_file_that_is_no_manifest_alone(grpojit, tmp_path):
+    notes = tmp_path / "notes"
+    notes.write_text("my notes")
+    grpojit.env["GRPOJIT_RECORD_MANIFEST"] = str(notes)
+    assert "no manifest is recorded" in grpojit(*RUN).stderr
+    assert notes.read_text() == "my notes"
+
+
+def test_the_golden_manifest_is_read_whole(cold):
+    cold("prewarm", ROOT / "tests/golden/manifest-v1.json", *HOST)
+    for part in ["Vocab=96 Logit=fp16 Gradient=fp16 Softcap", "sapo/sequence/k2", "Objective=user"]:
+        assert part in labels(cold)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("arch", ['"9.0"', "9.0", '"sm90"', '["SM_90a"]', "[90]"])
+def test_manifests_as_people_save_them(grpojit, tmp_path, encoding, arch):
+    manifest = tmp_path / "manifest.json"
+    manifest.write_bytes(f'{{\r\n"arch": {arch},\r\n"problems": []\r\n}}\r\n'.encode(encoding))
+    assert "sm_90 advantages" in grpojit("prewarm", "--manifest", manifest).stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"problems": [{"vocab": 9}, {"vocabb": 9}]}', "problems[1]: unknown field 'vocabb'"),
+        ('{"problems": [{"hidden": 9}]}', "vocab is missing"),
+        ('{"problems": [{"vocab": 1.5}]}', "vocab is 1.5"),
+        ('{"problems": [{"vocab": 9, "dtype": "int8"}]}', "dtype 'int8'"),
+        ('{"problems": [{"vocab": 9, "bias": "perhaps"}]}', "bias is not true or false"),
+        ('{"problems": [{"vocab": 9, "loss_type": "gpro"}]}', "did you mean 'grpo'"),
+        ('{"problems": [], "arch": "sm_60"}', "arch: unknown arch 'sm_60'"),
+        ('{"problems": {}}', "problems is missing, or is not a list"),
+        ('{"manifest_version": 2, "new": 1}', "manifest_version is 2"),
+        ('{"problems": [,]}', "not JSON"),
+        ("[" * 100000, "nests more than 32"),
+        ('{"problems": [' + "{}," * 2000 + "{}]}", "the limit is 1024"),
+        (" " * (1 << 21), "the limit is 1048576"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_wrong_manifest_names_the_field(cold, tmp_path, text, cause):
+    manifest = tmp_path / "manifest.json"
+    manifest.write_text(text)
+    assert cause in cold("prewarm", manifest, code=2).stderr
+    assert not cold.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"vocab_size": 40, "hidden_size": 8, "torch_dtype": "bfloat16"}, "Vocab=40 Logit=bf16"),
+        ({"vocab_size": 41, "n_embd": 8, "limit": [0, float("inf")]}, "Vocab=41 Logit=fp32"),
+        (
+            {
+                "dtype": "float16",
+                "vocab_size": 3,
+                "vision_config": {"hidden_size": 1},
+                "text_config": {
+                    "vocab_size": 42,
+                    "hidden_size": 8,
+                    "dtype": None,
+                    "final_logit_softcapping": 30.0,
+                    "logit_scale": 0.0625,
+                },
+            },
+            "Vocab=42 Logit=fp16 Softcap",
+        ),
+    ],
+)
+def test_model_configs(cold, tmp_path, config, expected):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    cold("prewarm", "--model", tmp_path, *HOST)
+    assert expected in labels(cold)
+    assert ("Softcap" in labels(cold)) == ("Softcap" in expected)
+    assert cold.json("prewarm", "--model", tmp_path / "config.json", *HOST)["compiled"] == 0
+
+
+def test_a_wrong_model_config_names_the_field(grpojit, tmp_path):
+    config = tmp_path / "config.json"
+    prewarm = ["prewarm", "--model", config, *HOST]
+    config.write_text('{"text_config": {"vocab_size": "many"}}')
+    assert "text_config.vocab_size" in grpojit(*prewarm, code=2).stderr
+    config.write_text('{"text_config": {"hidden_size": 8}}')
+    assert "vocab_size is missing" in grpojit(*prewarm, code=2).stderr
+    assert "Vocab=43" in grpojit(*prewarm, "--vocab", 43).stderr
+
+
+def test_a_prewarmed_machine_needs_no_nvrtc(cold, tmp_path):
+    problem = ["--vocab", 1001, "--dtype", "bfloat16"]
+    cold("prewarm", *problem, "--arch", "9.0")
+    cold("cache", "export", tmp_path / "bundle")
+    machine = Command(tmp_path / "machine")
+    machine.use_fake_driver()
+    machine.env["GRPOJIT_CUDA_LIB_DIR"] = str(tmp_path)
+    assert "cannot load libnvrtc" in machine("tune", *problem, code=1).stderr
+    machine("cache", "import", tmp_path / "bundle")
+    ranking = machine("tune", *problem, "--tokens", "1,100").stdout
+    assert ranking.count("default  chosen") == 4
+    assert "not timed" not in ranking
+    assert labels(machine).count("tuning Fake H100") == 4
+
+
+@pytest.mark.parametrize("name", ["AUTOTUNE", "AUTOTUNE_SECONDS", "NO_COMPILE", "CACHE_SIZE_LIMIT"])
+def test_a_wrong_variable_is_named(grpojit, name):
+    grpojit.env[f"GRPOJIT_{name}"] = "perhaps"
+    assert f"GRPOJIT_{name}" in grpojit(*RUN, code=2).stderr
+    assert f"GRPOJIT_{name}" in grpojit("doctor", code=1).stdout
+
+
+def test_doctor_gives_the_cure_for_what_is_missing(cold, tmp_path):
+    cold.use_fake_driver()
+    report = cold("doctor").stdout
+    assert "Fake H100, sm_90" in report
+    assert "PROBLEM" not in report
+    cold.env |= {
+        "FAKE_DRIVER_LACKS": "cuInit",
+        "GRPOJIT_CUDA_LIB_DIR": str(tmp_path),
+        "GRPOJIT_HOST_PLUGIN": str(tmp_path / "absent.so"),
+    }
+    cold.cache.mkdir()
+    cold.cache.chmod(0o777)
+    report = cold("doctor", code=1).stdout
+    assert report.count("PROBLEM") == report.count(" cure ") == 6
+
+
+def test_selftest_runs_every_kernel_that_it_loads(grpojit):
+    report = grpojit("selftest").stdout
+    assert "passed" in report
+    assert "not run" not in report
+
+
+def test_selftest_fails_where_no_kernel_can_be_had(grpojit, tmp_path):
+    grpojit.use_fake_driver()
+    grpojit.env["GRPOJIT_CUDA_LIB_DIR"] = str(tmp_path)
+    assert "FAILED" in grpojit("selftest", code=1).stdout
