@@ -5,27 +5,26 @@ set -euo pipefail
 readonly binary=$1 logs=${2:-$(mktemp -d)}
 readonly TESTS=(Configs.EachIsRightOnASmallBatch Conformance.Worked Advantages.Nan Numbers.ABadId Numbers.Offsets)
 
-# Usage: check TOOL ROUTE...
+# Usage: check TOOL ROUTE
 check() {
-  local tool=$1 log=$logs/$1-$2.log filter= route name
-  shift
-  for route in "$@"; do
-    for name in "${TESTS[@]}"; do filter+="$name*/gpu_$route:"; done
-  done
-  if compute-sanitizer --tool "$tool" --error-exitcode 1 "$binary" --gtest_filter="$filter" >"$log" 2>&1 &&
+  local tool=$1 route=$2 log=$logs/$1-$2.log filter= name
+  for name in "${TESTS[@]}"; do filter+="$name*/gpu_$route:"; done
+  # cuBLASLt's own split-K kernels have hazards that are not ours to mend.
+  local skipped=()
+  [[ $tool == memcheck ]] || skipped=(--kernel-name-exclude kns=splitK)
+  if compute-sanitizer --tool "$tool" "${skipped[@]}" --error-exitcode 1 "$binary" --gtest_filter="$filter" >"$log" 2>&1 &&
     ! grep -q 'PASSED  ] 0 tests' "$log"; then
-    echo "$tool on $*: $(grep -h 'PASSED\|SUMMARY' "$log" | tr -d '=\n')"
+    echo "$tool on $route: $(grep -h 'PASSED\|SUMMARY' "$log" | tr -d '=\n')"
   else
-    echo "$tool on $*: FAILED; see $log"
+    echo "$tool on $route: FAILED; see $log"
     return 1
   fi
 }
 
 jobs=()
 for tool in memcheck racecheck; do
-  for routes in direct 'portable portable_lean' 'fused lean'; do
-    # shellcheck disable=SC2086
-    check "$tool" $routes &
+  for route in direct portable portable_lean fused lean; do
+    check "$tool" "$route" &
     jobs+=($!)
   done
 done

@@ -137,14 +137,17 @@ class CudaDevice final : public jit::Device {
       jit::Matrix matrix;
       int box_rows;
     };
-    thread_local std::array<Encoded, 12> recent{};
-    thread_local size_t oldest = 0;
-    for (const Encoded& known : recent) {
+    thread_local struct {
+      std::array<Encoded, 16> known{};
+      size_t oldest = 0;
+      size_t next = 0;  // They come in the same order, so a search starts after the last find.
+    } recent;
+    for (size_t i = 0; i < recent.known.size(); ++i) {
+      const Encoded& known = recent.known[recent.next++ % recent.known.size()];
       if (known.matrix != matrix || known.box_rows != box_rows) continue;
       map = known.map;
       return absl::OkStatus();
     }
-
     static_assert(sizeof(map) == sizeof(CUtensorMap));
     const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
                                           static_cast<cuuint64_t>(matrix.rows)};
@@ -158,7 +161,7 @@ class CudaDevice final : public jit::Device {
                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a matrix for TMA"));
-    recent[oldest++ % recent.size()] = {map, matrix, box_rows};
+    recent.known[recent.oldest++ % recent.known.size()] = {map, matrix, box_rows};
     return absl::OkStatus();
   }
 

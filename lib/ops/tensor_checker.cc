@@ -15,13 +15,22 @@ std::span<const int64_t> shape_of(const ConstTensor& tensor) {
 }
 
 bool has_shape(const ConstTensor& tensor, std::initializer_list<int64_t> shape) {
-  return tensor.rank <= kMaxRank && std::ranges::equal(shape_of(tensor), shape);
+  if (tensor.rank != std::ssize(shape)) return false;
+  const int64_t* actual = tensor.shape.data();
+  for (const int64_t size : shape) {
+    if (size != *actual++) return false;
+  }
+  return true;
 }
 
-bool is_empty(const ConstTensor& tensor) { return std::ranges::count(shape_of(tensor), 0) != 0; }
+inline bool is_empty(const ConstTensor& tensor) {
+  const auto lacks = [&](int axis) { return axis < tensor.rank && tensor.shape[axis] == 0; };
+  static_assert(kMaxRank == 3);
+  return lacks(0) || lacks(1) || lacks(2);
+}
 
 // The stride of an axis with one element means nothing, so it must not spoil the alignment.
-int64_t byte_stride(const ConstTensor& tensor, int axis) {
+inline int64_t byte_stride(const ConstTensor& tensor, int axis) {
   return tensor.shape[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] * size_of(tensor.dtype)
                                                      : 0;
 }
@@ -39,27 +48,27 @@ std::string format_dtypes(DTypes dtypes) {
   return absl::StrJoin(names, " or ");
 }
 
-// Whether, with the axes in the order of their strides, each steps over all the smaller ones.
+// Whether each axis steps over all that the axes of smaller strides reach.
 bool has_distinct_elements(const ConstTensor& tensor) {
-  std::array<std::pair<int64_t, int64_t>, kMaxRank> axes{};
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] > 1) axes[axis] = {std::abs(tensor.strides[axis]), tensor.shape[axis]};
-  }
-  std::ranges::sort(axes);
-  int64_t reach = 0;
-  for (const auto& [stride, size] : axes) {
-    if (size == 0) continue;
-    if (stride <= reach) return false;
-    reach += stride * (size - 1);
+    if (tensor.shape[axis] == 1) continue;
+    int64_t reach = 0;
+    for (int other = 0; other < tensor.rank; ++other) {
+      if (other == axis || tensor.shape[other] == 1) continue;
+      const int64_t stride = std::abs(tensor.strides[other]);
+      if (stride <= std::abs(tensor.strides[axis])) reach += stride * (tensor.shape[other] - 1);
+    }
+    if (std::abs(tensor.strides[axis]) <= reach) return false;
   }
   return true;
 }
 
 std::pair<uintptr_t, uintptr_t> byte_range(const ConstTensor& tensor) {
   auto low = reinterpret_cast<uintptr_t>(tensor.data);
-  uintptr_t high = low + size_of(tensor.dtype);
+  const int64_t size = size_of(tensor.dtype);
+  uintptr_t high = low + size;
   for (int axis = 0; axis < tensor.rank; ++axis) {
-    const int64_t reach = byte_stride(tensor, axis) * (tensor.shape[axis] - 1);
+    const int64_t reach = tensor.strides[axis] * (tensor.shape[axis] - 1) * size;
     (reach < 0 ? low : high) += reach;
   }
   return {low, high};
