@@ -25,7 +25,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
                     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict> $<$<BOOL:${GRPOJIT_WERROR}>:-Werror>
                     -ffunction-sections -fdata-sections)
-add_link_options(-Wl,--gc-sections -Wl,--as-needed -Wl,--exclude-libs,ALL)
+add_link_options(-Wl,--gc-sections -Wl,--as-needed)
 
 find_package(Threads REQUIRED)
 find_package(absl REQUIRED CONFIG)
@@ -54,12 +54,18 @@ set_source_files_properties(lib/cuda/toolkit.cc PROPERTIES COMPILE_DEFINITIONS G
 target_link_libraries(grpojit_internal PUBLIC absl::cleanup absl::node_hash_map absl::statusor
                       absl::str_format absl::strings LLVMObject LLVMSupport Threads::Threads ${CMAKE_DL_LIBS})
 
+set(export_options -Wl,--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)
+# A sanitizer's runtime is in the program, and must stay in reach of what it loads.
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  list(APPEND export_options -Wl,--no-undefined -Wl,--exclude-libs,ALL)
+endif()
+
 add_library(grpojit SHARED $<TARGET_OBJECTS:grpojit_internal>)
 add_library(grpojit::grpojit ALIAS grpojit)
 target_include_directories(grpojit PUBLIC lib/include)
 target_compile_features(grpojit PUBLIC cxx_std_20)
 target_link_libraries(grpojit PRIVATE grpojit_internal)
-target_link_options(grpojit PRIVATE -Wl,--no-undefined -Wl,--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)
+target_link_options(grpojit PRIVATE ${export_options})
 set_target_properties(grpojit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
 
 if(GRPOJIT_BUILD_HOST_PLUGIN)
@@ -70,7 +76,7 @@ if(GRPOJIT_BUILD_HOST_PLUGIN)
   target_include_directories(grpojit_host PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(grpojit_host SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
   target_link_libraries(grpojit_host PRIVATE ${GRPOJIT_CLANG_LIBRARY} LLVM ${GRPOJIT_BLAS_LIBRARY})
-  target_link_options(grpojit_host PRIVATE -Wl,--no-undefined -Wl,--version-script=${PROJECT_SOURCE_DIR}/lib/exports.map)
+  target_link_options(grpojit_host PRIVATE ${export_options})
 endif()
 
 add_subdirectory(tools)
