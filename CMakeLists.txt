@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(grpojit VERSION 0.1.0 LANGUAGES C CXX)
+file(STRINGS lib/core/version.h version REGEX kVersion)
+string(REGEX MATCH "[0-9]+[0-9.]+" version "${version}")
+project(grpojit VERSION ${version} LANGUAGES C CXX)
 
 option(GRPOJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(GRPOJIT_BUILD_HOST_PLUGIN "Build the CPU target, which needs Clang 19 and OpenBLAS" ON)
@@ -32,7 +34,7 @@ find_package(absl REQUIRED CONFIG)
 find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19/lib/cmake/llvm)
 # Only headers are needed here: the driver, NVRTC and cuBLASLt are opened at run time.
 find_path(GRPOJIT_CUDA_INCLUDE_DIR cudaTypedefs.h REQUIRED
-          HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include)
+          HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include nvidia/cu13/include)
 get_filename_component(cuda_root ${GRPOJIT_CUDA_INCLUDE_DIR} DIRECTORY)
 
 function(grpojit_embed output namespace function)
@@ -46,7 +48,7 @@ grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files
 
 # The library with its internals in reach, for the command and the tests.
 file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/core/*.cc lib/jit/*.cc lib/cuda/*.cc
-     lib/host/*.cc lib/kernels/*.cc lib/tune/*.cc lib/ops/*.cc lib/runtime/*.cc)
+     lib/host/*.cc lib/kernels/*.cc lib/tune/*.cc lib/ops/*.cc lib/runtime/*.cc lib/c/*.cc)
 add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
 target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)
 target_include_directories(grpojit_internal SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${GRPOJIT_CUDA_INCLUDE_DIR})
@@ -62,7 +64,7 @@ endif()
 
 add_library(grpojit SHARED $<TARGET_OBJECTS:grpojit_internal>)
 add_library(grpojit::grpojit ALIAS grpojit)
-target_include_directories(grpojit PUBLIC lib/include)
+target_include_directories(grpojit PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/lib/include>)
 target_compile_features(grpojit PUBLIC cxx_std_20)
 target_link_libraries(grpojit PRIVATE grpojit_internal)
 target_link_options(grpojit PRIVATE ${export_options})
@@ -80,6 +82,7 @@ if(GRPOJIT_BUILD_HOST_PLUGIN)
 endif()
 
 add_subdirectory(tools)
+include(tools/packaging/install.cmake)
 if(GRPOJIT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(examples)

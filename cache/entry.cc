@@ -6,13 +6,13 @@ namespace grpojit::cache {
 namespace {
 
 constexpr std::string_view kMagic = "GRPOJITE";
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kEntryVersion = 1;
 constexpr uint32_t kPinnedFlag = 1;
 
 }  // namespace
 
 std::string encode_entry(const Entry& entry) {
-  WireWriter writer(kMagic, kVersion);
+  WireWriter writer(kMagic, kEntryVersion);
   writer.put_number(entry.pinned ? kPinnedFlag : 0);
   writer.put_key(entry.key);
   writer.put_bytes(std::string_view(entry.label).substr(0, kMaxTextBytes));
@@ -23,7 +23,7 @@ std::string encode_entry(const Entry& entry) {
 
 absl::StatusOr<Entry> decode_entry(std::string_view bytes) {
   if (bytes.size() > kMaxEntryBytes) return absl::DataLossError("it is larger than 64 MiB");
-  absl::StatusOr<WireReader> reader = WireReader::open(bytes, kMagic, kVersion);
+  absl::StatusOr<WireReader> reader = WireReader::open(bytes, kMagic, kEntryVersion);
   if (!reader.ok()) return reader.status();
   Entry entry;
   const uint32_t flags = reader->take_number();

@@ -33,6 +33,12 @@ set_target_properties(grpojit_fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 
 grpojit_test_program(grpojit_driver_tests driver/driver_test.cc)
 target_link_libraries(grpojit_driver_tests PRIVATE grpojit_fake_driver)
 
+add_executable(grpojit_c_abi_test c_abi_test.c)
+set_target_properties(grpojit_c_abi_test PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+target_compile_options(grpojit_c_abi_test PRIVATE -Wpedantic)
+target_link_libraries(grpojit_c_abi_test PRIVATE grpojit m)
+add_test(NAME CAbi COMMAND grpojit_c_abi_test)
+
 add_library(grpojit_file_faults MODULE support/file_faults.cc)
 
 if(GRPOJIT_BUILD_FUZZERS)

@@ -27,13 +27,13 @@ std::vector<Problem> problems() {
                    .objective = clip};
   };
   return {{.op = Op::kGroupAdvantages},
+ {.op = Op::kLogprobs, .vocab = 50257, .dtype = DType::kBFloat16, .aligned = false, .sharded = true},
           {.vocab = 151936, .dtype = DType::kBFloat16, .grad_input = true, .objective = clip},
           {.vocab = 50257,
            .dtype = DType::kBFloat16,
            .aligned = false,
            .grad_input = true,
            .objective = clip},
-          {.op = Op::kLogprobs, .vocab = 50257, .dtype = DType::kBFloat16, .aligned = false},
           {.op = Op::kLogprobsBackward,
            .vocab = 50257,
            .dtype = DType::kFloat16,

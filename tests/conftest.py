@@ -10,6 +10,11 @@ BUILD = Path(os.environ.get("GRPOJIT_BUILD", ROOT / "build"))
 CASES = ROOT / "tests/cases"
 
 
+# For the tests that call the library in this process.
+os.environ.setdefault("GRPOJIT_CACHE_DIR", str(BUILD / "test-cache"))
+os.environ.setdefault("GRPOJIT_AUTOTUNE", "off")
+
+
 class Command:
     """Runs the built command with a cache of its own."""
 

@@ -14,6 +14,5 @@ grpojit_embed(bench_files.cc grpojit::tools bench_files
 file(GLOB command_sources CONFIGURE_DEPENDS bench/*.cc commands/*.cc)
 add_executable(grpojit_command main.cc ${command_sources} bench_files.cc)
 set_target_properties(grpojit_command PROPERTIES OUTPUT_NAME grpojit)
-set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS GRPOJIT_VERSION="${PROJECT_VERSION}"
-                                               COMPILE_OPTIONS -O1)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(grpojit_command PRIVATE grpojit_reference CLI11::CLI11)

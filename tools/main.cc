@@ -4,6 +4,7 @@
 #include <functional>
 #include <iostream>
 
+#include "lib/core/version.h"
 #include "lib/ops/call.h"
 #include "tools/commands/commands.h"
 
@@ -180,7 +181,7 @@ void add_checks(CLI::App& app, Action& action) {
 
 int run(int argc, char** argv) {
   CLI::App app("GRPO kernels, specialised at run time.", "grpojit");
-  app.set_version_flag("--version", GRPOJIT_VERSION);
+  app.set_version_flag("--version", kVersion);
   app.require_subcommand(0, 1);
   Action action;
   for (const auto add :

@@ -40,14 +40,18 @@ def source_units(build: Path, scratch: Path) -> list[Unit]:
     flags: dict[Path, list[str]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if not source.is_relative_to(build):
-            sources[source.parent].append(source)
-            flags[source.parent] += parsing_flags(entry["command"])
+        if source.is_relative_to(build):
+            continue
+        # Programs cannot share a unit with each other.
+        alone = source.suffix == ".c" or source.parent.name == "examples"
+        group = source if alone else source.parent
+        sources[group].append(source)
+        flags[group] += parsing_flags(entry["command"])
     units = []
-    for directory, files in sorted(sources.items(), key=lambda item: -len(item[1])):
-        unit = scratch / ("-".join(directory.relative_to(ROOT).parts) + ".cc")
+    for group, files in sorted(sources.items(), key=lambda item: -len(item[1])):
+        unit = scratch / ("-".join(group.relative_to(ROOT).parts) + files[0].suffix)
         unit.write_text("".join(f'#include "{file}"  // NOLINT\n' for file in sorted(files)))
-        units.append((unit, list(dict.fromkeys(flags[directory]))))
+        units.append((unit, list(dict.fromkeys(flags[group]))))
     return units
 
 

@@ -62,7 +62,7 @@ Names names_of(Op /*type*/) {
   static constexpr std::string_view kNames[] = {
       "logprobs",        "logprobs_backward",        "grpo_loss",
       "linear_logprobs", "linear_logprobs_backward", "linear_grpo_loss",
-      "group_advantages"};
+      "group_advantages", "scale_gradient"};
   return kNames;
 }
 
@@ -105,7 +105,7 @@ absl::StatusOr<ObjectiveForm> form_of(const Objective& objective, bool has_ref_l
 
 std::string Problem::text() const {
   std::string text(name_of(op));
-  if (op == Op::kGroupAdvantages) return text;
+  if (!has_tokens()) return text;
   text += concat(" vocab=", vocab);
   if (is_linear()) text += concat(" hidden=", hidden);
   text += concat(" ", name_of(dtype));
@@ -119,6 +119,7 @@ std::string Problem::text() const {
   flag(grad_weight, grad_weight_fp32 ? "grad_weight=fp32" : "grad_weight");
   flag(grad_bias, "grad_bias");
   flag(saved, "saved");
+  flag(sharded, sums_grad_hidden ? "sharded sum_grad_hidden" : "sharded");
   if (!is_loss()) return text;
 
   std::string user = objective.user_source;

@@ -20,6 +20,7 @@ enum class Op : int32_t {
   kLinearLogprobsBackward,
   kLinearGrpoLoss,
   kGroupAdvantages,
+  kScaleGradient,
 };
 
 Names names_of(Op /*type*/);
@@ -79,7 +80,11 @@ struct Problem {
   bool grad_bias = false;
   bool saved = false;
   ObjectiveForm objective;
+  bool sharded = false;  // `vocab` is then the shard's, less its padding.
+  bool sums_grad_hidden = false;
 
+  // The others are one kernel each, and need no workspace.
+  bool has_tokens() const { return op != Op::kGroupAdvantages && op != Op::kScaleGradient; }
   bool is_linear() const {
     return op == Op::kLinearLogprobs || op == Op::kLinearLogprobsBackward ||
            op == Op::kLinearGrpoLoss;
@@ -90,7 +95,7 @@ struct Problem {
   }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
   // Whether one kernel can take a row of logits all the way to its gradient.
-  bool is_one_pass() const { return has_gradient() && !saved && objective.is_token_local(); }
+  bool is_one_pass() const { return has_gradient() && !saved && !sharded && objective.is_token_local(); }
 
   std::string text() const;
 

@@ -28,7 +28,7 @@ Specialisation specialise_helpers(Family family, const Problem& problem, const T
   } else if (family == Family::kMatrix) {
     source.include("common/matrix.h");
     source.kernels(kGatherRows, kScatterRows, kConvertRows, kClearPaddingRows, kClearInactiveRows,
-                   kMoveRows, kSumColumns);
+                   kMoveRows, kSumColumns, kSpreadRows, kScaleGradient);
   } else if (family == Family::kObjective) {
     source.objective("Objective", problem.objective);
     source.include("common/objective_kernel.h");
@@ -36,6 +36,9 @@ Specialisation specialise_helpers(Family family, const Problem& problem, const T
   } else if (family == Family::kAdvantages) {
     source.include("common/advantages.h");
     source.kernels(kGroupAdvantages);
+  } else if (family == Family::kShards) {
+    source.include("common/shards.h");
+    source.kernels(kShareStatistics, kMergeStatistics);
   } else if (family == Family::kScratch) {
     source.include("common/scratch.h");
     source.kernels(kFillScratch, kHashScratch);
@@ -60,6 +63,7 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
     {one_config<1024>, specialise_helpers},
     {one_config<256>, specialise_helpers},
     {one_config<256, 4>, specialise_helpers},
+    {one_config<256>, specialise_helpers},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
     {row_configs, specialise_rows},
@@ -75,7 +79,7 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
 Names names_of(Family /*type*/) {
   static constexpr std::string_view kNames[kFamilyCount] = {
       "batch",   "selection",      "matrix",          "objective",      "advantages",
-      "scratch", "row_statistics", "row_one_pass",    "row_backward",   "score_rows",
+      "scratch", "shards", "row_statistics", "row_one_pass",    "row_backward",   "score_rows",
       "scores",  "slab_gradient",  "hidden_gradient", "weight_gradient"};
   return kNames;
 }
@@ -102,6 +106,7 @@ Specialisation specialise(Family family, const Problem& problem, const Target& t
 
 std::vector<Family> families_for(const Problem& problem, Route route) {
   if (problem.op == Op::kGroupAdvantages) return {Family::kAdvantages};
+  if (problem.op == Op::kScaleGradient) return {Family::kMatrix};
   std::vector<Family> families{Family::kBatch};
   const auto add = [&](Family family, bool needed) {
     if (needed) families.push_back(family);
@@ -110,7 +115,8 @@ std::vector<Family> families_for(const Problem& problem, Route route) {
   const bool one_pass = !wgmma && !is_lean(route) && problem.is_one_pass();
   add(Family::kSelection,
       (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
-  add(Family::kMatrix, problem.is_linear());
+  add(Family::kMatrix, problem.is_linear() || (problem.sharded && problem.has_gradient()));
+  add(Family::kShards, problem.sharded);
   add(Family::kObjective, problem.is_loss() && !one_pass);
   add(Family::kRowOnePass, one_pass);
   add(Family::kRowStatistics, !wgmma && !one_pass);

@@ -21,6 +21,7 @@ enum class Family : int32_t {
   kObjective,
   kAdvantages,
   kScratch,
+  kShards,
   kRowStatistics,
   kRowOnePass,
   kRowBackward,

@@ -8,6 +8,7 @@
 #include "templates/abi/matrix.h"
 #include "templates/abi/product.h"
 #include "templates/abi/scratch.h"
+#include "templates/abi/shards.h"
 
 namespace grpojit::kernels {
 
@@ -59,6 +60,10 @@ inline constexpr Kernel<abi::MatrixArgs> kClearInactiveRows{Family::kMatrix, 4,
 inline constexpr Kernel<abi::MatrixArgs> kMoveRows{Family::kMatrix, 5, "move_rows"};
 inline constexpr Kernel<abi::MatrixArgs> kSumColumns{Family::kMatrix, 6, "sum_columns"};
 
+inline constexpr Kernel<abi::MatrixArgs> kSpreadRows{Family::kMatrix, 7, "spread_rows"};
+inline constexpr Kernel<abi::ScaleArgs> kScaleGradient{Family::kMatrix, 8, "scale_gradient"};
+inline constexpr Kernel<abi::ShardArgs> kShareStatistics{Family::kShards, 0, "share_statistics"};
+inline constexpr Kernel<abi::ShardArgs> kMergeStatistics{Family::kShards, 1, "merge_statistics"};
 inline constexpr Kernel<abi::ObjectiveArgs> kApplyObjective{Family::kObjective, 0,
                                                             "apply_objective"};
 inline constexpr Kernel<abi::AdvantagesArgs> kGroupAdvantages{Family::kAdvantages, 0,

@@ -167,10 +167,16 @@ class HeadLayout {
 Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape,
                 const Schedule& schedule, void* workspace, void* saved) {
   Buffers buffers;
-  if (problem.op == Op::kGroupAdvantages) return buffers;
+  if (!problem.has_tokens()) return buffers;
   Arena workspace_arena(workspace);
   Arena saved_arena(saved);
-  buffers.batch = take_batch(problem.saved ? saved_arena : workspace_arena, problem, shape);
+  Arena& lasting = problem.saved ? saved_arena : workspace_arena;
+  buffers.batch = take_batch(lasting, problem, shape);
+  buffers.shares = lasting.take<abi::ShardShare>(int64_t{shape.ranks} * shape.tokens);
+  if (problem.sums_grad_hidden) {
+    buffers.hidden_term = {reinterpret_cast<char*>(workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)), 0,
+                           problem.hidden * size_of(DType::kFloat32)};
+  }
   if (problem.is_linear())
     HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
   buffers.workspace_bytes = workspace_arena.peak();

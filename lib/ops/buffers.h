@@ -4,6 +4,7 @@
 #include "lib/core/target.h"
 #include "lib/ops/call.h"
 #include "templates/abi/product.h"
+#include "templates/abi/shards.h"
 
 namespace grpojit::ops {
 
@@ -18,6 +19,8 @@ struct Schedule {
 
 struct Buffers {
   abi::Batch batch{};
+  abi::ShardShare* shares = nullptr;
+  abi::Field hidden_term;  // This rank's term of the hidden gradient, in fp32.
   int* chunk_starts = nullptr;
   abi::Selection selection{};
   float* bias = nullptr;

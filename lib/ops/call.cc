@@ -85,7 +85,7 @@ class CallBuilder {
   void add(const LinearLogprobsBackwardArgs& args) {
     add_head(Op::kLinearLogprobsBackward, args);
     add_upstream(args.upstream);
-    add_head_gradients(args.head, args.gradients);
+    add_head_gradients(args.head, args.gradients, args.shard);
     if (!problem_.has_gradient())
       check_.fail(invalid("grad_hidden, grad_weight and grad_bias are all missing"));
     add_saved(args.saved);
@@ -94,7 +94,7 @@ class CallBuilder {
   void add(const LinearGrpoLossArgs& args) {
     add_head(Op::kLinearGrpoLoss, args);
     add_loss(args);
-    add_head_gradients(args.head, args.gradients);
+    add_head_gradients(args.head, args.gradients, args.shard);
   }
 
   void add(const GroupAdvantagesArgs& args) {
@@ -132,7 +132,39 @@ class CallBuilder {
     call_.shape.tokens = kernel.count;
   }
 
+  void add(const ScaleGradientArgs& args) {
+    problem_.op = Op::kScaleGradient;
+    const Named factor = input("factor", args.factor);
+    check_.require(factor);
+    call_.scale.factor.field = check_.one_element(factor, kFloats | kIndices);
+    call_.scale.gradient = check_.dense(output("gradient", args.gradient), kModelFloats, call_.scale.count);
+  }
+
  private:
+  void add_shard(const VocabShard& shard, int32_t width) {
+    problem_.vocab = width;
+    call_.shard = {.whole_vocab = width, .columns = width};
+    if (shard.ranks == 0 || !check_.ok()) return;
+    const auto in_range = [&](const char* name, int64_t value, int64_t least, int64_t most) {
+      if (value < least || value > most) check_.fail(invalid(name, " is ", value, "; wanted from ", least, " to ", most));
+    };
+    in_range("ranks", shard.ranks, 0, kMaxRanks);
+    in_range("rank", shard.rank, 0, int64_t{shard.ranks} - 1);
+    in_range("vocab_size", shard.vocab_size, 1, kMaxColumns);
+    in_range("vocab_offset", shard.vocab_offset, 0, kMaxColumns);
+    if (!shard.all_reduce) check_.fail(invalid("all_reduce is missing"));
+    if (!check_.ok()) return;
+    const auto columns = static_cast<int>(std::clamp<int64_t>(shard.vocab_size - shard.vocab_offset, 0, width));
+    call_.shard = {shard.rank, static_cast<int>(shard.vocab_offset), static_cast<int>(shard.vocab_size), columns,
+                   width - columns, &shard.all_reduce};
+    call_.shape.ranks = shard.ranks;
+    problem_.sharded = true;
+    problem_.vocab = std::max(columns, 1);
+  }
+
+  // The V of the caller's tensors.
+  int32_t width() const { return call_.shard.columns + call_.shard.padding; }
+
   // Returns the length of the rows.
   template <typename Args>
   int32_t add_rows(Op op, const Named& rows, const char* columns_name, const Args& args) {
@@ -157,7 +189,7 @@ class CallBuilder {
 
   template <typename Args>
   void add_logits(Op op, const Args& args) {
-    problem_.vocab = add_rows(op, input("logits", args.logits), "V", args);
+    add_shard(args.shard, add_rows(op, input("logits", args.logits), "V", args));
     // A single row has no stride to tell by, and must not compile anew.
     problem_.aligned =
         is_aligned(call_.input) && problem_.vocab * size_of(problem_.dtype) % abi::kPackBytes == 0;
@@ -174,7 +206,7 @@ class CallBuilder {
       return check_.fail_shape(
           weight, concat("[V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
     }
-    problem_.vocab = static_cast<int32_t>(vocab);
+    add_shard(args.shard, static_cast<int32_t>(vocab));
     call_.weight = check_.matrix(weight, only(problem_.dtype), vocab, problem_.hidden);
     call_.bias = check_.contiguous_vector(input("bias", head.bias), kModelFloats, vocab);
     problem_.bias = head.bias.present();
@@ -216,7 +248,7 @@ class CallBuilder {
     if (!gradient.present()) return;
     const Named named = output("grad_logits", gradient);
     problem_.grad_input = true;
-    call_.grad_input = check_.token_rows(named, only(problem_.dtype), problem_.vocab);
+    call_.grad_input = check_.token_rows(named, only(problem_.dtype), width());
     problem_.aligned = problem_.aligned && is_aligned(call_.grad_input);
     const bool in_place = call_.grad_input.data == call_.input.data &&
                           call_.grad_input.sequence_stride == call_.input.sequence_stride &&
@@ -225,7 +257,7 @@ class CallBuilder {
       check_.forbid_overlap(named, input("logits without being the same view", logits));
   }
 
-  void add_head_gradients(const Head& head, const HeadGradients& gradients) {
+  void add_head_gradients(const Head& head, const HeadGradients& gradients, const VocabShard& shard) {
     const Named hidden = output("grad_hidden", gradients.grad_hidden);
     const Named weight = output("grad_weight", gradients.grad_weight);
     const Named bias = output("grad_bias", gradients.grad_bias);
@@ -236,10 +268,11 @@ class CallBuilder {
       return gradients.accumulate || !of.present() ? kFloat32 : kFloat32 | only(of.dtype);
     };
     call_.grad_input = check_.token_rows(hidden, kFloat32 | only(problem_.dtype), problem_.hidden);
-    call_.grad_weight = check_.matrix(weight, dtypes(head.weight), problem_.vocab, problem_.hidden);
-    call_.grad_bias = check_.contiguous_vector(bias, dtypes(head.bias), problem_.vocab);
+    call_.grad_weight = check_.matrix(weight, dtypes(head.weight), width(), problem_.hidden);
+    call_.grad_bias = check_.contiguous_vector(bias, dtypes(head.bias), width());
     call_.accumulate = gradients.accumulate;
     problem_.grad_input = hidden.tensor.present();
+    problem_.sums_grad_hidden = problem_.sharded && problem_.grad_input && shard.sum_grad_hidden;
     problem_.grad_weight = weight.tensor.present();
     problem_.grad_weight_fp32 = problem_.grad_weight && weight.tensor.dtype == DType::kFloat32;
     problem_.grad_bias = bias.tensor.present();

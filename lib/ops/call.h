@@ -5,6 +5,7 @@
 
 #include "grpojit/plan.h"
 #include "lib/core/problem.h"
+#include "templates/abi/matrix.h"
 #include "templates/abi/rows.h"
 
 namespace grpojit::ops {
@@ -17,13 +18,27 @@ struct Shape {
   int tokens = 0;
   int sequences = 0;
   int longest = 0;  // No sequence has more positions.
+  int ranks = 0;    // That share the vocabulary.
 
   bool operator==(const Shape&) const = default;
+};
+
+inline constexpr int kMaxRanks = 4096;
+
+// A whole vocabulary is one shard with no padding.
+struct Shard {
+  int rank = 0;
+  int first_id = 0;
+  int whole_vocab = 0;
+  int columns = 0;  // It may be 0, unlike the problem's `vocab`.
+  int padding = 0;
+  const AllReduce* all_reduce = nullptr;
 };
 
 struct Call {
   Problem problem;
   Shape shape;
+  Shard shard;
 
   abi::Field token_ids;
   abi::Field mask;
@@ -47,6 +62,7 @@ struct Call {
   SavedState* saved = nullptr;
 
   abi::AdvantagesArgs advantages{};
+  abi::ScaleArgs scale{};
 };
 
 // A plan needs no data, so its tensors may have null pointers.

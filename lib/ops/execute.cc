@@ -1,7 +1,10 @@
 #include "lib/ops/execute.h"
 
+#include <optional>
+
 #include "lib/ops/library_products.h"
 #include "lib/ops/saved_state.h"
+#include "lib/ops/shard_gradients.h"
 #include "lib/ops/wgmma_products.h"
 
 namespace grpojit::ops {
@@ -18,6 +21,19 @@ absl::Status check_buffer(const char* name, const Buffer& buffer, size_t needed)
     return invalid(name, " is not aligned to ", kBufferAlignment, " bytes");
   }
   return absl::OkStatus();
+}
+
+void run_alone(Steps& steps) {
+  if (steps.problem.op == Op::kGroupAdvantages) return steps.launch(kernels::kGroupAdvantages, 1, steps.call.advantages);
+  // As many blocks as run at once, so that a factor of 1 ends them all in one wave. Blocks
+  // interleave, which would make CPU threads share cache lines.
+  constexpr int kBlocksEach = 4;
+  constexpr abi::i64 kLeastPerBlock = 2048;
+  abi::ScaleArgs args = steps.call.scale;
+  const jit::DeviceInfo& device = steps.device.info();
+  const int most = device.target.is_gpu ? kBlocksEach * device.multiprocessors : 1;
+  args.blocks = static_cast<int>(std::min<abi::i64>(abi::ceil_div(args.count, kLeastPerBlock), most));
+  steps.launch(kernels::kScaleGradient, args.blocks, args);
 }
 
 void run_rows(Steps& steps) {
@@ -49,9 +65,11 @@ absl::Status execute(const Call& call, const Schedule& schedule, const kernels::
                                   launch.workspace.data, saved_buffer.data);
   GRPOJIT_RETURN_IF_ERROR(check_buffer("the workspace", launch.workspace, buffers.workspace_bytes));
   GRPOJIT_RETURN_IF_ERROR(check_buffer("the saved state", saved_buffer, buffers.saved_bytes));
-  Steps steps(call, schedule, buffers, kernels, device, launch.stream);
-  if (problem.op == Op::kGroupAdvantages) {
-    steps.launch(kernels::kGroupAdvantages, 1, call.advantages);
+  std::optional<Call> redirected;
+  if (problem.sums_grad_hidden) redirected = with_hidden_term(call, buffers);
+  Steps steps(redirected ? *redirected : call, schedule, buffers, kernels, device, launch.stream);
+  if (!problem.has_tokens()) {
+    run_alone(steps);
     return steps.status();
   }
 
@@ -61,11 +79,15 @@ absl::Status execute(const Call& call, const Schedule& schedule, const kernels::
   }
   if (saved == Saved::kNothing) steps.prepare_batch();
   if (problem.is_backward()) steps.load_upstream();
-  if (problem.is_linear()) {
+  steps.has_shares = saved != Saved::kNothing;
+  if (call.shard.columns == 0) {
+    steps.apply_objective(steps.live_rows());
+  } else if (problem.is_linear()) {
     run_linear(steps, saved);
   } else {
     run_rows(steps);
   }
+  if (problem.sharded) finish_shard_gradients(steps, call.grad_input);
   steps.publish_loss();
 
   if (problem.saved) {

@@ -47,11 +47,13 @@ Problem with_every_gradient(Problem problem) {
   problem.grad_input = problem.grad_weight = true;
   problem.grad_weight_fp32 = problem.dtype == DType::kFloat32;
   problem.grad_bias = problem.bias;
+  problem.sums_grad_hidden = problem.sharded;
   return problem;
 }
 
+// Ranks exchange statistics once, since their chunks need not agree.
 bool needs_one_chunk(const Problem& problem) {
-  return problem.saved || problem.objective.entropy_quantile;
+  return problem.saved || problem.sharded || problem.objective.entropy_quantile;
 }
 
 class Planner {
@@ -317,6 +319,7 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
              " and the limit is ", format_bytes(limit));
   if (!is_lean(schedule.route)) return text;
   if (problem.saved) return text + ", and a saved state cannot be chunked";
+  if (problem.sharded) return text + ", and a shard cannot be chunked";
   if (problem.objective.entropy_quantile)
     return text + ", and an entropy quantile cannot be chunked";
   return concat(text, ", and no chunks ",

@@ -27,6 +27,8 @@ class Steps {
   const kernels::KernelSet& kernels;
   jit::Device& device;
   jit::Stream stream;
+  // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
+  bool has_shares = false;
 
   const absl::Status& status() const { return status_; }
   bool ok() const { return status_.ok(); }
@@ -46,11 +48,13 @@ class Steps {
 
   void prepare_batch();
   void load_upstream();
-  // Takes the statistics of `rows` to their coefficients. Those of a backward call are there.
+  // Takes the statistics of `rows` to their coefficients. Those of a backward call are there. A
+  // shard calls it once, for all rows.
   void apply_objective(const abi::RowList& rows);
   // The rows that have a gradient.
   abi::RowList select_active(const abi::RowList& rows);
   void publish_loss();
+  void all_reduce(void* floats, size_t count);
 
   abi::RowArgs row_args(const abi::Field& logits, const abi::Field& gradient) const;
   void launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArgs args, int rows);
@@ -62,6 +66,8 @@ class Steps {
                bool add = false);
 
  private:
+  void merge_shards();
+
   absl::Status status_;
 };
 

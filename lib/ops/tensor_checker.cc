@@ -228,6 +228,19 @@ abi::Field TensorChecker::contiguous_vector(const Named& named, DTypes dtypes, i
   return make_field(named.tensor, 0, 0);
 }
 
+abi::Field TensorChecker::dense(const Named& named, DTypes dtypes, abi::i64& count) {
+  require(named);
+  const ConstTensor& tensor = named.tensor;
+  if (tensor.rank > kMaxRank) fail_shape(named, "[N], [V, H] or [B, T, N]");
+  count = 1;
+  for (int axis = tensor.rank - 1; ok() && axis >= 0; --axis) {
+    const int64_t size = tensor.shape[axis];
+    if (size > 1 && tensor.strides[axis] != count && !is_empty(tensor)) fail(invalid(named.name, " is not contiguous"));
+    if (size < 0 || __builtin_mul_overflow(count, size, &count)) fail(invalid(named.name, " has an impossible shape"));
+  }
+  return vector({named.name, {tensor.data, tensor.dtype, {count}}, named.written}, dtypes, count);
+}
+
 abi::Field TensorChecker::one_element(const Named& named, DTypes dtypes) {
   const bool good = named.tensor.rank == 1 ? check(named, dtypes, {1}) : check(named, dtypes, {});
   return good ? make_field(named.tensor, 0, 0) : abi::Field{};

@@ -53,6 +53,8 @@ class TensorChecker {
   abi::Field matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns);
   abi::Field vector(const Named& named, DTypes dtypes, int64_t size);
   abi::Field contiguous_vector(const Named& named, DTypes dtypes, int64_t size);
+  // Of any shape, with no gaps.
+  abi::Field dense(const Named& named, DTypes dtypes, abi::i64& count);
   abi::Field one_element(const Named& named, DTypes dtypes);
   // The length of a tensor with one axis, which must lie in [least, kMaxTokens].
   int length_of(const Named& named, const char* wanted, int least);

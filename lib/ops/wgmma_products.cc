@@ -30,7 +30,8 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .transform = steps_.call.transform,
           .outputs = steps_.call.outputs,
           .vocab = steps_.problem.vocab,
-          .hidden = steps_.problem.hidden};
+          .hidden = steps_.problem.hidden,
+          .sharded = steps_.problem.sharded};
 }
 
 abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab,

@@ -1,5 +1,6 @@
 #include "lib/runtime/engine.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
 
 #include "lib/ops/execute.h"
@@ -119,10 +120,9 @@ absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch&
     if (bytes == 0)
       return ops::execute(call, resolved.schedule, **resolved.kernels, device, launch);
     GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
-    absl::Status status = ops::execute(call, resolved.schedule, **resolved.kernels, device,
-                                       {launch.stream, {workspace, bytes}});
-    status.Update(device.release(workspace, launch.stream));
-    return status;
+    // The caller's all_reduce may throw.
+    const absl::Cleanup release = [&] { device.release(workspace, launch.stream).IgnoreError(); };
+    return ops::execute(call, resolved.schedule, **resolved.kernels, device, {launch.stream, {workspace, bytes}});
   });
 }
 

@@ -163,7 +163,7 @@ Result<Manifest> read_manifest(const std::string& path) {
 }
 
 json::Object manifest_entry(const Problem& problem) {
-  // Any problem covers group_advantages.
+  // Any problem covers the operations that have no vocabulary.
   json::Object entry{{"vocab", std::max(problem.vocab, 1)},
                      {"dtype", std::string(name_of(problem.dtype))}};
   if (problem.is_linear()) entry["hidden"] = problem.hidden;

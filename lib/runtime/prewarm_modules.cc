@@ -25,17 +25,13 @@ absl::StatusOr<std::vector<Target>> targets_of(const Manifest& manifest) {
   return targets;
 }
 
-// The forms that one objective takes from call to call.
+// With and without reference log-probs, unless a user's surrogate needs them.
 std::vector<ObjectiveForm> forms_of(Objective objective) {
   objective.beta = 0;
+  objective.top_entropy_quantile = 1;
   std::vector<ObjectiveForm> forms;
   for (const bool has_ref_logprobs : {false, true}) {
-    for (const double quantile : {1.0, 0.5}) {
-      objective.top_entropy_quantile = quantile;
-      // A user's surrogate may need the reference.
-      if (auto form = form_of(objective, has_ref_logprobs); form.ok())
-        forms.push_back(*std::move(form));
-    }
+    if (auto form = form_of(objective, has_ref_logprobs); form.ok()) forms.push_back(*std::move(form));
   }
   return forms;
 }
@@ -63,7 +59,10 @@ void add_operation(const PrewarmProblem& model, Op op, std::vector<Problem>& pro
         problem.grad_input = problem.is_loss() ? option : problem.is_backward();
         problem.grad_weight = problem.grad_input && problem.is_linear();
         problem.saved = problem.is_linear() && !problem.is_loss() && option;
-        problems.push_back(problem);
+        for (const bool sharded : {false, true}) {
+          problem.sharded = sharded;
+          problems.push_back(problem);
+        }
       }
     }
   }
@@ -94,7 +93,7 @@ class ModuleList {
 }  // namespace
 
 absl::StatusOr<std::vector<TargetModule>> modules_of(const Manifest& manifest) {
-  std::vector<Problem> problems{{.op = Op::kGroupAdvantages}};
+  std::vector<Problem> problems{{.op = Op::kGroupAdvantages}, {.op = Op::kScaleGradient}};
   for (const PrewarmProblem& model : manifest.problems) {
     GRPOJIT_RETURN_IF_ERROR(check_problem(model));
     for (const Op op : {Op::kLinearGrpoLoss, Op::kLinearLogprobs, Op::kLinearLogprobsBackward,
@@ -111,6 +110,7 @@ absl::StatusOr<std::vector<TargetModule>> modules_of(const Manifest& manifest) {
           modules.add(family, problem, target);
       }
     }
+    modules.add(kernels::Family::kSelection, {}, target);  // For an entropy quantile.
     if (target.is_gpu) modules.add(kernels::Family::kScratch, {}, target);
   }
   return std::move(modules).finish();

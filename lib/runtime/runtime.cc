@@ -7,51 +7,55 @@ namespace grpojit {
 
 struct Runtime::State : Engine {
   using Engine::Engine;
-
-  Status call(ArgsRef args, const PlanOptions& options, const Launch& launch) {
-    return at_boundary([&] {
-      const absl::StatusOr<jit::Device*> device = open_device(options.device);
-      return to_public(device.ok() ? run(args, options, launch, **device) : device.status());
-    });
-  }
 };
 
 Runtime::Runtime(const RuntimeOptions& options) : state_(std::make_unique<State>(options)) {}
 Runtime::~Runtime() = default;
 
+Status Runtime::run(ArgsRef args, const PlanOptions& options, const Launch& launch) {
+  return at_boundary([&] {
+    const absl::StatusOr<jit::Device*> device = open_device(options.device);
+    return to_public(device.ok() ? state_->run(args, options, launch, **device) : device.status());
+  });
+}
+
 Status Runtime::logprobs(const LogprobsArgs& args, const PlanOptions& options,
                          const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::logprobs_backward(const LogprobsBackwardArgs& args, const PlanOptions& options,
                                   const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::grpo_loss(const GrpoLossArgs& args, const PlanOptions& options,
                           const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::linear_logprobs(const LinearLogprobsArgs& args, const PlanOptions& options,
                                 const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::linear_logprobs_backward(const LinearLogprobsBackwardArgs& args,
                                          const PlanOptions& options, const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::linear_grpo_loss(const LinearGrpoLossArgs& args, const PlanOptions& options,
                                  const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
 }
 
 Status Runtime::group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options,
                                  const Launch& launch) {
-  return state_->call(args, options, launch);
+  return run(args, options, launch);
+}
+
+Status Runtime::scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options, const Launch& launch) {
+  return run(args, options, launch);
 }
 
 Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {

@@ -6,11 +6,16 @@
 namespace grpojit::abi {
 
 inline constexpr int kMasked = -1;
+// The target of a live token whose id is in another rank's shard. It is past every column.
+inline constexpr int kForeign = 1 << 30;
 
 struct alignas(16) Token {
-  int target;  // The id, or kMasked.
+  int target;  // The id's column, kMasked or kForeign.
   int sequence;
   int position;
+
+  // A column that can be read in the target's place.
+  constexpr int readable_target() const { return target == kForeign ? 0 : target; }
 };
 
 // With y the capped logit and k the transform's exponent, log2 p = (y - anchor) k - log2_sum. On
@@ -107,6 +112,8 @@ struct PrepareArgs {
   int positions;  // T; in the packed layout, the most that a sequence may have.
   int vocab;
   int tokens_per_block;
+  int first_id;  // Of the shard.
+  int columns;
 };
 
 struct CutChunksArgs {

@@ -20,6 +20,13 @@ struct MatrixArgs {
   bool add;
 };
 
+struct ScaleArgs {
+  Field gradient;
+  Operand factor;
+  i64 count;
+  int blocks;
+};
+
 inline constexpr int kColumnSumWidth = 256;
 
 }  // namespace grpojit::abi

@@ -100,6 +100,7 @@ struct ScoreRowArgs {
   TokenOutputs outputs;
   int vocab;
   int hidden;
+  bool sharded;
 };
 
 inline constexpr int kScoreRowThreads = 256;

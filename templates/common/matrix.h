@@ -2,6 +2,7 @@
 #pragma once
 
 #include "templates/abi/matrix.h"
+#include "templates/common/fields.h"
 #include "templates/common/team.h"
 
 namespace grpojit::kernel {
@@ -106,6 +107,28 @@ GRPOJIT_KERNEL(scatter_rows, MatrixArgs) {
   if (row >= args.rows.count()) return;
   char* destination = row_of_token(args, args.destination, args.rows.token(row));
   copy_row(args, team, args.source.row(row), destination, scale_of_row(args, row));
+}
+
+// A matrix with a row for every token, or zeros if there is none, into the tokens' rows.
+GRPOJIT_KERNEL(spread_rows, MatrixArgs) {
+  const char* source = args.source.data == nullptr ? nullptr : args.source.row(team.block());
+  copy_row(args, team, source, row_of_token(args, args.destination, team.block()), 1);
+}
+
+GRPOJIT_KERNEL(scale_gradient, ScaleArgs) {
+  const float factor = read_operand(args.factor, {});
+  if (factor == 1) return;
+  const i64 runs = ceil_div<i64>(args.count, kRun);
+#pragma unroll 1
+  for (i64 run = i64{team.block()} * Team::kSize + team.rank(); run < runs; run += i64{args.blocks} * Team::kSize) {
+    char* address = args.gradient.data + run * kRun * element_bytes(args.gradient.element);
+    const auto count = static_cast<int>(smaller<i64>(args.count - run * kRun, kRun));
+    float values[kRun];
+    load_run(address, args.gradient.element, 0, count, values);
+#pragma unroll
+    for (float& value : values) value *= factor;
+    store_run(address, args.gradient.element, 0, count, values);
+  }
 }
 
 // One matrix into another, or zeros if there is no source.

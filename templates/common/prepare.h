@@ -129,6 +129,8 @@ GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token
   }
   if (token.target >= 0) {
     batch.live[slot] = index;
+    token.target -= args.first_id;
+    if (token.target < 0 || token.target >= args.columns) token.target = kForeign;
   } else {
     const float output = token.target == kBadId ? not_a_number() : 0.0F;
     write(args.outputs.logprobs, token, output);

@@ -11,6 +11,9 @@ namespace grpojit::kernel {
 
 static_assert(spec::kThreads == kScoreRowThreads);
 
+// A whole row never sums to this: its scores are at most 2^32, and it has at most 2^30.
+inline constexpr float kMostLog2Sum = 63;
+
 struct alignas(16) Octet {
   BFloat16 values[8];
 };
@@ -54,7 +57,8 @@ GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update upda
 GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
   const int row = team.block() * kScoreRowsPerBlock + warp_index();
   if (row >= args.rows.count()) return;
-  const int target = args.batch.tokens[args.rows.token(row)].target;
+  const Token token = args.batch.tokens[args.rows.token(row)];
+  const int target = token.readable_target();
   const auto* inputs = reinterpret_cast<const Octet*>(args.inputs.row(row));
   const auto* weights = reinterpret_cast<const Octet*>(args.weight.row(target));
   float logit = 0;
@@ -74,7 +78,7 @@ GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
   logit = capped<spec::kSoftcap>(logit, args.transform);
   // Below this floor, whole numbers would be too far apart in a float.
   const float anchor = larger(::floorf(logit * args.transform.exponent), -0x1p22F);
-  args.anchors[row] = {target, anchor, logit};
+  args.anchors[row] = {token.target, anchor, token.target == kForeign ? -infinity() : logit};
 }
 
 GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
@@ -147,7 +151,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   }
   team.sync();
   if (team.rank() >= rows) return;
-  assign(scores_of(args, row)[anchor.target], -total.sum);
+  if (anchor.target != kForeign) assign(scores_of(args, row)[anchor.target], -total.sum);
   args.rivals[args.rows.token(row)] =
       fast_exp2(fma(total.maximum, args.transform.exponent, -total.anchor));
 }
@@ -166,12 +170,19 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const int index = args.rows.token(row);
   const RowGradient gradient = gradient_of(args, index);
   const float per_score = exp2(-gradient.log2_sum);
-  const bool rewrite = spec::kSoftcap || gradient.linear != 0;
+  const bool foreign = gradient.target == kForeign;
+  // Other shards can hold so much more than this one that the target's score would overflow.
+  const bool rewrite = spec::kSoftcap || gradient.linear != 0 || gradient.log2_sum > kMostLog2Sum;
   if (!rewrite) {
     if (team.rank() != 0) return;
+    if (foreign) {
+      args.row_scales[row] = gradient.constant * per_score;
+      return;
+    }
+    BFloat16& stored = scores_of(args, row)[gradient.target];
+    if (args.sharded) assign(stored, expm1(args.batch.statistics[index].logprob) / per_score);
     // The target's score is the row's largest, so the factor also undoes its rounding.
-    const float target_score = to_float(scores_of(args, row)[gradient.target]);
-    args.row_scales[row] = target_score == 0 ? 0.0F : gradient.at_target / target_score;
+    args.row_scales[row] = to_float(stored) == 0 ? 0.0F : gradient.at_target / to_float(stored);
     return;
   }
 
@@ -191,7 +202,7 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
     return with_cap(score * per_score * factor, log2_score);
   });
   team.sync();
-  if (team.rank() != 0) return;
+  if (team.rank() != 0 || foreign) return;
   const float log2_target = args.batch.statistics[index].logprob / kLn2 + gradient.log2_sum;
   assign(scores_of(args, row)[gradient.target], with_cap(gradient.at_target, log2_target));
 }

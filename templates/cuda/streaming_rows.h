@@ -9,7 +9,7 @@ namespace grpojit::kernel {
 GRPOJIT_INLINE RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
   __shared__ SpanSums spans[kSpans];
   __shared__ float target_logit;
-  const Logit target = threadIdx.x == 0 ? job.logits[job.token.target] : Logit{};
+  const Logit target = threadIdx.x == 0 ? job.logits[job.token.readable_target()] : Logit{};
 #pragma unroll 1
   for (int span = warp_index(); span < kSpans; span += Team::kWarps) {
     const SpanSums sums = sum_span<false>(job.logits, span, args.transform);

@@ -41,7 +41,7 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
     weighted += weighted_sums[lane];
   }
   return finish_statistics(maximum, static_cast<float>(sum), static_cast<float>(weighted),
-                           load(job.token.target, 1)[0], args.transform);
+                           load(job.token.readable_target(), 1)[0], args.transform);
 }
 
 inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,

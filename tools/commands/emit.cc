@@ -27,7 +27,7 @@ absl::StatusOr<Format> parse_format(const std::string& text) {
 absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   Problem problem;
   GRPOJIT_ASSIGN_OR_RETURN(problem.op, parse_name<Op>("op", options.op));
-  if (problem.op == Op::kGroupAdvantages) return problem;
+  if (!problem.has_tokens()) return problem;
   if (options.vocab == 0) return invalid(name_of(problem.op), " needs --vocab");
   if (problem.is_linear() && options.hidden == 0)
     return invalid(name_of(problem.op), " needs --hidden");

@@ -193,6 +193,27 @@ absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device
   return check_close(results, {{"advantages", expected}}, DType::kFloat32);
 }
 
+// One rank with the whole vocabulary runs all that a shard does. Its gradient is then scaled.
+absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& device) {
+  Case source = reference::random_case({.hidden = 24}, 1);
+  Stage stage(device);
+  Engine engine(runtime);
+  LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
+  args.shard = {.ranks = 1,
+                .vocab_size = args.head.weight.shape[0],
+                .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
+  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
+  Array factor(DType::kFloat32, {});
+  factor.set(0, 3);
+  const ScaleGradientArgs scale{args.gradients.grad_hidden, stage.input("factor", factor)};
+  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, scale, {}, stage).status());
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
+  Arrays expected = reference::loss(source);
+  source.objective.loss_scale = factor.get(0);
+  expected["grad_hidden"] = reference::loss(source).at("grad_hidden");
+  return check_close(results, expected, DType::kFloat32);
+}
+
 }  // namespace
 
 absl::Status selftest_command(const CommonOptions& options) {
@@ -205,8 +226,10 @@ absl::Status selftest_command(const CommonOptions& options) {
   runtime.record_manifest = "";
   absl::PrintF("%s (%s)\n", device.info().model, device.info().target.name);
 
+  std::atomic<int> count = 0;
   std::atomic<int> failures = 0;
   const auto report = [&](const std::string& name, const absl::Status& status) {
+    ++count;
     failures += status.ok() ? 0 : 1;
     absl::PrintF(
         "%s\n", status.ok() ? "ok      " + name : concat("FAILED  ", name, ": ", status.message()));
@@ -216,11 +239,12 @@ absl::Status selftest_command(const CommonOptions& options) {
   jit::run_jobs(checks.size(), jit::available_processors(),
                 [&](size_t i) { report(checks[i].text(), run_check(checks[i], runtime, device)); });
   report("group_advantages", check_advantages(runtime, device));
+  report("a shard, and scale_gradient", check_shard_and_scale(runtime, device));
   if (failures > 0)
-    return absl::AbortedError(concat(failures.load(), " of ", checks.size() + 1, " checks failed"));
+    return absl::AbortedError(concat(failures.load(), " of ", count.load(), " checks failed"));
   if (const std::string not_run = device.not_run(); !not_run.empty())
     absl::PrintF("not run: %s\n", not_run);
-  absl::PrintF("%d checks of %d kernels passed\n", checks.size() + 1, device.run_count());
+  absl::PrintF("%d checks of %d kernels passed\n", count.load(), device.run_count());
   return absl::OkStatus();
 }
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "grpojit/objective.h"
 #include "grpojit/tensor.h"
@@ -72,6 +73,22 @@ struct SavedState {
   uint64_t contents[4] = {};  // The library's record of what `buffer` holds.
 };
 
+// Sums `count` floats over all ranks, in place and in order on `stream`. Every rank must get the
+// same bits. `data` lies in the call's workspace or saved state.
+using AllReduce = std::function<Status(float* data, size_t count, void* stream)>;
+
+// This rank's part of a vocabulary that is split across ranks. The V of each tensor is then the
+// shard's, and ids are those of the whole. All ranks make the same calls, with the same tokens,
+// settings and wanted outputs, and each gets the whole vocabulary's results.
+struct VocabShard {
+  int32_t ranks = 0;  // 0 if the vocabulary is whole.
+  int32_t rank = 0;
+  int64_t vocab_offset = 0;  // The id of the shard's first column.
+  int64_t vocab_size = 0;    // Of the whole. Columns past it are padding: unread, with gradient 0.
+  AllReduce all_reduce;
+  bool sum_grad_hidden = true;  // Otherwise `grad_hidden` is this rank's term of the sum.
+};
+
 // In each operation, `status` is an optional int64 with one element: see `decode_status_word`.
 
 struct LogprobsArgs {
@@ -81,6 +98,7 @@ struct LogprobsArgs {
   Tensor logprobs;  // [B, T], fp32.
   Tensor entropy;   // [B, T], fp32.
   Tensor status;
+  VocabShard shard;
 };
 
 struct LogprobsBackwardArgs {
@@ -90,6 +108,7 @@ struct LogprobsBackwardArgs {
   Upstream upstream;
   Tensor grad_logits;  // Required. Pass `logits` itself to overwrite it.
   Tensor status;
+  VocabShard shard;
 };
 
 struct GrpoLossArgs {
@@ -101,6 +120,7 @@ struct GrpoLossArgs {
   LossOutputs outputs;
   Tensor grad_logits;  // Pass `logits` itself to overwrite it.
   Tensor status;
+  VocabShard shard;
 };
 
 struct LinearLogprobsArgs {
@@ -111,6 +131,7 @@ struct LinearLogprobsArgs {
   Tensor entropy;
   SavedState* saved = nullptr;  // Give one if a backward will follow.
   Tensor status;
+  VocabShard shard;
 };
 
 // `head`, `tokens` and `transform` must be those of the forward call.
@@ -122,6 +143,7 @@ struct LinearLogprobsBackwardArgs {
   HeadGradients gradients;
   SavedState* saved = nullptr;  // Without one, the forward product is computed again.
   Tensor status;
+  VocabShard shard;
 };
 
 struct LinearGrpoLossArgs {
@@ -133,6 +155,7 @@ struct LinearGrpoLossArgs {
   LossOutputs outputs;
   HeadGradients gradients;
   Tensor status;
+  VocabShard shard;
 };
 
 enum class AdvantageEstimator : int32_t {
@@ -151,6 +174,13 @@ struct GroupAdvantagesArgs {
   double epsilon = 1e-4;
   Tensor advantages;  // [B], fp32. Required.
   Tensor status;
+};
+
+// Multiplies a gradient in place, as when the loss's own gradient arrives later. If the factor is
+// 1, the gradient is neither read nor written.
+struct ScaleGradientArgs {
+  Tensor gradient;     // fp32, bf16 or fp16, and contiguous.
+  ConstTensor factor;  // One element.
 };
 
 }  // namespace grpojit

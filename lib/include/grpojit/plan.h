@@ -60,7 +60,7 @@ class ArgsRef {
   using Pointer =
       std::variant<const LogprobsArgs*, const LogprobsBackwardArgs*, const GrpoLossArgs*,
                    const LinearLogprobsArgs*, const LinearLogprobsBackwardArgs*,
-                   const LinearGrpoLossArgs*, const GroupAdvantagesArgs*>;
+                   const LinearGrpoLossArgs*, const GroupAdvantagesArgs*, const ScaleGradientArgs*>;
 
   template <typename Args>
     requires std::is_constructible_v<Pointer, const Args*>

@@ -81,6 +81,9 @@ class GRPOJIT_API Runtime {
                           const Launch& launch = {});
   Status group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options,
                           const Launch& launch = {});
+  Status scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options, const Launch& launch = {});
+  // Whichever of those `args` are for.
+  Status run(ArgsRef args, const PlanOptions& options, const Launch& launch = {});
 
   // Plans for `args` without reading or writing its tensors. A null data pointer stands for
   // memory that will be 16-byte aligned.

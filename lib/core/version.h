@@ -1,0 +1,8 @@
+#pragma once
+
+namespace grpojit {
+
+// CMake and the wheel read it from here.
+inline constexpr const char* kVersion = "0.1.0";
+
+}  // namespace grpojit

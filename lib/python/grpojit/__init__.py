@@ -1,0 +1,25 @@
+"""GRPO kernels for PyTorch, specialised at run time. See docs/python.md."""
+
+import importlib.util
+
+from grpojit._abi import version as _version
+from grpojit._service import Prewarm, counters, prewarm
+
+__version__ = _version()
+__all__ = ["Prewarm", "counters", "prewarm"]
+
+_OPERATIONS = ["group_advantages", "grpo_loss", "linear_grpo_loss", "linear_logprobs", "logprobs"]
+
+if importlib.util.find_spec("torch") is not None:
+    from grpojit._functions import group_advantages as group_advantages
+    from grpojit._functions import grpo_loss as grpo_loss
+    from grpojit._functions import linear_grpo_loss as linear_grpo_loss
+    from grpojit._functions import linear_logprobs as linear_logprobs
+    from grpojit._functions import logprobs as logprobs
+
+    __all__ += _OPERATIONS
+else:
+
+    def __getattr__(name: str) -> object:
+        reason = "needs PyTorch, which is not installed" if name in _OPERATIONS else "does not exist"
+        raise AttributeError(f"grpojit.{name} {reason}")

@@ -1,0 +1,3 @@
+from _grpojit import main
+
+main()

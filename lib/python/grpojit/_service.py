@@ -1,0 +1,83 @@
+"""Prewarming and counters. Neither needs PyTorch."""
+
+import ctypes
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from grpojit import _abi
+from grpojit._settings import dtype_index, flatten, make_settings
+
+
+class Prewarm:
+    """A prewarm under way. Dropping it does not stop the work."""
+
+    def __init__(self, handle: _abi.Handle) -> None:
+        self._handle = handle
+
+    def _poll(self) -> _abi.PrewarmProgress:
+        progress = _abi.PrewarmProgress()
+        _abi.prewarm_poll(self._handle, ctypes.byref(progress))
+        return progress
+
+    def progress(self) -> dict[str, int]:
+        """How many modules there are in `total`, and are `compiled`, `cached` and `failed`."""
+        progress = self._poll()
+        return {name: getattr(progress, name) for name in ["total", "compiled", "cached", "failed"]}
+
+    def done(self) -> bool:
+        return bool(self._poll().done)
+
+    def wait(self) -> dict[str, int]:
+        """Returns the final progress, or raises the first failure."""
+        _abi.prewarm_wait(self._handle)
+        return self.progress()
+
+    def cancel(self) -> None:
+        _abi.prewarm_cancel(self._handle)
+
+
+def prewarm(
+    manifest: str | os.PathLike[str] | None = None,
+    *,
+    model: str | os.PathLike[str] | None = None,
+    vocab: int | None = None,
+    hidden: int = 0,
+    dtype: object = None,
+    bias: bool = False,
+    arch: str | Iterable[str] = (),
+    jobs: int = 0,
+    wait: bool = True,
+    **settings: Any,
+) -> Prewarm:
+    """Compiles all that a manifest, a Hugging Face config or a head of these sizes can launch.
+
+    `settings` are those of the loss, for `model` and `vocab`. With `wait=False` it returns at once.
+    """
+    if manifest is None and model is None and vocab is None:
+        raise TypeError("prewarm needs a manifest, a model or a vocab")
+    _abi.load_cuda_wheels()
+    listed = _abi.Handle("manifest")
+    loss = make_settings(flatten(settings))
+    if manifest is not None:
+        _abi.manifest_add_file(listed, os.fsencode(manifest))
+    if model is not None:
+        index = -1 if dtype is None else dtype_index("dtype", dtype)
+        _abi.manifest_add_model(listed, os.fsencode(model), index, loss)
+    if vocab is not None:
+        _abi.manifest_add_problem(listed, vocab, hidden, dtype_index("dtype", dtype or "bf16"), bias, loss)
+    for name in arch.split(",") if isinstance(arch, str) else arch:
+        _abi.manifest_add_arch(listed, name.encode())
+    started = Prewarm(_abi.Handle("prewarm", _abi.runtime(), listed, jobs))
+    if wait:
+        started.wait()
+    return started
+
+
+def counters() -> dict[str, Any]:
+    """This process's compiles, hits, tunings and calls by route."""
+    totals = _abi.Counters()
+    _abi.runtime_counters(_abi.runtime(), ctypes.byref(totals))
+    result = {field[0]: getattr(totals, field[0]) for field in totals._fields_}
+    by_route = list(zip(_abi.ROUTES, totals.calls_by_route, strict=False))
+    return result | {"calls_by_route": dict(by_route[1:])}

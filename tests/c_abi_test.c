@@ -1,0 +1,209 @@
+/* The C ABI, from C, through the shared library alone. */
+
+#include <grpojit/grpojit_c.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int failures = 0;
+
+#define CHECK(holds) check((holds), #holds, __LINE__)
+#define SUCCEEDS(call) check_error((call), GRPOJIT_OK, "", __LINE__)
+#define REFUSES(call, cause) check_error((call), GRPOJIT_INVALID_ARGUMENT, (cause), __LINE__)
+
+static void check(int holds, const char* what, int line) {
+  if (holds) return;
+  fprintf(stderr, "line %d: %s\n", line, what);
+  ++failures;
+}
+
+static void check_error(grpojit_error* error, int32_t code, const char* cause, int line) {
+  const char* message = grpojit_error_message(error);
+  check(grpojit_error_code(error) == code && strstr(message, cause) != NULL, error != NULL ? message : "no error", line);
+  grpojit_error_free(error);
+}
+
+static int near(float got, double want) { return fabs(got - want) < 1e-5; }
+
+static grpojit_tensor floats(float* data, int32_t rank, int64_t first, int64_t second, int64_t third) {
+  const grpojit_tensor tensor = {data, GRPOJIT_FLOAT32, rank, {first, second, third}};
+  return tensor;
+}
+
+/* One token, whose logits 0 and log 3 give the second id a probability of 3/4. */
+static float hidden[1] = {1};
+static float weight[2] = {0, 1.0986123F};
+static float advantage = 2;
+static int32_t token_id = 1;
+
+static grpojit_args one_token(void) {
+  grpojit_args args = {sizeof(args)};
+  const grpojit_tensor ids = {&token_id, GRPOJIT_INT32, 2, {1, 1}};
+  args.logits = floats(weight, 3, 1, 1, 2);
+  args.hidden = floats(hidden, 3, 1, 1, 1);
+  args.weight = floats(weight, 2, 2, 1, 0);
+  args.token_ids = ids;
+  args.advantages = floats(&advantage, 1, 1, 0, 0);
+  return args;
+}
+
+static void test_losses(grpojit_runtime* runtime) {
+  float loss = 0;
+  float scale = 3;
+  float gradient[2] = {0};
+  grpojit_settings* settings = NULL;
+  grpojit_args args = one_token();
+  args.loss = floats(&loss, 0, 0, 0, 0);
+  args.grad_logits = floats(gradient, 3, 1, 1, 2);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_GRPO_LOSS, &args, NULL));
+  CHECK(near(loss, -2) && near(gradient[0], 0.5) && near(gradient[1], -0.5));
+
+  args.gradient = args.grad_logits;
+  args.factor = floats(&scale, 0, 0, 0, 0);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_SCALE_GRADIENT, &args, NULL));
+  CHECK(near(gradient[0], 1.5));
+
+  SUCCEEDS(grpojit_settings_create(&settings));
+  SUCCEEDS(grpojit_settings_set_surrogate(settings, "return gain * advantage * logprob;"));
+  SUCCEEDS(grpojit_settings_set_parameter(settings, "gain", 1));
+  SUCCEEDS(grpojit_settings_set_parameter(settings, "gain", 5));
+  args.settings = settings;
+  args.loss_scale = args.factor;
+  args.grad_weight = floats(gradient, 2, 2, 1, 0);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_LINEAR_GRPO_LOSS, &args, NULL));
+  CHECK(near(loss, 30 * log(0.75)) && near(gradient[1], 7.5));
+  grpojit_settings_destroy(settings);
+}
+
+static void test_plan_and_saved_state(grpojit_runtime* runtime) {
+  float logprob = 0;
+  float upstream = 1;
+  float gradient = 0;
+  grpojit_plan* plan = NULL;
+  grpojit_plan_info info = {sizeof(info)};
+  grpojit_call_options options = {sizeof(options)};
+  grpojit_saved_state saved = {0};
+  grpojit_args args = one_token();
+  args.logprobs = floats(&logprob, 2, 1, 1, 0);
+  args.grad_logprobs = floats(&upstream, 2, 1, 1, 0);
+  args.grad_hidden = floats(&gradient, 3, 1, 1, 1);
+  args.saved = &saved;
+  SUCCEEDS(grpojit_plan_create(runtime, GRPOJIT_LINEAR_LOGPROBS, &args, &options, &plan));
+  SUCCEEDS(grpojit_plan_describe(plan, &info));
+  CHECK(info.route == GRPOJIT_ROUTE_PORTABLE && info.max_tokens == 1 && strstr(info.explanation, "portable") != NULL);
+  check_error(grpojit_plan_run(plan, &args, &options), GRPOJIT_RESOURCE_EXHAUSTED, "workspace", __LINE__);
+
+  saved.data = aligned_alloc(256, saved.bytes = info.saved_bytes);
+  options.workspace = aligned_alloc(256, options.workspace_bytes = info.workspace_bytes);
+  SUCCEEDS(grpojit_plan_run(plan, &args, &options));
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_LINEAR_LOGPROBS_BACKWARD, &args, NULL));
+  CHECK(near(logprob, log(0.75)) && near(gradient, log(3) / 4));
+  free(saved.data);
+  free(options.workspace);
+  grpojit_plan_destroy(plan);
+}
+
+/* Stands for a second rank whose shard is a copy of the first's, without the target. */
+static int32_t add_twin(void* calls, float* data, size_t count, void* stream) {
+  memcpy(data + count / 2, data, count / 2 * sizeof(float));
+  data[count - 1] = 1;
+  ++*(int*)calls;
+  return stream != NULL;
+}
+
+static void test_shard(grpojit_runtime* runtime) {
+  int calls = 0;
+  float logprob = 0;
+  grpojit_args args = one_token();
+  args.logprobs = floats(&logprob, 2, 1, 1, 0);
+  args.ranks = 2;
+  args.vocab_size = 4;
+  args.all_reduce = add_twin;
+  args.all_reduce_context = &calls;
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_LOGPROBS, &args, NULL));
+  CHECK(calls == 1 && near(logprob, log(0.375)));
+}
+
+static void test_advantages(grpojit_runtime* runtime) {
+  float rewards[4] = {1, 9, 4, 9};
+  float advantages[2] = {0};
+  grpojit_settings* settings = NULL;
+  grpojit_args args = {sizeof(args)};
+  SUCCEEDS(grpojit_settings_create(&settings));
+  SUCCEEDS(grpojit_settings_set(settings, "advantage_estimator", "dr_grpo"));
+  SUCCEEDS(grpojit_settings_set_number(settings, "group_size", 2));
+  REFUSES(grpojit_settings_set(settings, "temprature", "1"), "did you mean 'temperature'");
+  args.settings = settings;
+  args.rewards = floats(rewards, 1, 2, 0, 0);
+  args.rewards.strides[0] = 2;
+  args.rewards.has_strides = 1;
+  args.advantages = floats(advantages, 1, 2, 0, 0);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_GROUP_ADVANTAGES, &args, NULL));
+  CHECK(near(advantages[0], -1.5) && near(advantages[1], 1.5));
+  grpojit_settings_destroy(settings);
+}
+
+static void test_refusals(grpojit_runtime* runtime) {
+  struct {
+    grpojit_args args;
+    int64_t added_later;
+  } later = {one_token(), 0};
+  grpojit_args args = one_token();
+  later.args.struct_size = sizeof(later);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_LOGPROBS, &later.args, NULL));
+  later.added_later = 1;
+  REFUSES(grpojit_run(runtime, GRPOJIT_LOGPROBS, &later.args, NULL), "does not have");
+  REFUSES(grpojit_run(NULL, GRPOJIT_LOGPROBS, &args, NULL), "runtime is NULL");
+  REFUSES(grpojit_run(runtime, 99, &args, NULL), "operation is 99");
+  args.logits.rank = -7;
+  REFUSES(grpojit_run(runtime, GRPOJIT_LOGPROBS, &args, NULL), "logits has more than 3 axes");
+  args.struct_size = 0;
+  REFUSES(grpojit_run(runtime, GRPOJIT_LOGPROBS, &args, NULL), "struct_size");
+  SUCCEEDS(grpojit_decode_status_word(0));
+  REFUSES(grpojit_decode_status_word(((int64_t)1 << 32) + 5), "5");
+}
+
+static void test_prewarm(grpojit_runtime* runtime) {
+  grpojit_manifest* manifest = NULL;
+  grpojit_prewarm* prewarm = NULL;
+  grpojit_prewarm_progress progress = {sizeof(progress)};
+  SUCCEEDS(grpojit_manifest_create(&manifest));
+  REFUSES(grpojit_manifest_add_arch(manifest, "sm_1"), "sm_1");
+  REFUSES(grpojit_manifest_add_file(manifest, "absent.json"), "absent.json");
+  REFUSES(grpojit_manifest_add_model(manifest, "absent", -1, NULL), "absent");
+  SUCCEEDS(grpojit_manifest_add_arch(manifest, "host"));
+  SUCCEEDS(grpojit_manifest_add_problem(manifest, 2, 0, GRPOJIT_FLOAT32, 0, NULL));
+  SUCCEEDS(grpojit_prewarm_start(runtime, manifest, 0, &prewarm));
+  grpojit_manifest_destroy(manifest);
+  SUCCEEDS(grpojit_prewarm_wait(prewarm));
+  grpojit_prewarm_cancel(prewarm);
+  SUCCEEDS(grpojit_prewarm_poll(prewarm, &progress));
+  CHECK(progress.done && progress.cached > 0 && progress.compiled + progress.cached == progress.total);
+  grpojit_prewarm_destroy(prewarm);
+}
+
+static void count_compiles(void* count, int32_t level, const char* message) {
+  *(int64_t*)count += level == GRPOJIT_LOG_INFO && strncmp(message, "compiled", 8) == 0;
+}
+
+int main(void) {
+  int64_t logged = 0;
+  grpojit_runtime* runtime = NULL;
+  grpojit_counters counters = {sizeof(counters)};
+  grpojit_runtime_options options = {sizeof(options), ""};
+  options.log = count_compiles;
+  options.log_context = &logged;
+  SUCCEEDS(grpojit_runtime_create(&options, &runtime));
+  test_losses(runtime);
+  test_plan_and_saved_state(runtime);
+  test_shard(runtime);
+  test_advantages(runtime);
+  test_refusals(runtime);
+  test_prewarm(runtime);
+  SUCCEEDS(grpojit_runtime_counters(runtime, &counters));
+  CHECK(counters.compiles == logged && counters.calls_by_route[GRPOJIT_ROUTE_PORTABLE] > 0);
+  CHECK(strlen(grpojit_version()) > 0 && grpojit_cuda_device_count() >= 0);
+  grpojit_runtime_destroy(runtime);
+  return failures != 0;
+}

@@ -1,0 +1,147 @@
+"""The drop-ins against the installed liger-kernel and verl."""
+
+import inspect
+
+import liger_kernel.chunked_loss
+import liger_kernel.ops.grpo_loss
+import liger_kernel.transformers.grpo_loss
+import pytest
+import torch
+from support import assert_near, make_batch, needs_gpu, on_each_device
+from verl_modules import import_verl
+
+import grpojit.liger
+import grpojit.verl
+
+LIGER_SETTINGS = [
+    {},
+    {"loss_type": "grpo", "delta": 1.5, "use_bias_correction_kl": True, "temperature": 0.8},
+    {"loss_type": "bnpo", "beta": 0.0},
+    {"loss_type": "dr_grpo", "max_completion_length": 50},
+    {"loss_type": "cispo"},
+    {"loss_type": "sapo", "sapo_temperature_neg": 2.0},
+    {"loss_type": "vespo", "vespo_k_neg": 0.5},
+    {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+    {"loss_type": "luspo", "importance_sampling_level": "sequence", "beta": 0.0},
+]
+each_liger_setting = pytest.mark.parametrize("settings", LIGER_SETTINGS, ids=lambda each: "-".join(map(str, each.values())))
+verl_heads = import_verl("utils.experimental.torch_functional")
+verl_functions = import_verl("utils.torch_functional")
+
+
+def assert_same(got, want, leaves, tolerance=2e-4):
+    """Of nested results, whose first is differentiable."""
+    assert type(got[-1]) is type(want[-1])
+    flat = [torch.utils._pytree.tree_leaves(each) for each in (got, want)]
+    for ours, theirs in zip(*flat, strict=True):
+        if theirs is None:
+            assert ours is None
+        else:
+            assert_near(ours, theirs, tolerance)
+    upstream = torch.linspace(1, 2, got[0].numel(), device=got[0].device).view_as(got[0])
+    gradients = [torch.autograd.grad(each[0], leaves, upstream) for each in (got, want)]
+    for ours, theirs in zip(*gradients, strict=True):
+        assert_near(ours, theirs, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (grpojit.liger.LigerFusedLinearGRPOLoss.__init__, liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.__init__),
+        (grpojit.liger.LigerFusedLinearGRPOLoss.forward, liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.forward),
+        (grpojit.liger.triton_grpo_loss, liger_kernel.transformers.grpo_loss.triton_grpo_loss),
+        (grpojit.liger.fused_selective_log_softmax, liger_kernel.ops.grpo_loss.fused_selective_log_softmax),
+        (grpojit.verl.FusedLinearForPPO.__init__, verl_heads.FusedLinearForPPO.__init__),
+        (grpojit.verl.FusedLinearForPPO.forward, verl_heads.FusedLinearForPPO.forward),
+        (grpojit.verl.logprobs_from_logits, verl_functions.logprobs_from_logits),
+    ],
+)
+def test_names_and_defaults(ours, theirs):
+    parameters = [[(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
+    assert parameters[0] == parameters[1]
+
+
+@on_each_device
+@each_liger_setting
+def test_ligers_fused_loss(device, settings):
+    batch, reference = make_batch(device, torch.float32), make_batch(device, torch.float32, seed=1)
+    bias = torch.linspace(-0.01, 0.01, 203, device=device).requires_grad_()
+    keywords = {
+        "bias": bias,
+        "old_per_token_logps": batch.old_logprobs,
+        "ref_input": batch.hidden.detach() + reference.hidden.detach() / 10,
+        "ref_weight": batch.weight.detach(),
+        "vllm_is_ratio": torch.linspace(0.5, 1.5, 4, device=device),
+        "num_items_in_batch": torch.tensor(100),
+    }
+    arguments = batch.hidden, batch.weight, batch.token_ids, batch.mask.float(), batch.advantages
+    got, want = (
+        module.LigerFusedLinearGRPOLoss(compiled=False, **settings)(*arguments, **keywords)
+        for module in (grpojit.liger, liger_kernel.chunked_loss)
+    )
+    assert_same(got, want, [batch.hidden, batch.weight, bias])
+
+
+def triton_arguments(batch):
+    logits = torch.nn.functional.pad(batch.logits, (0, 0, 0, 1), value=1)
+    return logits, batch.old_logprobs, batch.old_logprobs / 1.1, batch.token_ids, batch.advantages, batch.mask.int()
+
+
+@needs_gpu
+@each_liger_setting
+@pytest.mark.parametrize("reduce", [False, True])
+def test_ligers_triton_loss(settings, reduce):
+    batch = make_batch("cuda", torch.float32)
+    weights = torch.linspace(0.5, 1.5, 96, device="cuda").view(4, 24).where(batch.mask, 1)
+    got, want = (
+        module.triton_grpo_loss(*triton_arguments(batch), reduce=reduce, vllm_is_ratio=weights, **settings)
+        for module in (grpojit.liger, liger_kernel.transformers.grpo_loss)
+    )
+    if not reduce and settings.get("importance_sampling_level") == "sequence":
+        # Liger's backward of these takes only the sum of a sequence's upstream gradients.
+        got, want = ((each[0].sum(1), *each) for each in (got, want))
+    assert_same(got, want, [batch.logits])
+
+
+@each_liger_setting
+def test_the_losses_by_token_add_up_to_the_reduced_one(settings):
+    batch = make_batch()
+    settings = settings | {"vllm_is_ratio": torch.linspace(0.5, 1.5, 4)}
+    loss, metrics = grpojit.liger.triton_grpo_loss(*triton_arguments(batch), reduce=True, **settings)
+    by_token, kl, clipped = grpojit.liger.triton_grpo_loss(*triton_arguments(batch), **settings)
+    reduce = liger_kernel.transformers.grpo_loss._reduce_grpo_loss
+    reduced = reduce(by_token, batch.mask, settings.get("loss_type", "dapo"), settings.get("max_completion_length"))
+    means = [each.sum() / batch.mask.sum() for each in (kl, clipped) if each is not None]
+    assert_same((loss, metrics), (reduced, means), [batch.logits])
+
+
+@on_each_device
+def test_ligers_selective_log_softmax(device):
+    batch = make_batch(device, torch.float32)
+    logits = triton_arguments(batch)[0]
+    ids, mask = (torch.nn.functional.pad(each, (5, 0)) for each in (batch.token_ids, batch.mask))
+    got = grpojit.liger.fused_selective_log_softmax(logits, ids, mask=mask)
+    assert not got.requires_grad
+    assert_near(got, batch.statistics(batch.logits / 0.9)[0] * batch.mask)
+    if device == "cuda":
+        assert_near(got, liger_kernel.ops.grpo_loss.fused_selective_log_softmax(logits, ids, mask=mask))
+
+
+@on_each_device
+def test_verls_fused_head_and_its_logprobs(device):
+    batch = make_batch(device, torch.float32)
+    arguments = batch.hidden, batch.weight, batch.token_ids, 0.7
+    got, want = (module.FusedLinearForPPO()(*arguments) for module in (grpojit.verl, verl_heads))
+    assert_same(*((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight])
+    got, want = (module.logprobs_from_logits(batch.logits * 1, batch.token_ids) for module in (grpojit.verl, verl_functions))
+    assert_same([got], [want], [batch.logits])
+
+
+@needs_gpu
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+def test_verls_triton_head(reduction):
+    batch = make_batch("cuda", shape=(4, 64), width=256, vocab=4096)
+    arguments = batch.hidden, batch.weight, batch.token_ids, 0.7, reduction
+    got, want = (module.linear_cross_entropy(*arguments) for module in (grpojit.verl, import_verl("utils.kernel.linear_cross_entropy")))
+    assert_near(got[0], want[0], 1e-3)
+    assert_same(*((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight], 1e-2)
