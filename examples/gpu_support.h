@@ -40,9 +40,11 @@ T* upload(const std::vector<T>& values) {
 }
 
 // One token's log-prob, the slow way.
-inline double plain_logprob(const float* hidden, const std::vector<float>& weight, int64_t width, int64_t id) {
+inline double plain_logprob(const float* hidden, const std::vector<float>& weight, int64_t width,
+                            int64_t id) {
   std::vector<double> logits(weight.size() / width);
-  for (size_t i = 0; i < weight.size(); ++i) logits[i / width] += double{weight[i]} * hidden[i % width];
+  for (size_t i = 0; i < weight.size(); ++i)
+    logits[i / width] += double{weight[i]} * hidden[i % width];
   double sum = 0;
   for (const double logit : logits) sum += std::exp(logit);
   return logits[id] - std::log(sum);

@@ -19,14 +19,17 @@ int main() {
   const grpojit::LinearLogprobsArgs args{
       .head = {.hidden = {upload(hidden), DType::kFloat32, {kSlots, kHidden}},
                .weight = {upload(weight), DType::kFloat32, {kVocab, kHidden}}},
-      .tokens = {.token_ids = {token_ids, DType::kInt64, {kSlots}}, .mask = {mask, DType::kBool, {kSlots}}},
+      .tokens = {.token_ids = {token_ids, DType::kInt64, {kSlots}},
+                 .mask = {mask, DType::kBool, {kSlots}}},
       .logprobs = {logprobs, DType::kFloat32, {kSlots}}};
 
   // Planning compiles and tunes, so the capture holds only launches.
   grpojit::Runtime runtime;
-  const grpojit::Result<grpojit::Plan> plan = runtime.plan(args, {.device = grpojit::Device::cuda()});
+  const grpojit::Result<grpojit::Plan> plan =
+      runtime.plan(args, {.device = grpojit::Device::cuda()});
   check(plan.status());
-  const grpojit::Buffer workspace{upload(std::vector<char>(plan->workspace_bytes())), plan->workspace_bytes()};
+  const grpojit::Buffer workspace{upload(std::vector<char>(plan->workspace_bytes())),
+                                  plan->workspace_bytes()};
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t replay = nullptr;
@@ -39,14 +42,18 @@ int main() {
   for (const int64_t tokens : {64, 3, 40}) {
     const std::vector<int64_t> ids(tokens, 7 * tokens);
     std::vector<float> scores(tokens);
-    check(cudaMemcpyAsync(token_ids, ids.data(), tokens * sizeof(int64_t), cudaMemcpyHostToDevice, stream));
+    check(cudaMemcpyAsync(token_ids, ids.data(), tokens * sizeof(int64_t), cudaMemcpyHostToDevice,
+                          stream));
     check(cudaMemsetAsync(mask, 0, kSlots, stream));
     check(cudaMemsetAsync(mask, 1, tokens, stream));
     check(cudaGraphLaunch(replay, stream));
-    check(cudaMemcpyAsync(scores.data(), logprobs, tokens * sizeof(float), cudaMemcpyDeviceToHost, stream));
+    check(cudaMemcpyAsync(scores.data(), logprobs, tokens * sizeof(float), cudaMemcpyDeviceToHost,
+                          stream));
     check(cudaStreamSynchronize(stream));
-    const double expected = example::plain_logprob(&hidden[(tokens - 1) * kHidden], weight, kHidden, ids.back());
-    std::printf("%2d tokens: the last has log-prob %.4f\n", static_cast<int>(tokens), scores.back());
+    const double expected =
+        example::plain_logprob(&hidden[(tokens - 1) * kHidden], weight, kHidden, ids.back());
+    std::printf("%2d tokens: the last has log-prob %.4f\n", static_cast<int>(tokens),
+                scores.back());
     if (!(std::abs(scores.back() - expected) < 1e-3)) example::fail("that is not its log-prob");
   }
 }

@@ -26,22 +26,32 @@ void run_rank(grpojit::Runtime& runtime, ncclComm_t communicator, int rank, int 
   const int64_t rows = kVocab * (rank + 1) / ranks - first;
   const std::vector<float> hidden = example::waves(kTokens * kHidden);
   const std::vector<float> whole = example::waves(kVocab * kHidden);
-  const std::vector<float> weight(whole.begin() + first * kHidden, whole.begin() + (first + rows) * kHidden);
+  const std::vector<float> weight(whole.begin() + first * kHidden,
+                                  whole.begin() + (first + rows) * kHidden);
   float* logprobs = upload(std::vector<float>(kTokens));
 
   const auto all_reduce = [communicator](float* data, size_t count, void* on) {
-    const ncclResult_t result = ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator, static_cast<cudaStream_t>(on));
-    return result == ncclSuccess ? grpojit::Status() : grpojit::Status(grpojit::StatusCode::kInternal, ncclGetErrorString(result));
+    const ncclResult_t result = ncclAllReduce(data, data, count, ncclFloat, ncclSum, communicator,
+                                              static_cast<cudaStream_t>(on));
+    return result == ncclSuccess
+               ? grpojit::Status()
+               : grpojit::Status(grpojit::StatusCode::kInternal, ncclGetErrorString(result));
   };
   check(runtime.linear_grpo_loss(
       {.head = {.hidden = {upload(hidden), DType::kFloat32, {1, kTokens, kHidden}},
                 .weight = {upload(weight), DType::kFloat32, {rows, kHidden}}},
-       .tokens = {.token_ids = {upload(std::vector<int64_t>(kTokens, kTarget)), DType::kInt64, {1, kTokens}}},
+       .tokens = {.token_ids = {upload(std::vector<int64_t>(kTokens, kTarget)),
+                                DType::kInt64,
+                                {1, kTokens}}},
        .rollout = {.advantages = {upload(std::vector<float>{1}), DType::kFloat32, {1}}},
        .outputs = {.logprobs = {logprobs, DType::kFloat32, {1, kTokens}}},
        .gradients = {.grad_hidden = {upload(hidden), DType::kFloat32, {1, kTokens, kHidden}},
                      .grad_weight = {upload(weight), DType::kFloat32, {rows, kHidden}}},
-       .shard = {.ranks = ranks, .rank = rank, .vocab_offset = first, .vocab_size = kVocab, .all_reduce = all_reduce}},
+       .shard = {.ranks = ranks,
+                 .rank = rank,
+                 .vocab_offset = first,
+                 .vocab_size = kVocab,
+                 .all_reduce = all_reduce}},
       {.device = grpojit::Device::cuda(rank)}, {.stream = stream}));
 
   float logprob = 0;
@@ -62,5 +72,6 @@ int main() {
   grpojit::Runtime runtime;
   std::vector<std::jthread> threads(ranks);
   for (int rank = 0; rank < ranks; ++rank)
-    threads[rank] = std::jthread(shard::run_rank, std::ref(runtime), communicators[rank], rank, ranks);
+    threads[rank] =
+        std::jthread(shard::run_rank, std::ref(runtime), communicators[rank], rank, ranks);
 }

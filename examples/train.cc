@@ -31,16 +31,18 @@ class Engine {
  public:
   Engine() {
     // A prompt's hidden state is one-hot, so its logits are a column of the weight.
-    for (int64_t answer = 0; answer < kAnswers; ++answer) hidden_[answer * kPrompts + answer / kGroup] = 1;
+    for (int64_t answer = 0; answer < kAnswers; ++answer)
+      hidden_[answer * kPrompts + answer / kGroup] = 1;
   }
 
   // Returns the mean reward.
   float step() {
     sample();
-    check(runtime_.group_advantages({.rewards = {rewards_.data(), DType::kFloat32, {kAnswers}},
-                                     .group_size = kGroup,
-                                     .advantages = {advantages_.data(), DType::kFloat32, {kAnswers}}},
-                                    {}));
+    check(
+        runtime_.group_advantages({.rewards = {rewards_.data(), DType::kFloat32, {kAnswers}},
+                                   .group_size = kGroup,
+                                   .advantages = {advantages_.data(), DType::kFloat32, {kAnswers}}},
+                                  {}));
     std::vector<float> gradient(weight_.size());
     for (int64_t first = 0; first < kAnswers; first += kMicroBatch) add_gradient(first, gradient);
     constexpr float kLearningRate = 8;
@@ -61,13 +63,15 @@ class Engine {
 
   void add_gradient(int64_t first, std::vector<float>& gradient) {
     check(runtime_.linear_grpo_loss(
-        {.head = {.hidden = {&hidden_[first * kPrompts], DType::kFloat32, {kMicroBatch, 1, kPrompts}},
-                  .weight = {weight_.data(), DType::kFloat32, {kVocab, kPrompts}}},
+        {.head =
+             {.hidden = {&hidden_[first * kPrompts], DType::kFloat32, {kMicroBatch, 1, kPrompts}},
+              .weight = {weight_.data(), DType::kFloat32, {kVocab, kPrompts}}},
          .tokens = {.token_ids = {&token_ids_[first], DType::kInt64, {kMicroBatch, 1}}},
          .rollout = {.advantages = {&advantages_[first], DType::kFloat32, {kMicroBatch}}},
          // With the whole batch's count, the micro-batches add up to its gradient.
          .objective = {.num_items_in_batch = double{kAnswers}},
-         .gradients = {.grad_weight = {gradient.data(), DType::kFloat32, {kVocab, kPrompts}}, .accumulate = true}},
+         .gradients = {.grad_weight = {gradient.data(), DType::kFloat32, {kVocab, kPrompts}},
+                       .accumulate = true}},
         {}));
   }
 

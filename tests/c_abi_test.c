@@ -20,13 +20,15 @@ static void check(int holds, const char* what, int line) {
 
 static void check_error(grpojit_error* error, int32_t code, const char* cause, int line) {
   const char* message = grpojit_error_message(error);
-  check(grpojit_error_code(error) == code && strstr(message, cause) != NULL, error != NULL ? message : "no error", line);
+  check(grpojit_error_code(error) == code && strstr(message, cause) != NULL,
+        error != NULL ? message : "no error", line);
   grpojit_error_free(error);
 }
 
 static int near(float got, double want) { return fabs(got - want) < 1e-5; }
 
-static grpojit_tensor floats(float* data, int32_t rank, int64_t first, int64_t second, int64_t third) {
+static grpojit_tensor floats(float* data, int32_t rank, int64_t first, int64_t second,
+                             int64_t third) {
   const grpojit_tensor tensor = {data, GRPOJIT_FLOAT32, rank, {first, second, third}};
   return tensor;
 }
@@ -91,8 +93,10 @@ static void test_plan_and_saved_state(grpojit_runtime* runtime) {
   args.saved = &saved;
   SUCCEEDS(grpojit_plan_create(runtime, GRPOJIT_LINEAR_LOGPROBS, &args, &options, &plan));
   SUCCEEDS(grpojit_plan_describe(plan, &info));
-  CHECK(info.route == GRPOJIT_ROUTE_PORTABLE && info.max_tokens == 1 && strstr(info.explanation, "portable") != NULL);
-  check_error(grpojit_plan_run(plan, &args, &options), GRPOJIT_RESOURCE_EXHAUSTED, "workspace", __LINE__);
+  CHECK(info.route == GRPOJIT_ROUTE_PORTABLE && info.max_tokens == 1 &&
+        strstr(info.explanation, "portable") != NULL);
+  check_error(grpojit_plan_run(plan, &args, &options), GRPOJIT_RESOURCE_EXHAUSTED, "workspace",
+              __LINE__);
 
   saved.data = aligned_alloc(256, saved.bytes = info.saved_bytes);
   options.workspace = aligned_alloc(256, options.workspace_bytes = info.workspace_bytes);
@@ -179,7 +183,8 @@ static void test_prewarm(grpojit_runtime* runtime) {
   SUCCEEDS(grpojit_prewarm_wait(prewarm));
   grpojit_prewarm_cancel(prewarm);
   SUCCEEDS(grpojit_prewarm_poll(prewarm, &progress));
-  CHECK(progress.done && progress.cached > 0 && progress.compiled + progress.cached == progress.total);
+  CHECK(progress.done && progress.cached > 0 &&
+        progress.compiled + progress.cached == progress.total);
   grpojit_prewarm_destroy(prewarm);
 }
 

@@ -27,7 +27,11 @@ std::vector<Problem> problems() {
                    .objective = clip};
   };
   return {{.op = Op::kGroupAdvantages},
- {.op = Op::kLogprobs, .vocab = 50257, .dtype = DType::kBFloat16, .aligned = false, .sharded = true},
+          {.op = Op::kLogprobs,
+           .vocab = 50257,
+           .dtype = DType::kBFloat16,
+           .aligned = false,
+           .sharded = true},
           {.vocab = 151936, .dtype = DType::kBFloat16, .grad_input = true, .objective = clip},
           {.vocab = 50257,
            .dtype = DType::kBFloat16,

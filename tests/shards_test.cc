@@ -19,7 +19,8 @@ class ThreadRanks {
       EXPECT_OK(device_.synchronize(stream));
       barrier_.arrive_and_wait();
       std::vector<float> sum(count);
-      for (const std::vector<float>& term : terms_) std::ranges::transform(sum, term, sum.begin(), std::plus());
+      for (const std::vector<float>& term : terms_)
+        std::ranges::transform(sum, term, sum.begin(), std::plus());
       if (rank == 0) floats_ += count;
       barrier_.arrive_and_wait();
       EXPECT_OK(device_.copy(data, sum.data(), count * sizeof(float), stream));
@@ -48,7 +49,9 @@ Arrays cut(Arrays arrays, int64_t offset, int64_t width, double padding) {
     array = Array(whole.dtype, array.shape);
     for (int64_t i = 0; i < array.size(); ++i) {
       const int64_t column = offset + i / inner % width;
-      array.set(i, column < vocab ? whole.get((i / inner / width * vocab + column) * inner + i % inner) : padding);
+      array.set(i, column < vocab
+                       ? whole.get((i / inner / width * vocab + column) * inner + i % inner)
+                       : padding);
     }
   }
   return arrays;
@@ -86,13 +89,17 @@ class Shards : public VenueTest {
     LinearLogprobsBackwardArgs backward = staged.linear_logprobs_backward();
     forward.shard = backward.shard = shard;
     forward.saved = backward.saved = &saved;
-    saved.buffer = stage.scratch("saved", must(shared_engine().plan(forward, plan, device())).saved_bytes());
-    for (const ArgsRef args : {ArgsRef(forward), ArgsRef(backward), ArgsRef(backward)}) run(args, stage, plan);
+    saved.buffer =
+        stage.scratch("saved", must(shared_engine().plan(forward, plan, device())).saved_bytes());
+    for (const ArgsRef args : {ArgsRef(forward), ArgsRef(backward), ArgsRef(backward)})
+      run(args, stage, plan);
   }
 
   // Returns how many floats each rank sent.
-  static size_t check(const Case& whole, const Arrays& expected, const std::vector<int64_t>& widths, const RankBody& body) {
-    const int64_t vocab = is_linear() ? whole.inputs.at("weight").shape[0] : whole.rows().shape.back();
+  static size_t check(const Case& whole, const Arrays& expected, const std::vector<int64_t>& widths,
+                      const RankBody& body) {
+    const int64_t vocab =
+        is_linear() ? whole.inputs.at("weight").shape[0] : whole.rows().shape.back();
     const auto ranks = static_cast<int>(widths.size());
     ThreadRanks group(ranks, device());
     std::vector<std::future<Arrays>> results;
@@ -118,8 +125,10 @@ class Shards : public VenueTest {
           joined[name] = own.at(name);
         }
         for (int64_t i = 0; is_split(name) && i < places.size(); ++i) {
-          if (places.get(i) >= 0) joined[name].set(static_cast<int64_t>(places.get(i)), own.at(name).get(i));
-          if (places.get(i) < 0 && own.at(name).get(i) != 0) ADD_FAILURE() << name << " of the padding";
+          if (places.get(i) >= 0)
+            joined[name].set(static_cast<int64_t>(places.get(i)), own.at(name).get(i));
+          if (places.get(i) < 0 && own.at(name).get(i) != 0)
+            ADD_FAILURE() << name << " of the padding";
         }
       }
     }
@@ -128,7 +137,9 @@ class Shards : public VenueTest {
   }
 
  private:
-  static bool is_split(const std::string& name) { return name.starts_with("grad_") && name != "grad_hidden"; }
+  static bool is_split(const std::string& name) {
+    return name.starts_with("grad_") && name != "grad_hidden";
+  }
 
   static Arrays numbered(Arrays arrays) {
     for (auto& [name, array] : arrays) {
@@ -144,11 +155,14 @@ const std::vector<int64_t> kWidths{301, 264, 256, 8};
 
 TEST_P(Shards, EachLossMatchesTheWholeAndOnlyStatisticsAndTheHiddenGradientCross) {
   for (const DType dtype : dtypes()) {
-    CaseShape shape = fitted({.sequences = 4, .positions = 40, .vocab = 811, .dtype = dtype, .bias = true});
+    CaseShape shape =
+        fitted({.sequences = 4, .positions = 40, .vocab = 811, .dtype = dtype, .bias = true});
     shape.packed = dtype != DType::kBFloat16;
     Case source = random_case(shape, 1);
     for (const Objective& objective :
-         {Objective{.beta = 0.1}, Objective{.importance_sampling_level = ImportanceSamplingLevel::kSequence, .entropy_coef = 0.05}}) {
+         {Objective{.beta = 0.1},
+          Objective{.importance_sampling_level = ImportanceSamplingLevel::kSequence,
+                    .entropy_coef = 0.05}}) {
       source.objective = objective;
       EXPECT_EQ(check(source, reference::loss(source), kWidths, loss),
                 source.inputs.at("token_ids").size() * (4 * kWidths.size() + shape.hidden));
@@ -157,7 +171,11 @@ TEST_P(Shards, EachLossMatchesTheWholeAndOnlyStatisticsAndTheHiddenGradientCross
 }
 
 TEST_P(Shards, LogprobsAndTwoBackwardsMatchTheWholeWhateverEachRanksRoute) {
-  Case source = random_case(fitted({.sequences = 4, .positions = 40, .vocab = 811, .transform = {.temperature = 0.7, .logit_softcap = 30}}), 2);
+  Case source = random_case(fitted({.sequences = 4,
+                                    .positions = 40,
+                                    .vocab = 811,
+                                    .transform = {.temperature = 0.7, .logit_softcap = 30}}),
+                            2);
   reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
   reference::add_per_token(source, "grad_entropy", -1, 1, 2);
   check(source, reference::logprobs(source), kWidths, logprobs);
@@ -166,13 +184,15 @@ TEST_P(Shards, LogprobsAndTwoBackwardsMatchTheWholeWhateverEachRanksRoute) {
 TEST_P(Shards, AShardMayHoldAlmostNoneOfTheMassOrNone) {
   for (const double shift : {-30.0, -500.0, -std::numeric_limits<double>::infinity()}) {
     SCOPED_TRACE(shift);
-    Case source = random_case(fitted({.sequences = 4, .positions = 40, .vocab = 811, .bias = true}), 3);
+    Case source =
+        random_case(fitted({.sequences = 4, .positions = 40, .vocab = 811, .bias = true}), 3);
     Array& shifted = source.inputs.at(is_linear() ? "bias" : "logits");
     for (int64_t i = 0; i < shifted.size(); ++i) {
       if (i % 811 < kWidths[0]) shifted.set(i, shifted.get(i) + shift);
     }
     Array& ids = source.inputs.at("token_ids");
-    for (int64_t i = 0; std::isinf(shift) && i < ids.size(); ++i) ids.set(i, std::max<double>(ids.get(i), 400));
+    for (int64_t i = 0; std::isinf(shift) && i < ids.size(); ++i)
+      ids.set(i, std::max<double>(ids.get(i), 400));
     source.inputs.erase("old_logprobs");
     source.inputs.erase("ref_logprobs");
     check(source, reference::loss(source), kWidths, loss);
@@ -190,7 +210,9 @@ TEST_P(Shards, AFailedCollectiveOrAWrongShardIsAnError) {
     };
     return is_linear() ? with_shard(staged.linear_grpo_loss()) : with_shard(staged.grpo_loss());
   };
-  const AllReduce fails = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(StatusCode::kInternal, "a link is down"); };
+  const AllReduce fails = [](float* /*data*/, size_t /*count*/, void* /*stream*/) {
+    return Status(StatusCode::kInternal, "a link is down");
+  };
   EXPECT_THAT(refusal({2, 0, 0, 100, fails}), HasSubstr("all_reduce failed: a link is down"));
   EXPECT_THAT(refusal({2, 2, 0, 100, fails}), HasSubstr("rank is 2"));
   EXPECT_THAT(refusal({2, 0, 0, 0, fails}), HasSubstr("vocab_size is 0"));

@@ -31,7 +31,10 @@ def examples(prefix):
 
 
 def test_the_training_engine_learns(examples):
-    rewards = [float(line.split()[-1]) for line in output_of(examples / "grpojit_example_train").splitlines()]
+    rewards = [
+        float(line.split()[-1])
+        for line in output_of(examples / "grpojit_example_train").splitlines()
+    ]
     assert rewards[0] < 0.2 < 0.9 < rewards[-1]
 
 
@@ -43,7 +46,12 @@ def test_the_gpu_examples(prefix, examples, name):
 
 
 def test_a_c_program_builds_with_pkg_config(prefix, tmp_path):
-    environment = os.environ | {"PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig"), "LD_LIBRARY_PATH": str(prefix / "lib")}
+    environment = os.environ | {
+        "PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig"),
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+    }
     flags = shlex.split(output_of("pkg-config", "--cflags", "--libs", "grpojit", env=environment))
-    output_of("cc", "-std=c11", ROOT / "tests/c_abi_test.c", "-o", tmp_path / "program", *flags, "-lm")
+    output_of(
+        "cc", "-std=c11", ROOT / "tests/c_abi_test.c", "-o", tmp_path / "program", *flags, "-lm"
+    )
     assert output_of(tmp_path / "program", env=environment) == ""

@@ -8,6 +8,7 @@
 namespace grpojit::c {
 
 // Calls `use`, and then writes the saved state's record back.
-absl::Status with_arguments(int32_t operation, const grpojit_args* args, absl::FunctionRef<Status(ArgsRef)> use);
+absl::Status with_arguments(int32_t operation, const grpojit_args* args,
+                            absl::FunctionRef<Status(ArgsRef)> use);
 
 }  // namespace grpojit::c

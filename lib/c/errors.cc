@@ -32,5 +32,6 @@ void grpojit_error_free(grpojit_error* error) {
 }
 
 grpojit_error* grpojit_decode_status_word(int64_t word) {
-  return grpojit::c::guarded([&] { return grpojit::from_public(grpojit::decode_status_word(word)); });
+  return grpojit::c::guarded(
+      [&] { return grpojit::from_public(grpojit::decode_status_word(word)); });
 }

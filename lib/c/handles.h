@@ -48,9 +48,11 @@ absl::Status check_size(const char* name, const Struct* given) {
   constexpr size_t kLargest = size_t{1} << 16;
   if (given == nullptr) return invalid(name, " is NULL");
   if (given->struct_size < sizeof(Struct) || given->struct_size > kLargest)
-    return invalid(name, "->struct_size is ", given->struct_size, "; wanted its sizeof, ", sizeof(Struct));
+    return invalid(name, "->struct_size is ", given->struct_size, "; wanted its sizeof, ",
+                   sizeof(Struct));
   const auto* bytes = reinterpret_cast<const char*>(given);
-  if (std::any_of(bytes + sizeof(Struct), bytes + given->struct_size, [](char byte) { return byte != 0; }))
+  if (std::any_of(bytes + sizeof(Struct), bytes + given->struct_size,
+                  [](char byte) { return byte != 0; }))
     return invalid(name, " sets a field that this release of the library does not have");
   return absl::OkStatus();
 }

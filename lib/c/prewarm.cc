@@ -15,7 +15,8 @@ struct grpojit_prewarm {
 namespace grpojit::c {
 namespace {
 
-absl::Status add_problem(Manifest& manifest, PrewarmProblem problem, const grpojit_settings* settings) {
+absl::Status add_problem(Manifest& manifest, PrewarmProblem problem,
+                         const grpojit_settings* settings) {
   problem.objective = or_defaults(settings).objective;
   problem.softcap |= or_defaults(settings).transform.logit_softcap.has_value();
   GRPOJIT_RETURN_IF_ERROR(check_problem(problem));
@@ -53,34 +54,42 @@ grpojit_error* grpojit_manifest_add_arch(grpojit_manifest* manifest, const char*
 grpojit_error* grpojit_manifest_add_file(grpojit_manifest* manifest, const char* path) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}, {"path", path}}));
-    GRPOJIT_ASSIGN_OR_RETURN(const grpojit::Manifest read, from_public(grpojit::read_manifest(path)));
+    GRPOJIT_ASSIGN_OR_RETURN(const grpojit::Manifest read,
+                             from_public(grpojit::read_manifest(path)));
     std::ranges::copy(read.problems, std::back_inserter(manifest->manifest.problems));
     std::ranges::copy(read.archs, std::back_inserter(manifest->manifest.archs));
     return absl::OkStatus();
   });
 }
 
-grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t vocab, int64_t hidden, int32_t dtype,
-                                            int32_t bias, const grpojit_settings* settings) {
+grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t vocab,
+                                            int64_t hidden, int32_t dtype, int32_t bias,
+                                            const grpojit_settings* settings) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}}));
-    return grpojit::c::add_problem(manifest->manifest, {vocab, hidden, static_cast<DType>(dtype), bias != 0}, settings);
+    return grpojit::c::add_problem(manifest->manifest,
+                                   {vocab, hidden, static_cast<DType>(dtype), bias != 0}, settings);
   });
 }
 
-grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path, int32_t dtype, const grpojit_settings* settings) {
+grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path,
+                                          int32_t dtype, const grpojit_settings* settings) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}, {"path", path}}));
-    GRPOJIT_ASSIGN_OR_RETURN(grpojit::PrewarmProblem problem, from_public(grpojit::read_model_config(path)));
+    GRPOJIT_ASSIGN_OR_RETURN(grpojit::PrewarmProblem problem,
+                             from_public(grpojit::read_model_config(path)));
     if (dtype != -1) problem.dtype = static_cast<DType>(dtype);
     return grpojit::c::add_problem(manifest->manifest, std::move(problem), settings);
   });
 }
 
-grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_manifest* manifest, int32_t jobs, grpojit_prewarm** prewarm) {
+grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_manifest* manifest,
+                                     int32_t jobs, grpojit_prewarm** prewarm) {
   return guarded([&] {
-    GRPOJIT_RETURN_IF_ERROR(require({{"runtime", runtime}, {"manifest", manifest}, {"prewarm", static_cast<void*>(prewarm)}}));
-    GRPOJIT_ASSIGN_OR_RETURN(grpojit::Prewarm started, from_public(runtime->runtime.prewarm(manifest->manifest, {jobs})));
+    GRPOJIT_RETURN_IF_ERROR(require(
+        {{"runtime", runtime}, {"manifest", manifest}, {"prewarm", static_cast<void*>(prewarm)}}));
+    GRPOJIT_ASSIGN_OR_RETURN(grpojit::Prewarm started,
+                             from_public(runtime->runtime.prewarm(manifest->manifest, {jobs})));
     *prewarm = new grpojit_prewarm{std::move(started)};
     return absl::OkStatus();
   });
@@ -88,12 +97,14 @@ grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_man
 
 void grpojit_prewarm_destroy(grpojit_prewarm* prewarm) { delete prewarm; }
 
-grpojit_error* grpojit_prewarm_poll(const grpojit_prewarm* prewarm, grpojit_prewarm_progress* progress) {
+grpojit_error* grpojit_prewarm_poll(const grpojit_prewarm* prewarm,
+                                    grpojit_prewarm_progress* progress) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"prewarm", prewarm}}));
     const bool done = prewarm->prewarm.done();
     const grpojit::PrewarmProgress now = prewarm->prewarm.progress();
-    return grpojit::c::fill("progress", progress, {0, now.total, now.compiled, now.cached, now.failed, done ? 1 : 0});
+    return grpojit::c::fill("progress", progress,
+                            {0, now.total, now.compiled, now.cached, now.failed, done ? 1 : 0});
   });
 }
 

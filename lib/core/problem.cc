@@ -59,10 +59,14 @@ absl::Status take_user_surrogate(const UserSurrogate& user, bool has_ref_logprob
 }  // namespace
 
 Names names_of(Op /*type*/) {
-  static constexpr std::string_view kNames[] = {
-      "logprobs",        "logprobs_backward",        "grpo_loss",
-      "linear_logprobs", "linear_logprobs_backward", "linear_grpo_loss",
-      "group_advantages", "scale_gradient"};
+  static constexpr std::string_view kNames[] = {"logprobs",
+                                                "logprobs_backward",
+                                                "grpo_loss",
+                                                "linear_logprobs",
+                                                "linear_logprobs_backward",
+                                                "linear_grpo_loss",
+                                                "group_advantages",
+                                                "scale_gradient"};
   return kNames;
 }
 

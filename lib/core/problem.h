@@ -95,7 +95,9 @@ struct Problem {
   }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
   // Whether one kernel can take a row of logits all the way to its gradient.
-  bool is_one_pass() const { return has_gradient() && !saved && !sharded && objective.is_token_local(); }
+  bool is_one_pass() const {
+    return has_gradient() && !saved && !sharded && objective.is_token_local();
+  }
 
   std::string text() const;
 

@@ -78,9 +78,9 @@ constexpr FamilyFunctions kFamilies[kFamilyCount] = {
 
 Names names_of(Family /*type*/) {
   static constexpr std::string_view kNames[kFamilyCount] = {
-      "batch",   "selection",      "matrix",          "objective",      "advantages",
-      "scratch", "shards", "row_statistics", "row_one_pass",    "row_backward",   "score_rows",
-      "scores",  "slab_gradient",  "hidden_gradient", "weight_gradient"};
+      "batch",      "selection", "matrix",         "objective",       "advantages",
+      "scratch",    "shards",    "row_statistics", "row_one_pass",    "row_backward",
+      "score_rows", "scores",    "slab_gradient",  "hidden_gradient", "weight_gradient"};
   return kNames;
 }
 

@@ -174,8 +174,9 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   buffers.batch = take_batch(lasting, problem, shape);
   buffers.shares = lasting.take<abi::ShardShare>(int64_t{shape.ranks} * shape.tokens);
   if (problem.sums_grad_hidden) {
-    buffers.hidden_term = {reinterpret_cast<char*>(workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)), 0,
-                           problem.hidden * size_of(DType::kFloat32)};
+    buffers.hidden_term = {reinterpret_cast<char*>(
+                               workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)),
+                           0, problem.hidden * size_of(DType::kFloat32)};
   }
   if (problem.is_linear())
     HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);

@@ -137,7 +137,8 @@ class CallBuilder {
     const Named factor = input("factor", args.factor);
     check_.require(factor);
     call_.scale.factor.field = check_.one_element(factor, kFloats | kIndices);
-    call_.scale.gradient = check_.dense(output("gradient", args.gradient), kModelFloats, call_.scale.count);
+    call_.scale.gradient =
+        check_.dense(output("gradient", args.gradient), kModelFloats, call_.scale.count);
   }
 
  private:
@@ -146,7 +147,8 @@ class CallBuilder {
     call_.shard = {.whole_vocab = width, .columns = width};
     if (shard.ranks == 0 || !check_.ok()) return;
     const auto in_range = [&](const char* name, int64_t value, int64_t least, int64_t most) {
-      if (value < least || value > most) check_.fail(invalid(name, " is ", value, "; wanted from ", least, " to ", most));
+      if (value < least || value > most)
+        check_.fail(invalid(name, " is ", value, "; wanted from ", least, " to ", most));
     };
     in_range("ranks", shard.ranks, 0, kMaxRanks);
     in_range("rank", shard.rank, 0, int64_t{shard.ranks} - 1);
@@ -154,9 +156,14 @@ class CallBuilder {
     in_range("vocab_offset", shard.vocab_offset, 0, kMaxColumns);
     if (!shard.all_reduce) check_.fail(invalid("all_reduce is missing"));
     if (!check_.ok()) return;
-    const auto columns = static_cast<int>(std::clamp<int64_t>(shard.vocab_size - shard.vocab_offset, 0, width));
-    call_.shard = {shard.rank, static_cast<int>(shard.vocab_offset), static_cast<int>(shard.vocab_size), columns,
-                   width - columns, &shard.all_reduce};
+    const auto columns =
+        static_cast<int>(std::clamp<int64_t>(shard.vocab_size - shard.vocab_offset, 0, width));
+    call_.shard = {shard.rank,
+                   static_cast<int>(shard.vocab_offset),
+                   static_cast<int>(shard.vocab_size),
+                   columns,
+                   width - columns,
+                   &shard.all_reduce};
     call_.shape.ranks = shard.ranks;
     problem_.sharded = true;
     problem_.vocab = std::max(columns, 1);
@@ -257,7 +264,8 @@ class CallBuilder {
       check_.forbid_overlap(named, input("logits without being the same view", logits));
   }
 
-  void add_head_gradients(const Head& head, const HeadGradients& gradients, const VocabShard& shard) {
+  void add_head_gradients(const Head& head, const HeadGradients& gradients,
+                          const VocabShard& shard) {
     const Named hidden = output("grad_hidden", gradients.grad_hidden);
     const Named weight = output("grad_weight", gradients.grad_weight);
     const Named bias = output("grad_bias", gradients.grad_bias);

@@ -24,7 +24,8 @@ absl::Status check_buffer(const char* name, const Buffer& buffer, size_t needed)
 }
 
 void run_alone(Steps& steps) {
-  if (steps.problem.op == Op::kGroupAdvantages) return steps.launch(kernels::kGroupAdvantages, 1, steps.call.advantages);
+  if (steps.problem.op == Op::kGroupAdvantages)
+    return steps.launch(kernels::kGroupAdvantages, 1, steps.call.advantages);
   // As many blocks as run at once, so that a factor of 1 ends them all in one wave. Blocks
   // interleave, which would make CPU threads share cache lines.
   constexpr int kBlocksEach = 4;
@@ -32,7 +33,8 @@ void run_alone(Steps& steps) {
   abi::ScaleArgs args = steps.call.scale;
   const jit::DeviceInfo& device = steps.device.info();
   const int most = device.target.is_gpu ? kBlocksEach * device.multiprocessors : 1;
-  args.blocks = static_cast<int>(std::min<abi::i64>(abi::ceil_div(args.count, kLeastPerBlock), most));
+  args.blocks =
+      static_cast<int>(std::min<abi::i64>(abi::ceil_div(args.count, kLeastPerBlock), most));
   steps.launch(kernels::kScaleGradient, args.blocks, args);
 }
 

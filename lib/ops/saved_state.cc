@@ -13,7 +13,8 @@ uint64_t fingerprint(const Call& call) {
   const Problem& problem = call.problem;
   return absl::HashOf(std::tie(call.shape.tokens, call.shape.sequences, problem.vocab,
                                problem.hidden, problem.dtype, problem.bias, problem.softcap,
-                               call.transform.exponent, call.transform.cap_scale, call.shape.ranks, call.shard.first_id));
+                               call.transform.exponent, call.transform.cap_scale, call.shape.ranks,
+                               call.shard.first_id));
 }
 
 }  // namespace

@@ -64,7 +64,9 @@ class ScratchCall final : public tune::Trial {
     schedule_.slab_rows = std::min(schedule.slab_rows, tokens);
     call_.problem = like.problem;
     call_.shape = {tokens, 1, tokens, like.problem.sharded ? 1 : 0};
-    call_.shard = {.whole_vocab = like.problem.vocab, .columns = like.problem.vocab, .all_reduce = &no_other_rank_};
+    call_.shard = {.whole_vocab = like.problem.vocab,
+                   .columns = like.problem.vocab,
+                   .all_reduce = &no_other_rank_};
     call_.transform = like.transform;
     call_.allow_tf32 = like.allow_tf32;
     call_.entropy_quantile = like.entropy_quantile;
@@ -197,7 +199,9 @@ class ScratchCall final : public tune::Trial {
     if (memory_.data() != nullptr) outputs_ = memory_.data() + outputs_begin;
   }
 
-  const AllReduce no_other_rank_ = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); };
+  const AllReduce no_other_rank_ = [](float* /*data*/, size_t /*count*/, void* /*stream*/) {
+    return Status();
+  };
   Call call_;
   Schedule schedule_;
   const kernels::KernelSet& defaults_;

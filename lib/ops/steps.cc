@@ -24,7 +24,8 @@ void Steps::prepare_batch() {
       threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
   launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
          {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs,
-          call.status, call.shape.longest, call.shard.whole_vocab, per_block, call.shard.first_id, call.shard.columns});
+          call.status, call.shape.longest, call.shard.whole_vocab, per_block, call.shard.first_id,
+          call.shard.columns});
   if (buffers.chunk_starts == nullptr) return;
   launch(kernels::kCutChunks, 1,
          {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
@@ -40,17 +41,21 @@ void Steps::load_upstream() {
 void Steps::all_reduce(void* floats, size_t count) {
   if (!ok() || count == 0) return;
   const Status result = (*call.shard.all_reduce)(static_cast<float*>(floats), count, stream);
-  if (!result.ok()) keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
+  if (!result.ok())
+    keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
 }
 
 void Steps::merge_shards() {
-  const abi::ShardArgs args{buffers.batch, buffers.shares, call.outputs,
-                            kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
-                            call.shape.ranks, call.shard.rank, call.shard.columns == 0};
+  const abi::ShardArgs args{
+      buffers.batch,          buffers.shares,
+      call.outputs,           kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
+      call.shape.ranks,       call.shard.rank,
+      call.shard.columns == 0};
   const int blocks = abi::ceil_div(call.shape.tokens, abi::kShardTokensPerBlock);
   if (!has_shares) {
     launch(kernels::kShareStatistics, blocks, args);
-    all_reduce(buffers.shares, sizeof(abi::ShardShare) / sizeof(float) * call.shape.ranks * call.shape.tokens);
+    all_reduce(buffers.shares,
+               sizeof(abi::ShardShare) / sizeof(float) * call.shape.ranks * call.shape.tokens);
   }
   launch(kernels::kMergeStatistics, blocks, args);
 }

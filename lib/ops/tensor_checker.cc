@@ -235,8 +235,10 @@ abi::Field TensorChecker::dense(const Named& named, DTypes dtypes, abi::i64& cou
   count = 1;
   for (int axis = tensor.rank - 1; ok() && axis >= 0; --axis) {
     const int64_t size = tensor.shape[axis];
-    if (size > 1 && tensor.strides[axis] != count && !is_empty(tensor)) fail(invalid(named.name, " is not contiguous"));
-    if (size < 0 || __builtin_mul_overflow(count, size, &count)) fail(invalid(named.name, " has an impossible shape"));
+    if (size > 1 && tensor.strides[axis] != count && !is_empty(tensor))
+      fail(invalid(named.name, " is not contiguous"));
+    if (size < 0 || __builtin_mul_overflow(count, size, &count))
+      fail(invalid(named.name, " has an impossible shape"));
   }
   return vector({named.name, {tensor.data, tensor.dtype, {count}}, named.written}, dtypes, count);
 }

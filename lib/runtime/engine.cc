@@ -122,7 +122,8 @@ absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch&
     GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
     // The caller's all_reduce may throw.
     const absl::Cleanup release = [&] { device.release(workspace, launch.stream).IgnoreError(); };
-    return ops::execute(call, resolved.schedule, **resolved.kernels, device, {launch.stream, {workspace, bytes}});
+    return ops::execute(call, resolved.schedule, **resolved.kernels, device,
+                        {launch.stream, {workspace, bytes}});
   });
 }
 

@@ -31,7 +31,8 @@ std::vector<ObjectiveForm> forms_of(Objective objective) {
   objective.top_entropy_quantile = 1;
   std::vector<ObjectiveForm> forms;
   for (const bool has_ref_logprobs : {false, true}) {
-    if (auto form = form_of(objective, has_ref_logprobs); form.ok()) forms.push_back(*std::move(form));
+    if (auto form = form_of(objective, has_ref_logprobs); form.ok())
+      forms.push_back(*std::move(form));
   }
   return forms;
 }

@@ -54,7 +54,8 @@ Status Runtime::group_advantages(const GroupAdvantagesArgs& args, const PlanOpti
   return run(args, options, launch);
 }
 
-Status Runtime::scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options, const Launch& launch) {
+Status Runtime::scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options,
+                               const Launch& launch) {
   return run(args, options, launch);
 }
 

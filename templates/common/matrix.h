@@ -120,7 +120,8 @@ GRPOJIT_KERNEL(scale_gradient, ScaleArgs) {
   if (factor == 1) return;
   const i64 runs = ceil_div<i64>(args.count, kRun);
 #pragma unroll 1
-  for (i64 run = i64{team.block()} * Team::kSize + team.rank(); run < runs; run += i64{args.blocks} * Team::kSize) {
+  for (i64 run = i64{team.block()} * Team::kSize + team.rank(); run < runs;
+       run += i64{args.blocks} * Team::kSize) {
     char* address = args.gradient.data + run * kRun * element_bytes(args.gradient.element);
     const auto count = static_cast<int>(smaller<i64>(args.count - run * kRun, kRun));
     float values[kRun];

@@ -14,7 +14,8 @@ template <typename Visit>
 GRPOJIT_INLINE void for_each_own_token(const ShardArgs& args, Team team, Visit visit) {
   const int end = smaller((team.block() + 1) * kShardTokensPerBlock, args.batch.token_count);
 #pragma unroll 1
-  for (int index = team.block() * kShardTokensPerBlock + team.rank(); index < end; index += Team::kSize)
+  for (int index = team.block() * kShardTokensPerBlock + team.rank(); index < end;
+       index += Team::kSize)
     visit(index, args.batch.tokens[index]);
 }
 
@@ -24,7 +25,8 @@ GRPOJIT_INLINE ShardShare& share_of(const ShardArgs& args, int rank, int index) 
 
 GRPOJIT_INLINE ShardShare own_share(const ShardArgs& args, int index, const Token& token) {
   const bool foreign = token.target == kForeign;
-  const RowStatistics row = args.empty ? RowStatistics{0, 0, 0, -infinity()} : args.batch.statistics[index];
+  const RowStatistics row =
+      args.empty ? RowStatistics{0, 0, 0, -infinity()} : args.batch.statistics[index];
   const double mass = static_cast<double>(row.anchor) * args.anchor_unit + row.log2_sum;
   if (mass <= kNoMass) return {kNoMass, 0, 0, foreign ? 1.0F : -infinity()};
   const auto high = static_cast<float>(mass);
@@ -48,7 +50,8 @@ GRPOJIT_INLINE RowStatistics whole_statistics(const ShardArgs& args, int index) 
   int heaviest = 0;
 #pragma unroll 1
   for (int rank = 1; rank < args.ranks; ++rank) {
-    if (log2_ratio(share_of(args, rank, index), share_of(args, heaviest, index)) > 0) heaviest = rank;
+    if (log2_ratio(share_of(args, rank, index), share_of(args, heaviest, index)) > 0)
+      heaviest = rank;
   }
   const ShardShare top = share_of(args, heaviest, index);
   float others = 0;
@@ -75,7 +78,8 @@ GRPOJIT_INLINE RowStatistics whole_statistics(const ShardArgs& args, int index) 
 
 GRPOJIT_KERNEL(merge_statistics, ShardArgs) {
   for_each_own_token(args, team, [&](int index, const Token& token) {
-    if (token.target != kMasked) publish_statistics(args.batch, args.outputs, index, token, whole_statistics(args, index));
+    if (token.target != kMasked)
+      publish_statistics(args.batch, args.outputs, index, token, whole_statistics(args, index));
   });
 }
 

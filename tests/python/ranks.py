@@ -41,13 +41,17 @@ def check_data_parallel(wrap, loss_type):
     want = alone(batch, slice(None), loss_type=loss_type)
     want.backward()
     # The ranks have unequal numbers of sequences, and of tokens.
-    loss = model(batch, slice(rank, None, ranks), loss_type=loss_type, data_parallel_group=dist.group.WORLD)
+    loss = model(
+        batch, slice(rank, None, ranks), loss_type=loss_type, data_parallel_group=dist.group.WORLD
+    )
     loss.backward()
     mean = loss.detach() / ranks
     dist.all_reduce(mean)
     assert_near(mean, want)
     for got, wanted in zip(model.parameters(), alone.parameters(), strict=True):
-        assert_near(got.grad.full_tensor() if hasattr(got.grad, "full_tensor") else got.grad, wanted.grad)
+        assert_near(
+            got.grad.full_tensor() if hasattr(got.grad, "full_tensor") else got.grad, wanted.grad
+        )
 
 
 def check_vocabulary_parallel(operation, widths, compiled=False, **keywords):
@@ -57,23 +61,31 @@ def check_vocabulary_parallel(operation, widths, compiled=False, **keywords):
 
     def own_part(whole, filler):
         padding = [0, 0] * (axis == 0) + [0, sum(widths) - 203]
-        return torch.nn.functional.pad(whole.detach(), padding, value=filler).split(widths, axis)[rank]
+        return torch.nn.functional.pad(whole.detach(), padding, value=filler).split(widths, axis)[
+            rank
+        ]
 
     *replicated, whole = batch.leaves(operation)
     shard = own_part(whole, torch.nan).clone().requires_grad_()
-    step = torch.compile(batch.loss, fullgraph=True, backend="aot_eager") if compiled else batch.loss
+    step = (
+        torch.compile(batch.loss, fullgraph=True, backend="aot_eager") if compiled else batch.loss
+    )
     loss = step(operation, *replicated, shard, process_group=dist.group.WORLD, **keywords)
     assert_near(loss, want, 2e-4)
     for _ in range(1 if compiled else 2):
         got = torch.autograd.grad(loss * 3, [*replicated, shard], retain_graph=not compiled)
-        for gradient, wanted in zip(got, [*gradients[:-1], own_part(gradients[-1], 0)], strict=True):
+        for gradient, wanted in zip(
+            got, [*gradients[:-1], own_part(gradients[-1], 0)], strict=True
+        ):
             assert_near(gradient, 3 * wanted, tolerance_of(shard.dtype))
 
 
 def check_verls_even_shards():
     batch = make_batch(device, vocab=204)
     shard = batch.weight.chunk(ranks)[rank]
-    got, _ = grpojit.verl.linear_cross_entropy(batch.hidden, shard, batch.token_ids, 1.0, "sum", dist.group.WORLD)
+    got, _ = grpojit.verl.linear_cross_entropy(
+        batch.hidden, shard, batch.token_ids, 1.0, "sum", dist.group.WORLD
+    )
     (term,) = torch.autograd.grad(got, batch.hidden)
     dist.all_reduce(term := term.float())
     wide = batch.hidden.double()
@@ -86,11 +98,15 @@ dist.init_process_group("gloo", init_method=f"file://{sys.argv[4]}", rank=rank, 
 if device == "cpu":
     for loss_type in ["dapo", "grpo"]:
         check_data_parallel(torch.nn.parallel.DistributedDataParallel, loss_type)
-        check_data_parallel(lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (ranks,))), loss_type)
+        check_data_parallel(
+            lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (ranks,))), loss_type
+        )
 for operation in OPERATIONS:
     check_vocabulary_parallel(operation, [150, 53] if ranks == 2 else [100, 3, 100])
     check_vocabulary_parallel(operation, [128] * ranks, vocab_size=203)
-check_vocabulary_parallel("linear_logprobs", [128] * ranks, compiled=True, vocab_size=203, vocab_offset=128 * rank)
+check_vocabulary_parallel(
+    "linear_logprobs", [128] * ranks, compiled=True, vocab_size=203, vocab_offset=128 * rank
+)
 check_verls_even_shards()
 dist.barrier()
 dist.destroy_process_group()

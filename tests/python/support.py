@@ -57,7 +57,9 @@ class Batch:
 
     def expected(self, operation, *leaves):
         """The loss and its gradients."""
-        wide = [leaf.detach().double().requires_grad_() for leaf in leaves or self.leaves(operation)]
+        wide = [
+            leaf.detach().double().requires_grad_() for leaf in leaves or self.leaves(operation)
+        ]
         loss = self.formula(*self.statistics(*wide))
         return loss, torch.autograd.grad(loss, wide)
 
@@ -83,7 +85,10 @@ def make_batch(device="cpu", dtype=None, shape=(4, 24), width=32, vocab=203, see
     # Far enough from the clip bounds that no rounding decides a gradient.
     drift = torch.tensor([-0.5, -0.05, 0.05, 0.5])[torch.randint(4, shape, generator=random)]
     return Batch(
-        *(tensor.to(device, dtype, copy=True).requires_grad_() for tensor in (hidden, weight, logits)),
+        *(
+            tensor.to(device, dtype, copy=True).requires_grad_()
+            for tensor in (hidden, weight, logits)
+        ),
         token_ids.to(device),
         (torch.rand(shape, generator=random) < 0.8).to(device),
         torch.randn(shape[0], generator=random).to(device),

@@ -8,7 +8,9 @@ import pytest
 from support import needs_gpu
 
 
-@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=needs_gpu)])
+@pytest.mark.parametrize(
+    ("ranks", "device"), [(2, "cpu"), (3, "cpu"), pytest.param(2, "cuda", marks=needs_gpu)]
+)
 def test_ranks_match_one_process(tmp_path, ranks, device):
     script = Path(__file__).with_name("ranks.py")
     processes = [

@@ -24,7 +24,9 @@ LIGER_SETTINGS = [
     {"loss_type": "grpo", "importance_sampling_level": "sequence"},
     {"loss_type": "luspo", "importance_sampling_level": "sequence", "beta": 0.0},
 ]
-each_liger_setting = pytest.mark.parametrize("settings", LIGER_SETTINGS, ids=lambda each: "-".join(map(str, each.values())))
+each_liger_setting = pytest.mark.parametrize(
+    "settings", LIGER_SETTINGS, ids=lambda each: "-".join(map(str, each.values()))
+)
 verl_heads = import_verl("utils.experimental.torch_functional")
 verl_functions = import_verl("utils.torch_functional")
 
@@ -47,17 +49,29 @@ def assert_same(got, want, leaves, tolerance=2e-4):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (grpojit.liger.LigerFusedLinearGRPOLoss.__init__, liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.__init__),
-        (grpojit.liger.LigerFusedLinearGRPOLoss.forward, liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.forward),
+        (
+            grpojit.liger.LigerFusedLinearGRPOLoss.__init__,
+            liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.__init__,
+        ),
+        (
+            grpojit.liger.LigerFusedLinearGRPOLoss.forward,
+            liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.forward,
+        ),
         (grpojit.liger.triton_grpo_loss, liger_kernel.transformers.grpo_loss.triton_grpo_loss),
-        (grpojit.liger.fused_selective_log_softmax, liger_kernel.ops.grpo_loss.fused_selective_log_softmax),
+        (
+            grpojit.liger.fused_selective_log_softmax,
+            liger_kernel.ops.grpo_loss.fused_selective_log_softmax,
+        ),
         (grpojit.verl.FusedLinearForPPO.__init__, verl_heads.FusedLinearForPPO.__init__),
         (grpojit.verl.FusedLinearForPPO.forward, verl_heads.FusedLinearForPPO.forward),
         (grpojit.verl.logprobs_from_logits, verl_functions.logprobs_from_logits),
     ],
 )
 def test_names_and_defaults(ours, theirs):
-    parameters = [[(p.name, p.default) for p in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
+    parameters = [
+        [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
+        for f in (ours, theirs)
+    ]
     assert parameters[0] == parameters[1]
 
 
@@ -84,7 +98,14 @@ def test_ligers_fused_loss(device, settings):
 
 def triton_arguments(batch):
     logits = torch.nn.functional.pad(batch.logits, (0, 0, 0, 1), value=1)
-    return logits, batch.old_logprobs, batch.old_logprobs / 1.1, batch.token_ids, batch.advantages, batch.mask.int()
+    return (
+        logits,
+        batch.old_logprobs,
+        batch.old_logprobs / 1.1,
+        batch.token_ids,
+        batch.advantages,
+        batch.mask.int(),
+    )
 
 
 @needs_gpu
@@ -94,7 +115,9 @@ def test_ligers_triton_loss(settings, reduce):
     batch = make_batch("cuda", torch.float32)
     weights = torch.linspace(0.5, 1.5, 96, device="cuda").view(4, 24).where(batch.mask, 1)
     got, want = (
-        module.triton_grpo_loss(*triton_arguments(batch), reduce=reduce, vllm_is_ratio=weights, **settings)
+        module.triton_grpo_loss(
+            *triton_arguments(batch), reduce=reduce, vllm_is_ratio=weights, **settings
+        )
         for module in (grpojit.liger, liger_kernel.transformers.grpo_loss)
     )
     if not reduce and settings.get("importance_sampling_level") == "sequence":
@@ -107,10 +130,17 @@ def test_ligers_triton_loss(settings, reduce):
 def test_the_losses_by_token_add_up_to_the_reduced_one(settings):
     batch = make_batch()
     settings = settings | {"vllm_is_ratio": torch.linspace(0.5, 1.5, 4)}
-    loss, metrics = grpojit.liger.triton_grpo_loss(*triton_arguments(batch), reduce=True, **settings)
+    loss, metrics = grpojit.liger.triton_grpo_loss(
+        *triton_arguments(batch), reduce=True, **settings
+    )
     by_token, kl, clipped = grpojit.liger.triton_grpo_loss(*triton_arguments(batch), **settings)
     reduce = liger_kernel.transformers.grpo_loss._reduce_grpo_loss
-    reduced = reduce(by_token, batch.mask, settings.get("loss_type", "dapo"), settings.get("max_completion_length"))
+    reduced = reduce(
+        by_token,
+        batch.mask,
+        settings.get("loss_type", "dapo"),
+        settings.get("max_completion_length"),
+    )
     means = [each.sum() / batch.mask.sum() for each in (kl, clipped) if each is not None]
     assert_same((loss, metrics), (reduced, means), [batch.logits])
 
@@ -124,7 +154,9 @@ def test_ligers_selective_log_softmax(device):
     assert not got.requires_grad
     assert_near(got, batch.statistics(batch.logits / 0.9)[0] * batch.mask)
     if device == "cuda":
-        assert_near(got, liger_kernel.ops.grpo_loss.fused_selective_log_softmax(logits, ids, mask=mask))
+        assert_near(
+            got, liger_kernel.ops.grpo_loss.fused_selective_log_softmax(logits, ids, mask=mask)
+        )
 
 
 @on_each_device
@@ -133,7 +165,10 @@ def test_verls_fused_head_and_its_logprobs(device):
     arguments = batch.hidden, batch.weight, batch.token_ids, 0.7
     got, want = (module.FusedLinearForPPO()(*arguments) for module in (grpojit.verl, verl_heads))
     assert_same(*((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight])
-    got, want = (module.logprobs_from_logits(batch.logits * 1, batch.token_ids) for module in (grpojit.verl, verl_functions))
+    got, want = (
+        module.logprobs_from_logits(batch.logits * 1, batch.token_ids)
+        for module in (grpojit.verl, verl_functions)
+    )
     assert_same([got], [want], [batch.logits])
 
 
@@ -142,6 +177,11 @@ def test_verls_fused_head_and_its_logprobs(device):
 def test_verls_triton_head(reduction):
     batch = make_batch("cuda", shape=(4, 64), width=256, vocab=4096)
     arguments = batch.hidden, batch.weight, batch.token_ids, 0.7, reduction
-    got, want = (module.linear_cross_entropy(*arguments) for module in (grpojit.verl, import_verl("utils.kernel.linear_cross_entropy")))
+    got, want = (
+        module.linear_cross_entropy(*arguments)
+        for module in (grpojit.verl, import_verl("utils.kernel.linear_cross_entropy"))
+    )
     assert_near(got[0], want[0], 1e-3)
-    assert_same(*((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight], 1e-2)
+    assert_same(
+        *((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight], 1e-2
+    )

@@ -12,7 +12,7 @@ from support import assert_near, each_operation, make_batch, needs_gpu, on_each_
 from torch.utils.checkpoint import checkpoint
 
 import grpojit
-from grpojit import _calls
+from grpojit import _device
 
 
 def calls_on(*routes):
@@ -158,15 +158,15 @@ def test_nothing_outlives_the_graph(operation):
 
 @pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
 def test_a_leaner_route_runs_when_the_allocator_refuses(monkeypatch, operation):
-    def allocate(size, device, real=_calls._allocate):
+    def allocate(size, empty, real=_device.buffer):
         if size > 6 << 20:
             raise torch.cuda.OutOfMemoryError("too much")
-        return real(size, device)
+        return real(size, empty)
 
-    monkeypatch.setattr(_calls, "_allocate", allocate)
+    monkeypatch.setattr(_device, "buffer", allocate)
     batch = make_batch(shape=(4, 128), vocab=5000)
     batch.check(operation, batch.loss(operation))
-    monkeypatch.setattr(_calls, "_allocate", lambda size, device: allocate(size << 20, device))
+    monkeypatch.setattr(_device, "buffer", lambda size, empty: allocate(size << 20, empty))
     with pytest.raises(torch.cuda.OutOfMemoryError):
         batch.loss(operation)
 
@@ -177,7 +177,9 @@ def test_a_leaner_route_runs_when_the_gpu_is_full():
     before = calls_on("lean", "portable_lean")
     torch.cuda.empty_cache()
     room = torch.cuda.memory_reserved() + (150 << 20)
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
+    torch.cuda.set_per_process_memory_fraction(
+        room / torch.cuda.get_device_properties(0).total_memory
+    )
     try:
         loss = batch.loss("linear_logprobs")
     finally:
@@ -222,7 +224,9 @@ def test_threads_share_nothing_that_they_write():
     def repeat(batch, results):
         results += [batch.loss("linear_grpo_loss").item() for _ in range(50)]
 
-    threads = [threading.Thread(target=repeat, args=pair) for pair in zip(batches, losses, strict=True)]
+    threads = [
+        threading.Thread(target=repeat, args=pair) for pair in zip(batches, losses, strict=True)
+    ]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -293,11 +297,26 @@ def test_a_bad_id_gives_nan_or_on_request_an_error(device):
         ("grpo_loss", {"temperature": 0}, ValueError, "temperature"),
         ("grpo_loss", {"ref_logps": torch.zeros(4, 24)}, TypeError, "no tensor ref_logps"),
         ("grpo_loss", {"ref_logprobs": [0.0]}, TypeError, "ref_logprobs is a list"),
-        ("grpo_loss", {"ref_logprobs": torch.zeros(4, 23)}, ValueError, r"\[4, 23\]; wanted \[4, 24\]"),
-        ("grpo_loss", {"ref_logprobs": torch.zeros(4, 24).cfloat()}, ValueError, "dtype of ref_logprobs"),
+        (
+            "grpo_loss",
+            {"ref_logprobs": torch.zeros(4, 23)},
+            ValueError,
+            r"\[4, 23\]; wanted \[4, 24\]",
+        ),
+        (
+            "grpo_loss",
+            {"ref_logprobs": torch.zeros(4, 24).cfloat()},
+            ValueError,
+            "dtype of ref_logprobs",
+        ),
         ("grpo_loss", {"vocab_size": 9}, TypeError, "needs a process_group"),
         ("logprobs", {"beta": 0.1}, TypeError, "beta is a setting of the loss"),
-        ("linear_logprobs", {"bias": torch.zeros(203, device="meta")}, ValueError, "bias is on meta"),
+        (
+            "linear_logprobs",
+            {"bias": torch.zeros(203, device="meta")},
+            ValueError,
+            "bias is on meta",
+        ),
         ("linear_logprobs", {"workspace_limit": 10}, RuntimeError, "needs at least"),
         ("linear_logprobs", {"route": "quick"}, ValueError, "route is quick"),
         ("linear_logprobs", {"inplace": True}, TypeError, "inplace"),

@@ -25,9 +25,15 @@ def test_the_command_finds_the_nvrtc_that_pytorch_brings(tmp_path):
 
 def test_the_library_exports_only_its_api_and_needs_no_llvm_or_system_abseil():
     library = _grpojit.ROOT / "lib/libgrpojit.so"
-    symbols = output_of("nm", "--dynamic", "--defined-only", "--demangle", "-j", library).splitlines()
+    symbols = output_of(
+        "nm", "--dynamic", "--defined-only", "--demangle", "-j", library
+    ).splitlines()
     assert "grpojit_run" in symbols
-    assert [each for each in symbols if not each.startswith("grpojit") or "absl" in each or "llvm" in each] == []
+    assert [
+        each
+        for each in symbols
+        if not each.startswith("grpojit") or "absl" in each or "llvm" in each
+    ] == []
     for binary in [library, _grpojit.ROOT / "bin/grpojit"]:
         needs = output_of("ldd", binary).splitlines()
         assert not [line for line in needs if "LLVM" in line or "clang" in line or "libcu" in line]
@@ -43,8 +49,13 @@ def test_prewarm_needs_no_pytorch(tmp_path):
         started = grpojit.prewarm(model=".", dtype="bf16", arch="host", loss_type="sapo", wait=False)
         print(json.dumps([started.wait(), started.done(), hasattr(grpojit, "logprobs")]))
     """
-    environment = os.environ | {"GRPOJIT_CACHE_DIR": str(tmp_path / "cache"), "GRPOJIT_NO_COMPILE": "1"}
-    progress, done, has_operations = json.loads(output_of(sys.executable, "-c", script, cwd=tmp_path, env=environment))
+    environment = os.environ | {
+        "GRPOJIT_CACHE_DIR": str(tmp_path / "cache"),
+        "GRPOJIT_NO_COMPILE": "1",
+    }
+    progress, done, has_operations = json.loads(
+        output_of(sys.executable, "-c", script, cwd=tmp_path, env=environment)
+    )
     assert progress["compiled"] == progress["total"] == len(list((tmp_path / "cache").iterdir()))
     assert (done, has_operations) == (True, False)
 

@@ -35,10 +35,15 @@ def test_opcheck_of_the_advantages(device):
 @each_operation
 def test_one_full_graph_serves_many_lengths_and_two_backwards(device, operation):
     backend = "inductor" if device == "cuda" else "aot_eager"
-    step = torch.compile(lambda batch: batch.loss(operation), fullgraph=True, backend=backend, dynamic=True)
+    step = torch.compile(
+        lambda batch: batch.loss(operation), fullgraph=True, backend=backend, dynamic=True
+    )
     for seed, length in enumerate([24, 25, 40]):
         batch = make_batch(device, shape=(4, length), seed=seed)
-        with torch._functorch.config.patch(donated_buffer=False), torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+        with (
+            torch._functorch.config.patch(donated_buffer=False),
+            torch.compiler.set_stance("fail_on_recompile" if seed else "default"),
+        ):
             loss = step(batch)
             batch.check(operation, loss, 3.0, retain_graph=True)
             batch.check(operation, loss, -0.5)
@@ -73,7 +78,9 @@ def test_inductor_with_autocast_settings_and_metrics():
 @needs_gpu
 @pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
 def test_inductors_cuda_graphs(operation):
-    step = torch.compile(lambda batch: batch.loss(operation), fullgraph=True, mode="reduce-overhead")
+    step = torch.compile(
+        lambda batch: batch.loss(operation), fullgraph=True, mode="reduce-overhead"
+    )
     for seed in range(4):
         batch = make_batch("cuda", seed=seed)
         batch.check(operation, step(batch))

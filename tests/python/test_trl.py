@@ -48,7 +48,10 @@ def calls():
 )
 def test_every_step_matches_stock_trl(tmp_path, config, settings):
     model, before = tiny_model(tmp_path, config), calls()["portable"]
-    stock, ours = (history(make_trainer(name, model, numbered_tokenizer(96), SETTINGS | settings)) for name in TRAINERS)
+    stock, ours = (
+        history(make_trainer(name, model, numbered_tokenizer(96), SETTINGS | settings))
+        for name in TRAINERS
+    )
     # Four forwards and backwards, and an old and a reference pass for each of two rollouts.
     assert calls()["portable"] - before == 12
     assert len(stock) == 4

@@ -199,9 +199,10 @@ absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& d
   Stage stage(device);
   Engine engine(runtime);
   LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-  args.shard = {.ranks = 1,
-                .vocab_size = args.head.weight.shape[0],
-                .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
+  args.shard = {
+      .ranks = 1,
+      .vocab_size = args.head.weight.shape[0],
+      .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
   GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
   Array factor(DType::kFloat32, {});
   factor.set(0, 3);

@@ -1,7 +1,7 @@
 """Trains with stock TRL and with grpojit's trainer from the same start, and compares the two.
 
-    python tools/peers/trl_runs.py agree   # SmolLM2-135M-Instruct, in fp32 on the CPU
-    python tools/peers/trl_runs.py speed   # a random model with a 151936-token head, on a GPU
+python tools/peers/trl_runs.py agree   # SmolLM2-135M-Instruct, in fp32 on the CPU
+python tools/peers/trl_runs.py speed   # a random model with a 151936-token head, on a GPU
 """
 
 import argparse
@@ -27,16 +27,22 @@ PROMPTS = ["The capital of France is", "Two plus two makes", "A good dog is", "O
 
 def numbered_tokenizer(vocab: int) -> Any:
     """For a random model: its words are numbers, and any other word is 2."""
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, unk_token="2"))
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({str(i): i for i in range(vocab)}, unk_token="2")
+    )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
 
 
 def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
 
 
-def make_trainer(name: str, model: Any, tokenizer: Any, settings: dict[str, Any], **keywords: Any) -> Any:
+def make_trainer(
+    name: str, model: Any, tokenizer: Any, settings: dict[str, Any], **keywords: Any
+) -> Any:
     defaults = {
         "per_device_train_batch_size": 4,
         "num_generations": 4,
@@ -65,7 +71,11 @@ def make_trainer(name: str, model: Any, tokenizer: Any, settings: dict[str, Any]
 
 def history(trainer: Any) -> list[dict[str, float]]:
     trainer.train()
-    return [{name: step[name] for name in ("loss", "grad_norm", "entropy")} for step in trainer.state.log_history if "loss" in step]
+    return [
+        {name: step[name] for name in ("loss", "grad_norm", "entropy")}
+        for step in trainer.state.log_history
+        if "loss" in step
+    ]
 
 
 def agree() -> bool:
@@ -73,13 +83,21 @@ def agree() -> bool:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # Two passes over each rollout, and a reference, use the policy, old and reference log-probs.
-    settings = {"max_steps": 6, "num_iterations": 2, "beta": 0.04, "temperature": 0.9, "learning_rate": 1e-5}
+    settings = {
+        "max_steps": 6,
+        "num_iterations": 2,
+        "beta": 0.04,
+        "temperature": 0.9,
+        "learning_rate": 1e-5,
+    }
     stock, ours = (history(make_trainer(each, model, tokenizer, settings)) for each in TRAINERS)
     worst = dict.fromkeys(stock[0], 0.0)
     for want, got in zip(stock, ours, strict=True):
         print("  ".join(f"{key} {want[key]:.6f} {got[key]:.6f}" for key in want))
         # A loss is near 0 while the policy is the sampler, so its error is taken as it is.
-        worst = {key: max(worst[key], abs(got[key] - want[key]) / max(abs(want[key]), 1)) for key in want}
+        worst = {
+            key: max(worst[key], abs(got[key] - want[key]) / max(abs(want[key]), 1)) for key in want
+        }
     print("worst differences:", ", ".join(f"{key} {value:.1e}" for key, value in worst.items()))
     return max(worst.values()) < 1e-3
 
@@ -114,7 +132,11 @@ def measure_steps(name: str, model: Any, tokenizer: Any, **keywords: Any) -> Non
             torch.cuda.synchronize()
             seconds[-1] += time.perf_counter()
 
-    log = history(make_trainer(name, model, tokenizer, settings, rollout_func=sample, callbacks=[Clock()], **keywords))
+    log = history(
+        make_trainer(
+            name, model, tokenizer, settings, rollout_func=sample, callbacks=[Clock()], **keywords
+        )
+    )
     print(
         f"{name} {keywords or ''}: {statistics.median(seconds[2:]) * 1e3:.1f} ms a step,"
         f" peak {torch.cuda.max_memory_allocated() / 2**20:.0f} MiB,"
@@ -144,6 +166,8 @@ def speed() -> bool:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("run", choices=["agree", "speed"])
     sys.exit(0 if {"agree": agree, "speed": speed}[parser.parse_args().run]() else 1)

@@ -13,7 +13,9 @@ def import_verl(name: str) -> Any:
     if spec and spec.submodule_search_locations:
         for package, directory in [("verl", ""), ("verl.utils", "utils")]:
             sys.modules[package] = types.ModuleType(package)
-            sys.modules[package].__path__ = [str(Path(spec.submodule_search_locations[0], directory))]
+            sys.modules[package].__path__ = [
+                str(Path(spec.submodule_search_locations[0], directory))
+            ]
         # Only a type annotation uses it.
         if importlib.util.find_spec("tensordict") is None:
             sys.modules["tensordict"] = types.ModuleType("tensordict")

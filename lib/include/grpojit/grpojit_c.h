@@ -44,12 +44,16 @@ GRPOJIT_API grpojit_error* grpojit_settings_create(grpojit_settings** settings);
 GRPOJIT_API void grpojit_settings_destroy(grpojit_settings* settings);
 /* Takes the names of docs/objectives.md, and group_size, advantage_estimator and
  * advantage_epsilon. */
-GRPOJIT_API grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name, const char* value);
-GRPOJIT_API grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const char* name, double value);
+GRPOJIT_API grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name,
+                                                const char* value);
+GRPOJIT_API grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const char* name,
+                                                       double value);
 /* Replaces the surrogate and drops its parameters. NULL restores that of `loss_type`. */
-GRPOJIT_API grpojit_error* grpojit_settings_set_surrogate(grpojit_settings* settings, const char* source);
+GRPOJIT_API grpojit_error* grpojit_settings_set_surrogate(grpojit_settings* settings,
+                                                          const char* source);
 /* Adds or changes a parameter of the surrogate. */
-GRPOJIT_API grpojit_error* grpojit_settings_set_parameter(grpojit_settings* settings, const char* name, double value);
+GRPOJIT_API grpojit_error* grpojit_settings_set_parameter(grpojit_settings* settings,
+                                                          const char* name, double value);
 
 /* Arguments. */
 
@@ -72,11 +76,12 @@ typedef struct {
   int32_t dtype;
   int32_t rank;
   int64_t shape[3];
-  int64_t strides[3]; /* In elements. */
+  int64_t strides[3];  /* In elements. */
   int64_t has_strides; /* Without them, it is contiguous. */
 } grpojit_tensor;
 
-/* The caller sets `data` and `bytes`, and zeroes the rest before the forward. It will never grow. */
+/* The caller sets `data` and `bytes`, and zeroes the rest before the forward. It will never grow.
+ */
 typedef struct {
   void* data;
   size_t bytes;
@@ -139,7 +144,12 @@ enum {
   GRPOJIT_ROUTE_PORTABLE = 4,
   GRPOJIT_ROUTE_PORTABLE_LEAN = 5
 };
-enum { GRPOJIT_AUTOTUNE_DEFAULT = 0, GRPOJIT_AUTOTUNE_ON = 1, GRPOJIT_AUTOTUNE_CACHED = 2, GRPOJIT_AUTOTUNE_OFF = 3 };
+enum {
+  GRPOJIT_AUTOTUNE_DEFAULT = 0,
+  GRPOJIT_AUTOTUNE_ON = 1,
+  GRPOJIT_AUTOTUNE_CACHED = 2,
+  GRPOJIT_AUTOTUNE_OFF = 3
+};
 
 /* Where and how a call runs. A plan's run reads only the stream and the workspace. */
 typedef struct {
@@ -183,10 +193,13 @@ typedef struct {
 typedef struct grpojit_runtime grpojit_runtime;
 
 /* `options` may be NULL, here and below. So may whatever is destroyed. */
-GRPOJIT_API grpojit_error* grpojit_runtime_create(const grpojit_runtime_options* options, grpojit_runtime** runtime);
+GRPOJIT_API grpojit_error* grpojit_runtime_create(const grpojit_runtime_options* options,
+                                                  grpojit_runtime** runtime);
 GRPOJIT_API void grpojit_runtime_destroy(grpojit_runtime* runtime);
-GRPOJIT_API grpojit_error* grpojit_runtime_counters(const grpojit_runtime* runtime, grpojit_counters* counters);
-GRPOJIT_API grpojit_error* grpojit_run(grpojit_runtime* runtime, int32_t operation, const grpojit_args* args,
+GRPOJIT_API grpojit_error* grpojit_runtime_counters(const grpojit_runtime* runtime,
+                                                    grpojit_counters* counters);
+GRPOJIT_API grpojit_error* grpojit_run(grpojit_runtime* runtime, int32_t operation,
+                                       const grpojit_args* args,
                                        const grpojit_call_options* options);
 
 /* Plans. */
@@ -201,8 +214,10 @@ typedef struct {
   const char* explanation; /* It lives as long as the plan. */
 } grpojit_plan_info;
 
-GRPOJIT_API grpojit_error* grpojit_plan_create(grpojit_runtime* runtime, int32_t operation, const grpojit_args* args,
-                                               const grpojit_call_options* options, grpojit_plan** plan);
+GRPOJIT_API grpojit_error* grpojit_plan_create(grpojit_runtime* runtime, int32_t operation,
+                                               const grpojit_args* args,
+                                               const grpojit_call_options* options,
+                                               grpojit_plan** plan);
 GRPOJIT_API void grpojit_plan_destroy(grpojit_plan* plan);
 GRPOJIT_API grpojit_error* grpojit_plan_describe(const grpojit_plan* plan, grpojit_plan_info* info);
 GRPOJIT_API grpojit_error* grpojit_plan_run(const grpojit_plan* plan, const grpojit_args* args,
@@ -224,17 +239,21 @@ GRPOJIT_API void grpojit_manifest_destroy(grpojit_manifest* manifest);
 GRPOJIT_API grpojit_error* grpojit_manifest_add_arch(grpojit_manifest* manifest, const char* arch);
 GRPOJIT_API grpojit_error* grpojit_manifest_add_file(grpojit_manifest* manifest, const char* path);
 /* `settings` gives the loss and the softcap, and may be NULL. */
-GRPOJIT_API grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t vocab, int64_t hidden,
-                                                        int32_t dtype, int32_t bias, const grpojit_settings* settings);
+GRPOJIT_API grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t vocab,
+                                                        int64_t hidden, int32_t dtype, int32_t bias,
+                                                        const grpojit_settings* settings);
 /* From a Hugging Face config. A `dtype` of -1 takes the config's. */
-GRPOJIT_API grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path, int32_t dtype,
+GRPOJIT_API grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path,
+                                                      int32_t dtype,
                                                       const grpojit_settings* settings);
 
-GRPOJIT_API grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_manifest* manifest,
-                                                 int32_t jobs, grpojit_prewarm** prewarm);
+GRPOJIT_API grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime,
+                                                 const grpojit_manifest* manifest, int32_t jobs,
+                                                 grpojit_prewarm** prewarm);
 /* The work goes on. */
 GRPOJIT_API void grpojit_prewarm_destroy(grpojit_prewarm* prewarm);
-GRPOJIT_API grpojit_error* grpojit_prewarm_poll(const grpojit_prewarm* prewarm, grpojit_prewarm_progress* progress);
+GRPOJIT_API grpojit_error* grpojit_prewarm_poll(const grpojit_prewarm* prewarm,
+                                                grpojit_prewarm_progress* progress);
 GRPOJIT_API grpojit_error* grpojit_prewarm_wait(const grpojit_prewarm* prewarm);
 GRPOJIT_API void grpojit_prewarm_cancel(const grpojit_prewarm* prewarm);
 

@@ -81,7 +81,8 @@ class GRPOJIT_API Runtime {
                           const Launch& launch = {});
   Status group_advantages(const GroupAdvantagesArgs& args, const PlanOptions& options,
                           const Launch& launch = {});
-  Status scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options, const Launch& launch = {});
+  Status scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options,
+                        const Launch& launch = {});
   // Whichever of those `args` are for.
   Status run(ArgsRef args, const PlanOptions& options, const Launch& launch = {});
 

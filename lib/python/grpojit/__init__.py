@@ -21,5 +21,7 @@ if importlib.util.find_spec("torch") is not None:
 else:
 
     def __getattr__(name: str) -> object:
-        reason = "needs PyTorch, which is not installed" if name in _OPERATIONS else "does not exist"
+        reason = (
+            "needs PyTorch, which is not installed" if name in _OPERATIONS else "does not exist"
+        )
         raise AttributeError(f"grpojit.{name} {reason}")

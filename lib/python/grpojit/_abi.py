@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import enum
 import functools
 import os
 import threading
@@ -12,14 +11,27 @@ from typing import Any
 import _grpojit
 
 # Each is in the order of its enum's values.
-DTYPES = ("float32", "bfloat16", "float16", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+DTYPES = (
+    "float32",
+    "bfloat16",
+    "float16",
+    "float64",
+    "bool",
+    "uint8",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+)
 ROUTES = ("auto", "direct", "fused", "lean", "portable", "portable_lean")
 AUTOTUNE_MODES = ("default", "on", "cached", "off")
 MAX_RANK = 3
 BUFFER_ALIGNMENT = 256
 
 
-class Operation(enum.IntEnum):
+class Operation:
+    """Plain numbers, as an enum's members are slow to look up and to hash."""
+
     LOGPROBS = 0
     LOGPROBS_BACKWARD = 1
     GRPO_LOSS = 2
@@ -91,6 +103,12 @@ class CallOptions(Sized):
     )
 
 
+class Call(ctypes.Structure):
+    """Both of a call's structs, so that one copy makes them."""
+
+    _fields_ = (("args", Args), ("options", CallOptions))
+
+
 class Counters(Sized):
     _fields_ = (
         *fields(c_int64, "compiles disk_hits memory_hits tunings tuning_hits"),
@@ -151,7 +169,9 @@ runtime_counters = _bind_checked("runtime_counters", c_void_p, c_void_p)
 plan_describe = _bind_checked("plan_describe", c_void_p, c_void_p)
 manifest_add_arch = _bind_checked("manifest_add_arch", c_void_p, c_char_p)
 manifest_add_file = _bind_checked("manifest_add_file", c_void_p, c_char_p)
-manifest_add_problem = _bind_checked("manifest_add_problem", c_void_p, c_int64, c_int64, c_int32, c_int32, c_void_p)
+manifest_add_problem = _bind_checked(
+    "manifest_add_problem", c_void_p, c_int64, c_int64, c_int32, c_int32, c_void_p
+)
 manifest_add_model = _bind_checked("manifest_add_model", c_void_p, c_char_p, c_int32, c_void_p)
 prewarm_poll = _bind_checked("prewarm_poll", c_void_p, c_void_p)
 prewarm_wait = _bind_checked("prewarm_wait", c_void_p)
@@ -205,7 +225,9 @@ def load_cuda_wheels() -> None:
         return
     for stem in ["nvrtc", "cublasLt"]:
         directories = _grpojit.cuda_wheel_directories()
-        found = [path for directory in directories for path in directory.glob(f"lib{stem}.so.1[23]")]
+        found = [
+            path for directory in directories for path in directory.glob(f"lib{stem}.so.1[23]")
+        ]
         if found and not any(_is_loaded(f"lib{stem}.so.{major}") for major in [12, 13]):
             # If it is needed, the library will say why it does not load.
             with contextlib.suppress(OSError):

@@ -59,7 +59,12 @@ class Request:
         return self.eager and bool(self.settings.get("inplace"))
 
     def differentiate(
-        self, operation: int, inputs: Tensors, wanted: Wanted, gradients: Wanted, state: torch.Tensor | None = None
+        self,
+        operation: int,
+        inputs: Tensors,
+        wanted: Wanted,
+        gradients: Wanted,
+        state: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """Returns the wanted outputs, and then the gradients."""
         if not self.overwrites():
@@ -83,10 +88,14 @@ def _forward_logprobs(request: Request, saved_bytes: int = 0) -> list[torch.Tens
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: Request, *_differentiable: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, request: Request, *_differentiable: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.wanted = request.gradients_wanted(before_factor=False)
-        logprobs, entropy, *state = _forward_logprobs(request, _calls.PLANNED if request.linear else 0)
+        logprobs, entropy, *state = _forward_logprobs(
+            request, _calls.PLANNED if request.linear else 0
+        )
         request.save(ctx, *state)
         return logprobs, entropy
 
@@ -99,17 +108,21 @@ class _Logprobs(torch.autograd.Function):
         gradients = {name: gradient for name, gradient in given if gradient is not None}
         if not gradients:
             return (None,) * (1 + len(ctx.wanted))
-        operation = Operation.LINEAR_LOGPROBS_BACKWARD if request.linear else Operation.LOGPROBS_BACKWARD
+        operation = (
+            Operation.LINEAR_LOGPROBS_BACKWARD if request.linear else Operation.LOGPROBS_BACKWARD
+        )
         return None, *request.differentiate(operation, inputs | gradients, (), ctx.wanted, *state)
 
 
 def logprobs(request: Request) -> tuple[torch.Tensor, ...]:
     if not request.differentiable:
         return tuple(_forward_logprobs(request))
-    return tuple(_Logprobs.apply(request, *[request.inputs[name] for name in request.differentiable]))
+    return tuple(
+        _Logprobs.apply(request, *[request.inputs[name] for name in request.differentiable])
+    )
 
 
-def _loss_operation(request: Request) -> Operation:
+def _loss_operation(request: Request) -> int:
     return Operation.LINEAR_GRPO_LOSS if request.linear else Operation.GRPO_LOSS
 
 
@@ -122,7 +135,9 @@ def _defers_gradient(request: Request) -> bool:
     if request.linear:
         return False
     logits = request.inputs["logits"]
-    if request.overwrites() and (request.settings["inplace"] == "backward" or not logits.is_contiguous()):
+    if request.overwrites() and (
+        request.settings["inplace"] == "backward" or not logits.is_contiguous()
+    ):
         return True
     # A traced graph could only scale a copy.
     return logits.dtype == torch.float16 or not request.eager
@@ -139,7 +154,9 @@ class _Loss(torch.autograd.Function):
     """The forward computes the gradients, and the first backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, request: Request, *_differentiable: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(
+        ctx: Any, request: Request, *_differentiable: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.wanted = request.gradients_wanted(before_factor=True)
         request.cast_head()
@@ -160,7 +177,9 @@ class _Loss(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, factor: torch.Tensor | None, *_: None) -> tuple[torch.Tensor | None, ...]:
+    def backward(
+        ctx: Any, factor: torch.Tensor | None, *_: None
+    ) -> tuple[torch.Tensor | None, ...]:
         request = ctx.request
         if factor is None:
             return (None,) * (1 + len(ctx.wanted))
@@ -168,7 +187,9 @@ class _Loss(torch.autograd.Function):
         if gradients is not None:
             return None, *(_scale(gradient, factor, request.eager) for gradient in gradients)
         if ctx.overwritten:
-            raise RuntimeError("inplace=True overwrote the logits, so there can be no second backward")
+            raise RuntimeError(
+                "inplace=True overwrote the logits, so there can be no second backward"
+            )
         inputs = _restore(ctx)[0]
         scale = inputs.get("loss_scale", float(request.settings.get("loss_scale", 1)))
         inputs["loss_scale"] = factor * scale
@@ -178,9 +199,15 @@ class _Loss(torch.autograd.Function):
 def loss(request: Request) -> tuple[torch.Tensor, ...]:
     """The loss and a vector of the metrics; with `return_logprobs`, the log-probs and entropy too."""
     if request.differentiable:
-        return tuple(_Loss.apply(request, *[request.inputs[name] for name in request.differentiable]))
+        return tuple(
+            _Loss.apply(request, *[request.inputs[name] for name in request.differentiable])
+        )
     request.cast_head()
-    return tuple(request.call(_loss_operation(request), request.inputs, _loss_outputs(request), request.options))
+    return tuple(
+        request.call(
+            _loss_operation(request), request.inputs, _loss_outputs(request), request.options
+        )
+    )
 
 
 def group_advantages(request: Request) -> tuple[torch.Tensor, ...]:

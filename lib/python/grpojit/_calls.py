@@ -1,12 +1,11 @@
 """Runs one operation on real tensors, on the current stream and in PyTorch's memory."""
 
 import ctypes
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from grpojit import _abi
+from grpojit import _abi, _device
 from grpojit._layout import WORD, Layout, Tensors, Wanted
 from grpojit._settings import Options
 
@@ -14,15 +13,17 @@ from grpojit._settings import Options
 PLANNED = -1
 
 _MOST_REMEMBERED = 1024
-_Words = ctypes.c_uint64 * (ctypes.sizeof(_abi.Args) // WORD)
+_Words = ctypes.c_uint64 * (ctypes.sizeof(_abi.Call) // WORD)
+_OPTIONS_OFFSET = _abi.Call.options.offset
+_STREAM, _WORKSPACE, _WORKSPACE_BYTES = (
+    (_OPTIONS_OFFSET + getattr(_abi.CallOptions, name).offset) // WORD
+    for name in ("stream", "workspace", "workspace_bytes")
+)
+_LIMIT = (_OPTIONS_OFFSET + _abi.CallOptions.workspace_limit.offset) // WORD
 _layouts: dict[object, Layout] = {}
 # The library's record of each saved state that no backward has consumed. It is kept here, and not
 # in a tensor, since a traced graph would carry that through the device.
 _records: dict[object, tuple[int, ...]] = {}
-
-_current_stream: Callable[[int], int] = getattr(
-    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
-)
 
 
 def _remember(memo: dict[object, Any], key: object, value: object) -> None:
@@ -34,14 +35,6 @@ def _remember(memo: dict[object, Any], key: object, value: object) -> None:
 
 def _record_key(state: torch.Tensor, inputs: Tensors, options: Options) -> object:
     return state.data_ptr(), state.numel(), inputs["hidden"].shape, inputs["weight"].shape, options
-
-
-def _allocate(size: int, device: torch.device) -> torch.Tensor:
-    return torch.empty(size + _abi.BUFFER_ALIGNMENT, dtype=torch.uint8, device=device)
-
-
-def _aligned(buffer: torch.Tensor) -> int:
-    return int(-(-buffer.data_ptr() // _abi.BUFFER_ALIGNMENT) * _abi.BUFFER_ALIGNMENT)
 
 
 class _Collective:
@@ -56,10 +49,14 @@ class _Collective:
 
         def all_reduce(_context: int, address: int, count: int, _stream: int) -> int:
             try:
-                (buffer,) = (each for each in buffers if 0 <= address - each.data_ptr() < each.numel())
+                (buffer,) = (
+                    each for each in buffers if 0 <= address - each.data_ptr() < each.numel()
+                )
                 start = address - buffer.data_ptr()
                 # Through `data`, so that a saved state's version stays as it is.
-                floats = buffer.data[start : start + count * torch.float32.itemsize].view(torch.float32)
+                floats = buffer.data[start : start + count * torch.float32.itemsize].view(
+                    torch.float32
+                )
                 torch.distributed.all_reduce(floats, group=group)
             except BaseException as failure:
                 failures.append(failure)
@@ -69,23 +66,31 @@ class _Collective:
         self.callback = _abi.AllReduce(all_reduce)
 
 
-def _take_buffers(layout: Layout, words: Any, stream: int, saved_bytes: int) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+def _take_buffers(
+    layout: Layout, words: Any, saved_bytes: int, empty: _device.Allocator
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """The workspace and a new saved state. If they cannot be had, it plans for less memory."""
     while True:
+        state = workspace = None
         try:
-            state = None
             if saved_bytes:
-                state = _allocate(layout.saved_bytes if saved_bytes == PLANNED else saved_bytes, layout.device)
-            return _allocate(layout.workspace_bytes, layout.device) if layout.workspace_bytes else None, state
+                state = _device.buffer(
+                    layout.saved_bytes if saved_bytes == PLANNED else saved_bytes, empty
+                )
+            if layout.workspace_bytes:
+                workspace = _device.buffer(layout.workspace_bytes, empty)
+            return workspace, state
         except torch.cuda.OutOfMemoryError as shortage:
-            del state
             limit = layout.options.workspace_limit
-            layout.options.workspace_limit = min(limit, layout.workspace_bytes + layout.saved_bytes) * 2 // 3 + 1
+            layout.options.workspace_limit = (
+                min(limit, layout.workspace_bytes + layout.saved_bytes) * 2 // 3 + 1
+            )
             try:
-                layout.plan(words, stream)
+                layout.plan(words, words[_STREAM])
             except _abi.ExhaustedError:
                 layout.options.workspace_limit = limit
                 raise shortage from None
+            words[_LIMIT] = layout.options.workspace_limit
 
 
 def call(
@@ -103,20 +108,27 @@ def call(
     record = None if state is None else _records.pop(_record_key(state, inputs, options), None)
     weight = inputs.get("weight")
     # The weight's alignment decides the route, and with it the workspace.
-    kind: list[object] = [operation, wanted, options, saved_bytes != 0, record, weight is not None and weight.data_ptr() % 16]
+    kind: list[object] = [
+        operation,
+        wanted,
+        options,
+        saved_bytes != 0,
+        record,
+        weight is not None and weight.data_ptr() % 16,
+    ]
     for name, tensor in inputs.items():
         kind += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
     key = tuple(kind)
     known = _layouts.get(key)
     layout = known or Layout(operation, inputs, wanted, options)
 
-    device = layout.device
-    words = _Words.from_buffer_copy(layout.args)
-    for word, tensor in zip(layout.input_words, inputs.values(), strict=True):
+    words = _Words.from_buffer_copy(layout.call)
+    for word, tensor in zip(layout.input_words, inputs.values()):
         words[word] = tensor.data_ptr()
     results = []
-    for shape, dtype, places in layout.outputs:
-        results.append(output := torch.empty(shape, dtype=dtype, device=device))
+    empty = _device.allocator_for(layout.is_cuda, layout.index)
+    for shape, strides, dtype, places in layout.outputs:
+        results.append(output := empty(shape, strides, dtype))
         address = output.data_ptr()
         for word, offset in places:
             words[word] = address + offset
@@ -131,15 +143,16 @@ def call(
             collective = _Collective(layout.group)
             args.all_reduce = ctypes.cast(collective.callback, ctypes.c_void_p).value
         if layout.validates:
-            status = torch.zeros((), dtype=torch.int64, device=device)
+            status = torch.zeros((), dtype=torch.int64, device=layout.device)
             args.status = _abi.Tensor(status.data_ptr(), _abi.DTYPES.index("int64"))
 
-    stream = _current_stream(device.index) if layout.is_cuda else 0
+    if layout.is_cuda:
+        words[_STREAM] = _device.current_stream(layout.index)
     if known is None:
-        layout.plan(words, stream)
+        layout.plan(words, words[_STREAM])
         _remember(_layouts, key, layout)
     try:
-        workspace, new_state = _take_buffers(layout, words, stream, saved_bytes)
+        workspace, new_state = _take_buffers(layout, words, saved_bytes, empty)
     except torch.cuda.OutOfMemoryError:
         # A state binds its backward to one route. A rank may not drop it alone.
         if not record or collective:
@@ -148,20 +161,20 @@ def call(
         return call(operation, inputs, wanted, options)
 
     state = state if record else new_state
-    launch = _abi.CallOptions.from_buffer_copy(layout.options)
-    launch.stream = stream
     if workspace is not None:
-        launch.workspace, launch.workspace_bytes = _aligned(workspace), layout.workspace_bytes
+        words[_WORKSPACE], words[_WORKSPACE_BYTES] = _device.span_of(workspace)
     if saved is not None and state is not None:
-        saved.data, saved.bytes = _aligned(state), state.numel() - _abi.BUFFER_ALIGNMENT
+        saved.data, saved.bytes = _device.span_of(state)
     if collective:
         collective.buffers += [buffer for buffer in (workspace, state) if buffer is not None]
-    error = _abi.run(layout.runtime, operation, words, ctypes.byref(launch))
+    error = _abi.run(layout.runtime, operation, words, ctypes.byref(words, _OPTIONS_OFFSET))
     if error is not None:
         try:
             _abi.check(error)
         except RuntimeError as failure:
-            raise failure from (collective.failures[0] if collective and collective.failures else None)
+            raise failure from (
+                collective.failures[0] if collective and collective.failures else None
+            )
 
     if status is not None:
         _abi.decode_status_word(status.item())

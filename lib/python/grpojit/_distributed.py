@@ -27,10 +27,18 @@ def count_across(group: Any, keywords: dict[str, Any], token_ids: torch.Tensor) 
     """Sets the normalisers for which the mean of the ranks' losses is the whole batch's loss."""
     mask, offsets = keywords.get("mask"), keywords.get("cu_seqlens")
     sequences = token_ids.shape[0] if offsets is None else offsets.shape[0] - 1
-    tokens = token_ids.new_full((), token_ids.numel(), dtype=torch.int64) if mask is None else (mask != 0).sum()
+    tokens = (
+        token_ids.new_full((), token_ids.numel(), dtype=torch.int64)
+        if mask is None
+        else (mask != 0).sum()
+    )
     counts = torch.stack([tokens, torch.full_like(tokens, sequences)])
     torch.distributed.all_reduce(counts, group=group)
-    totals = {"num_items_in_batch": counts[0], "num_sequences": counts[1], "world_size": group.size()}
+    totals = {
+        "num_items_in_batch": counts[0],
+        "num_sequences": counts[1],
+        "world_size": group.size(),
+    }
     for name, total in totals.items():
         if keywords.get(name) is None:
             keywords[name] = total

@@ -9,17 +9,19 @@ from grpojit import _distributed, _operators
 from grpojit._layout import METRICS, Tensors
 from grpojit._settings import flatten
 
+_BY_ROWS = ("logits", "hidden", "weight")
 _SCALARS = ("loss_scale", "num_items_in_batch", "num_sequences")
 
 
-def _run(operator: _operators.Operator, inputs: Tensors, keywords: dict[str, Any]) -> tuple[Tensor, ...]:
+def _run(
+    operator: _operators.Operator, inputs: Tensors, keywords: dict[str, Any]
+) -> tuple[Tensor, ...]:
     """Moves the keywords that are tensors to `inputs`, and runs the operator."""
     for name, tensor in inputs.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; wanted a tensor")
-    for name in ("logits", "hidden", "weight"):
-        if name in inputs and inputs[name].ndim and inputs[name].stride(-1) != 1:
-            inputs[name] = inputs[name].contiguous()
+        if name in _BY_ROWS and not tensor.is_contiguous() and tensor.stride(-1) != 1:
+            inputs[name] = tensor.contiguous()
     if not keywords:
         return operator(inputs, ())
     if keywords.get("process_group") is not None:
@@ -35,8 +37,10 @@ def _run(operator: _operators.Operator, inputs: Tensors, keywords: dict[str, Any
         elif name in operator.tensor_names:
             inputs[name] = value
         else:
-            raise TypeError(f"{operator.name} has no tensor {name}; it has {', '.join(operator.tensor_names)}")
-    return operator(inputs, flatten(settings))
+            raise TypeError(
+                f"{operator.name} has no tensor {name}; it has {', '.join(operator.tensor_names)}"
+            )
+    return operator(inputs, flatten(settings) if settings else ())
 
 
 def _follow_autocast(hidden: Tensor, keywords: dict[str, Any]) -> None:
@@ -44,18 +48,24 @@ def _follow_autocast(hidden: Tensor, keywords: dict[str, Any]) -> None:
         raise TypeError("inplace is for the operations on logits")
     kind = "cuda" if getattr(hidden, "is_cuda", False) else "cpu"
     if torch.is_autocast_enabled(kind):
-        keywords["compute_dtype"] = "float16" if torch.get_autocast_dtype(kind) == torch.float16 else "bfloat16"
+        keywords["compute_dtype"] = (
+            "float16" if torch.get_autocast_dtype(kind) == torch.float16 else "bfloat16"
+        )
 
 
-def _run_loss(operator: _operators.Operator, inputs: Tensors, keywords: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+def _run_loss(
+    operator: _operators.Operator, inputs: Tensors, keywords: dict[str, Any]
+) -> tuple[Tensor, dict[str, Tensor]]:
     group = keywords.pop("data_parallel_group", None)
     if group is not None:
         _distributed.count_across(group, keywords, inputs["token_ids"])
-    loss, vector, *per_token = _run(operator, inputs, keywords)
-    metrics = dict(zip((*METRICS, "logprobs", "entropy"), (*vector.unbind(), *per_token), strict=False))
+    outputs = _run(operator, inputs, keywords)
+    metrics = dict(zip(METRICS, outputs[1].unbind()))
     if float(keywords.get("beta") or 0) == 0:
         del metrics["kl"]
-    return loss, metrics
+    if len(outputs) > 2:
+        metrics["logprobs"], metrics["entropy"] = outputs[2:]
+    return outputs[0], metrics
 
 
 def logprobs(logits: Tensor, token_ids: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
@@ -64,11 +74,15 @@ def logprobs(logits: Tensor, token_ids: Tensor, **keywords: Any) -> tuple[Tensor
     `logits` is [B, T, V] or [N, V], and position t predicts `token_ids[t]`. Keywords include
     `mask`, `temperature`, `logit_scale`, `logit_softcap` and `inplace`.
     """
-    chosen, entropy = _run(_operators.LOGPROBS, {"logits": logits, "token_ids": token_ids}, keywords)
+    chosen, entropy = _run(
+        _operators.LOGPROBS, {"logits": logits, "token_ids": token_ids}, keywords
+    )
     return chosen, entropy
 
 
-def linear_logprobs(hidden: Tensor, weight: Tensor, token_ids: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
+def linear_logprobs(
+    hidden: Tensor, weight: Tensor, token_ids: Tensor, **keywords: Any
+) -> tuple[Tensor, Tensor]:
     """`logprobs` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
     _follow_autocast(hidden, keywords)
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids}
@@ -76,7 +90,9 @@ def linear_logprobs(hidden: Tensor, weight: Tensor, token_ids: Tensor, **keyword
     return chosen, entropy
 
 
-def grpo_loss(logits: Tensor, token_ids: Tensor, advantages: Tensor, **keywords: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def grpo_loss(
+    logits: Tensor, token_ids: Tensor, advantages: Tensor, **keywords: Any
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The policy loss, and a dict of its metrics.
 
     Keywords are the tensors and settings of docs/objectives.md, such as `mask`, `old_logprobs`,

@@ -34,14 +34,20 @@ def output_shape(name: str, inputs: Tensors) -> tuple[int, ...]:
 
 def default_limit(device: torch.device) -> int:
     """The library's default `workspace_limit`."""
-    return int(torch.cuda.get_device_properties(device).total_memory // 10) if device.type == "cuda" else 1 << 30
+    return (
+        int(torch.cuda.get_device_properties(device).total_memory // 10)
+        if device.type == "cuda"
+        else 1 << 30
+    )
 
 
 def _word_of(name: str) -> int:
     return int(getattr(_abi.Args, name).offset // WORD)
 
 
-def _describe(args: _abi.Args, name: str, dtype: torch.dtype, shape: Any, strides: Any = None) -> None:
+def _describe(
+    args: _abi.Args, name: str, dtype: torch.dtype, shape: Any, strides: Any = None
+) -> None:
     if len(shape) > _abi.MAX_RANK:
         raise ValueError(f"{name} has shape {list(shape)}; wanted at most {_abi.MAX_RANK} axes")
     tensor = getattr(args, name)
@@ -66,15 +72,20 @@ class Layout:
             _abi.load_cuda_wheels()
         self.operation = operation
         self.runtime = _abi.runtime()
-        self.args = _abi.Args()
-        self.options = _abi.CallOptions(device_kind=self.is_cuda, device_index=self.device.index or 0)
+        self.index = self.device.index or 0
+        self.call = _abi.Call(
+            _abi.Args(), _abi.CallOptions(device_kind=self.is_cuda, device_index=self.index)
+        )
+        self.args, self.options = self.call.args, self.call.options
         self._take_options(dict(options))
         self.workspace_bytes = self.saved_bytes = 0
 
         self.input_words = [_word_of(name) for name in inputs]
         for name, tensor in inputs.items():
             if tensor.device != self.device:
-                raise ValueError(f"{name} is on {tensor.device}, and {first_name} is on {self.device}")
+                raise ValueError(
+                    f"{name} is on {tensor.device}, and {first_name} is on {self.device}"
+                )
             _describe(self.args, name, tensor.dtype, tensor.shape, tensor.stride())
         self.outputs = []
         for name, dtype in wanted:
@@ -83,12 +94,14 @@ class Layout:
             for part in parts:
                 _describe(self.args, part, dtype, () if name == "metrics" else shape)
             places = [(_word_of(part), i * dtype.itemsize) for i, part in enumerate(parts)]
-            self.outputs.append((shape, dtype, places))
+            self.outputs.append((shape, torch.empty(shape, device="meta").stride(), dtype, places))
 
     def _take_options(self, options: dict[str, Any]) -> None:
         self.validates = bool(options.pop("validate", False))
         self.options.route = index_of("route", options.pop("route", "auto"), _abi.ROUTES)
-        self.options.autotune = index_of("autotune", options.pop("autotune", "default"), _abi.AUTOTUNE_MODES)
+        self.options.autotune = index_of(
+            "autotune", options.pop("autotune", "default"), _abi.AUTOTUNE_MODES
+        )
         self.options.allow_tf32 = bool(options.pop("allow_tf32", False))
         limit = options.pop("workspace_limit", None)
         if limit is not None and (isinstance(limit, str) or not 1 <= limit < 1 << 63):
@@ -98,7 +111,9 @@ class Layout:
 
         self.group = None
         if "process_group" in options:
-            self.group = torch.distributed.distributed_c10d._resolve_process_group(options.pop("process_group"))
+            self.group = torch.distributed.distributed_c10d._resolve_process_group(
+                options.pop("process_group")
+            )
             self.args.ranks, self.args.rank = self.group.size(), self.group.rank()
             self.args.vocab_offset = int(options.pop("vocab_offset"))
             self.args.vocab_size = int(options.pop("vocab_size"))
@@ -112,7 +127,9 @@ class Layout:
         self.args.settings = self._settings.address
         if self.operation not in (*_LOSSES, Operation.GROUP_ADVANTAGES):
             for name in settings.keys() - _TRANSFORM:
-                raise TypeError(f"{name} is a setting of the loss, and log-probs have no use for it")
+                raise TypeError(
+                    f"{name} is a setting of the loss, and log-probs have no use for it"
+                )
 
     def plan(self, args: Any, stream: int) -> None:
         """Finds the sizes of the buffers for these arguments, and loads the kernels."""

@@ -65,7 +65,9 @@ def prewarm(
         index = -1 if dtype is None else dtype_index("dtype", dtype)
         _abi.manifest_add_model(listed, os.fsencode(model), index, loss)
     if vocab is not None:
-        _abi.manifest_add_problem(listed, vocab, hidden, dtype_index("dtype", dtype or "bf16"), bias, loss)
+        _abi.manifest_add_problem(
+            listed, vocab, hidden, dtype_index("dtype", dtype or "bf16"), bias, loss
+        )
     for name in arch.split(",") if isinstance(arch, str) else arch:
         _abi.manifest_add_arch(listed, name.encode())
     started = Prewarm(_abi.Handle("prewarm", _abi.runtime(), listed, jobs))

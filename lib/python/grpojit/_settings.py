@@ -29,7 +29,9 @@ def make_settings(options: Iterable[tuple[str, Any]]) -> _abi.Handle:
         if name == "surrogate":
             _abi.settings_set_surrogate(settings, value.encode())
         elif name.startswith(_PARAMETER):
-            _abi.settings_set_parameter(settings, name.removeprefix(_PARAMETER).encode(), _number(name, value))
+            _abi.settings_set_parameter(
+                settings, name.removeprefix(_PARAMETER).encode(), _number(name, value)
+            )
         elif isinstance(value, str):
             _abi.settings_set(settings, name.encode(), value.encode())
         else:

@@ -28,7 +28,9 @@ def is_eager(tensors: Iterable[torch.Tensor]) -> bool:
 def encode(options: Options) -> tuple[str, list[float]]:
     """As an operator's arguments: each name with its text, if it has one, and then the numbers."""
     names = [f"{name}={value}" if isinstance(value, str) else name for name, value in options]
-    return _SEPARATOR.join(names), [float(value) for _, value in options if not isinstance(value, str)]
+    return _SEPARATOR.join(names), [
+        float(value) for _, value in options if not isinstance(value, str)
+    ]
 
 
 def decode(settings: str, numbers: Sequence[float]) -> Options:
@@ -53,7 +55,9 @@ def _run(
     saved_bytes: int,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
-    return _calls.call(operation, named, _decode_wanted(wanted), decode(settings, numbers), state, saved_bytes)
+    return _calls.call(
+        operation, named, _decode_wanted(wanted), decode(settings, numbers), state, saved_bytes
+    )
 
 
 def _run_fake(
@@ -67,7 +71,10 @@ def _run_fake(
     saved_bytes: int,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
-    outputs = [inputs[0].new_empty(output_shape(name, named), dtype=dtype) for name, dtype in _decode_wanted(wanted)]
+    outputs = [
+        inputs[0].new_empty(output_shape(name, named), dtype=dtype)
+        for name, dtype in _decode_wanted(wanted)
+    ]
     if saved_bytes:
         outputs.append(inputs[0].new_empty(saved_bytes + _abi.BUFFER_ALIGNMENT, dtype=torch.uint8))
     return outputs
@@ -90,11 +97,18 @@ def _saved_bytes_for(inputs: Tensors, options: Options) -> int:
     settings = dict(options)
     vocab, width = map(int, weight.shape)
     has_fused = hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] == 9
-    fused = has_fused and hidden.dtype == torch.bfloat16 and width % 8 == 0 and "portable" not in settings.get("route", "")
+    fused = (
+        has_fused
+        and hidden.dtype == torch.bfloat16
+        and width % 8 == 0
+        and "portable" not in settings.get("route", "")
+    )
     tokens = hidden.numel() // width
     ranks = 0
     if "process_group" in settings:
-        ranks = torch.distributed.distributed_c10d._resolve_process_group(settings["process_group"]).size()
+        ranks = torch.distributed.distributed_c10d._resolve_process_group(
+            settings["process_group"]
+        ).size()
     statistics = tokens * (64 + 16 * ranks) + 4096
     scores = tokens * (vocab + 63) * (2 if fused else 4)
     limit = int(settings.get("workspace_limit", default_limit(hidden.device)))

@@ -46,7 +46,9 @@ def _tokens_per_rank(mask: Tensor, num_items_in_batch: Any) -> Any:
     return count / ranks
 
 
-def _normalisers(loss_type: str, mask: Tensor, positions: int, num_items_in_batch: Any, *, luspo_by_token: bool) -> dict[str, Any]:
+def _normalisers(
+    loss_type: str, mask: Tensor, positions: int, num_items_in_batch: Any, *, luspo_by_token: bool
+) -> dict[str, Any]:
     if loss_type in _BY_GLOBAL_TOKENS:
         return {"num_items_in_batch": _tokens_per_rank(mask, num_items_in_batch)}
     if loss_type == "luspo" and luspo_by_token:
@@ -82,7 +84,15 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         given = dict(locals())
         super().__init__()
         _check_loss_type(loss_type, importance_sampling_level)
-        own = ("beta", "compiled", "use_ref_model", "chunk_size", "epsilon_low", "epsilon_high", "max_completion_length")
+        own = (
+            "beta",
+            "compiled",
+            "use_ref_model",
+            "chunk_size",
+            "epsilon_low",
+            "epsilon_high",
+            "max_completion_length",
+        )
         for name in (*own, *_SHARED_SETTINGS):
             setattr(self, name, given[name])
 
@@ -108,7 +118,12 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         if has_kl and ref_per_token_logps is None:
             with torch.no_grad():
                 ref_per_token_logps, _ = linear_logprobs(
-                    ref_input, ref_weight, selected_token_ids, bias=ref_bias, mask=attention_mask, temperature=self.temperature
+                    ref_input,
+                    ref_weight,
+                    selected_token_ids,
+                    bias=ref_bias,
+                    mask=attention_mask,
+                    temperature=self.temperature,
                 )
         varies_by_token = (
             self.importance_sampling_level == "token"
@@ -130,7 +145,13 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             epsilon_high=self.epsilon_high,
             max_completion_length=self.max_completion_length,
             **{name: getattr(self, name) for name in _SHARED_SETTINGS},
-            **_normalisers(self.loss_type, attention_mask, attention_mask.shape[1], num_items_in_batch, luspo_by_token=varies_by_token),
+            **_normalisers(
+                self.loss_type,
+                attention_mask,
+                attention_mask.shape[1],
+                num_items_in_batch,
+                luspo_by_token=varies_by_token,
+            ),
         )
         if self.beta == 0:
             return loss, (metrics["clip_ratio"],)
@@ -142,28 +163,48 @@ def _with_last_position(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else torch.nn.functional.pad(tensor, (0, 1))
 
 
-def fused_selective_log_softmax(logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Tensor | None = None) -> Tensor:
+def fused_selective_log_softmax(
+    logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Tensor | None = None
+) -> Tensor:
     """From [B, T + 1, V] logits, the log-probs of the last T ids. It has no gradient."""
     first = input_ids.shape[1] - (logits.shape[1] - 1)
     if mask is not None:
         mask = mask[:, mask.shape[1] - (logits.shape[1] - 1) :]
-    return logprobs(logits.detach()[:, :-1], input_ids[:, first:], mask=mask, temperature=temperature)[0]
+    return logprobs(
+        logits.detach()[:, :-1], input_ids[:, first:], mask=mask, temperature=temperature
+    )[0]
 
 
-def _vespo_weight(log_ratio: Tensor, live: Tensor, advantages: Tensor, weights: Tensor | None, settings: dict[str, Any]) -> Tensor:
+def _vespo_weight(
+    log_ratio: Tensor,
+    live: Tensor,
+    advantages: Tensor,
+    weights: Tensor | None,
+    settings: dict[str, Any],
+) -> Tensor:
     floor = math.log(1e-8)
     total = log_ratio.clamp(-20, 20).sum(1, keepdim=True)
     if weights is not None:
         log_weights = weights.log().clamp(floor, 20)
-        total = total + (log_weights if weights.shape[1] == 1 else log_weights.where(live, 0).sum(1, keepdim=True))
+        total = total + (
+            log_weights
+            if weights.shape[1] == 1
+            else log_weights.where(live, 0).sum(1, keepdim=True)
+        )
     total = total.clamp(floor, 20)
     power = torch.where(advantages >= 0, settings["vespo_k_pos"], settings["vespo_k_neg"])
-    rate = torch.where(advantages >= 0, settings["vespo_lambda_pos"], settings["vespo_lambda_neg"]).clamp(min=1e-4)
+    rate = torch.where(
+        advantages >= 0, settings["vespo_lambda_pos"], settings["vespo_lambda_neg"]
+    ).clamp(min=1e-4)
     return (power * total - rate * total.expm1()).exp()
 
 
 def _unreduced(
-    chosen: Tensor, live: Tensor, advantages: Tensor, rollout: dict[str, Any], settings: dict[str, Any]
+    chosen: Tensor,
+    live: Tensor,
+    advantages: Tensor,
+    rollout: dict[str, Any],
+    settings: dict[str, Any],
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Each token's loss, KL and whether it was clipped. The kernels give only their sums."""
     old, weights = rollout["old_logprobs"], rollout["importance_weights"]
@@ -182,10 +223,16 @@ def _unreduced(
         gain = ratio.detach().clamp(max=high) * chosen * advantages
         clipped = (ratio > high) & (advantages > 0)
     elif loss_type == "sapo":
-        sharpness = torch.where(advantages > 0, settings["sapo_temperature_pos"], settings["sapo_temperature_neg"])
+        sharpness = torch.where(
+            advantages > 0, settings["sapo_temperature_pos"], settings["sapo_temperature_neg"]
+        )
         gain = 4 / sharpness * torch.sigmoid(sharpness * (ratio - 1)) * advantages
     elif loss_type == "vespo":
-        gain = _vespo_weight(log_ratio.detach(), live, advantages, weights, settings) * chosen * advantages
+        gain = (
+            _vespo_weight(log_ratio.detach(), live, advantages, weights, settings)
+            * chosen
+            * advantages
+        )
         weights = None
     else:
         least, most = 1 - settings["epsilon_low"], 1 + high
@@ -239,13 +286,23 @@ def triton_grpo_loss(
     positions = completion_ids.shape[1]
     if logits.ndim != 3 or logits.shape[1] != positions + 1:
         raise ValueError(f"logits has shape {list(logits.shape)}; wanted [B, {positions + 1}, V]")
-    live = torch.ones_like(completion_ids, dtype=torch.bool) if completion_mask is None else completion_mask != 0
+    live = (
+        torch.ones_like(completion_ids, dtype=torch.bool)
+        if completion_mask is None
+        else completion_mask != 0
+    )
     token_ids, mask = _with_last_position(completion_ids), _with_last_position(live)
-    rollout = {"old_logprobs": old_logp, "ref_logprobs": ref_logp if beta != 0 else None, "importance_weights": vllm_is_ratio}
+    rollout = {
+        "old_logprobs": old_logp,
+        "ref_logprobs": ref_logp if beta != 0 else None,
+        "importance_weights": vllm_is_ratio,
+    }
 
     if not reduce:
         chosen, _ = logprobs(logits, token_ids, mask=mask, temperature=temperature, inplace=inplace)
-        constants = {name: None if value is None else value.detach() for name, value in rollout.items()}
+        constants = {
+            name: None if value is None else value.detach() for name, value in rollout.items()
+        }
         return _unreduced(chosen[:, :-1], live, advantages, constants, settings)
     loss, metrics = grpo_loss(
         logits,
@@ -254,7 +311,12 @@ def triton_grpo_loss(
         mask=mask,
         inplace=inplace and "backward",
         max_completion_length=max_completion_length or positions,
-        **{name: _with_last_position(value) if value is not None and value.shape == live.shape else value for name, value in rollout.items()},
+        **{
+            name: _with_last_position(value)
+            if value is not None and value.shape == live.shape
+            else value
+            for name, value in rollout.items()
+        },
         **settings,
         **_normalisers(loss_type, mask, positions, num_items_in_batch, luspo_by_token=True),
     )

@@ -39,13 +39,17 @@ def _whole(parameter: Any) -> Any:
     return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
 
 
-def _balancing_loss(router_logits: Any, config: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+def _balancing_loss(
+    router_logits: Any, config: Any, attention_mask: Tensor | None, like: Tensor
+) -> Tensor:
     if not router_logits:
         return like.new_zeros(())
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     experts = router_logits[0].shape[-1]
-    return load_balancing_loss_func(router_logits, experts, config.num_experts_per_tok, attention_mask)
+    return load_balancing_loss_func(
+        router_logits, experts, config.num_experts_per_tok, attention_mask
+    )
 
 
 class _Scorer:
@@ -70,7 +74,10 @@ class _Scorer:
         def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
             if not keywords.get("fused_lm_head"):
                 return trl_forward(*arguments, **keywords)
-            if any(keywords.get(name) is not None for name in ("support_ids", "score_ids", "shift_labels")):
+            if any(
+                keywords.get(name) is not None
+                for name in ("support_ids", "score_ids", "shift_labels")
+            ):
                 self._warn_once("log-probs over a truncated support are left to TRL's own head")
                 return trl_forward(*arguments, **keywords)
             del keywords["fused_lm_head"]
@@ -84,21 +91,36 @@ class _Scorer:
         labels = labels[:, 1:].to(body.last_hidden_state.device)
         live = labels != _IGNORED
         # Leaving the prompts out keeps the saved scores small.
-        scores = self._score(model.get_output_embeddings(), config, body.last_hidden_state[:, :-1][live], labels[live])
-        chosen, entropy = (each.new_zeros(live.shape).masked_scatter(live.to(each.device), each) for each in scores)
+        scores = self._score(
+            model.get_output_embeddings(),
+            config,
+            body.last_hidden_state[:, :-1][live],
+            labels[live],
+        )
+        chosen, entropy = (
+            each.new_zeros(live.shape).masked_scatter(live.to(each.device), each) for each in scores
+        )
         aux_loss = None
         if keywords.get("output_router_logits"):
-            aux_loss = _balancing_loss(body.router_logits, config, keywords.get("attention_mask"), chosen)
-        return FusedCausalLMOutput(log_probs=chosen, entropy=entropy, label_mask=live, aux_loss=aux_loss)
+            aux_loss = _balancing_loss(
+                body.router_logits, config, keywords.get("attention_mask"), chosen
+            )
+        return FusedCausalLMOutput(
+            log_probs=chosen, entropy=entropy, label_mask=live, aux_loss=aux_loss
+        )
 
-    def _score(self, head: Any, config: Any, hidden: Tensor, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def _score(
+        self, head: Any, config: Any, hidden: Tensor, token_ids: Tensor
+    ) -> tuple[Tensor, Tensor]:
         transform = {
             "temperature": self._temperature,
             "logit_scale": _logit_scale(config),
             "logit_softcap": getattr(config, "final_logit_softcapping", None),
         }
         if not _is_plain(head):
-            self._warn_once(f"the head ({type(head).__name__}) cannot be fused, so its logits are computed in full")
+            self._warn_once(
+                f"the head ({type(head).__name__}) cannot be fused, so its logits are computed in full"
+            )
             logits = head(hidden)
             return logprobs(logits, token_ids.to(logits.device), **transform)
         weight = _whole(head.weight)
@@ -118,11 +140,15 @@ class _Scorer:
 class GRPOTrainer(trl.GRPOTrainer):
     """Takes TRL's arguments, and `workspace_limit` in bytes. TRL's loss code runs unchanged."""
 
-    def __init__(self, *arguments: Any, workspace_limit: int | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, *arguments: Any, workspace_limit: int | None = None, **keywords: Any
+    ) -> None:
         # TRL refuses an adapter on the head, since its own step would pass it by. This one does not.
         with mock.patch.object(grpo_trainer, "BaseTunerLayer", (), create=True):
             super().__init__(*arguments, **keywords)
-        policy = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        policy = (
+            self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        )
         in_fp32 = self.args.cast_lm_head_to_fp32
         if in_fp32 and hasattr(policy.get_output_embeddings(), "base_layer"):
             raise ValueError("cast_lm_head_to_fp32 would pass by the adapter on the head")

@@ -19,10 +19,18 @@ class FusedLinearForPPO(torch.nn.Module):
         self.impl_backend = impl_backend
 
     def forward(
-        self, hidden_states: Tensor, vocab_weights: Tensor, input_ids: Tensor, temperature: float = 1.0
+        self,
+        hidden_states: Tensor,
+        vocab_weights: Tensor,
+        input_ids: Tensor,
+        temperature: float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = linear_logprobs(
-            hidden_states, vocab_weights, input_ids.long(), mask=input_ids != _IGNORED, temperature=temperature
+            hidden_states,
+            vocab_weights,
+            input_ids.long(),
+            mask=input_ids != _IGNORED,
+            temperature=temperature,
         )
         return chosen, entropy.to(hidden_states.dtype)
 
@@ -52,7 +60,12 @@ def linear_cross_entropy(
         }
     labels = labels.reshape(-1)
     chosen, entropy = linear_logprobs(
-        hidden.flatten(0, -2), weight, labels, mask=labels != _IGNORED, temperature=temperature, **shard
+        hidden.flatten(0, -2),
+        weight,
+        labels,
+        mask=labels != _IGNORED,
+        temperature=temperature,
+        **shard,
     )
     return reducers[reduction.lower()](chosen), entropy
 
@@ -63,4 +76,6 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
     if logits.ndim not in (2, 3):
         logits = logits.reshape(-1, logits.shape[-1])
     labels = labels.reshape(logits.shape[:-1])
-    return logprobs(logits, labels, mask=labels != _IGNORED, inplace=inplace_backward)[0].view(shape)
+    return logprobs(logits, labels, mask=labels != _IGNORED, inplace=inplace_backward)[0].view(
+        shape
+    )

@@ -1,0 +1,106 @@
+"""What PyTorch adds to a call: on the device for large ones, and on the host for small ones."""
+
+import ctypes
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from contenders import grpojit_loss
+from timing import interleaved
+from workloads import Workload, make_workload
+
+import grpojit
+from grpojit import _abi
+from grpojit._layout import Layout
+
+
+def library_alone(w: Workload) -> Callable[[], object]:
+    """The same call as C++ makes it, into buffers that are already there."""
+    inputs = {
+        "hidden": w.hidden,
+        "weight": w.weight,
+        "token_ids": w.token_ids,
+        "advantages": w.advantages,
+        "mask": w.mask,
+        "old_logprobs": w.old_logprobs,
+        "grad_hidden": torch.empty_like(w.hidden),
+        "grad_weight": torch.empty_like(w.weight),
+        "loss": w.advantages.new_empty(()),
+    }
+    layout = Layout(_abi.Operation.LINEAR_GRPO_LOSS, inputs, (), ())
+    for name, tensor in inputs.items():
+        getattr(layout.args, name).data = tensor.data_ptr()
+    layout.plan(ctypes.byref(layout.args), 0)
+    inputs["workspace"] = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device="cuda")
+
+    def call() -> None:
+        layout.options.workspace, layout.options.workspace_bytes = (
+            inputs["workspace"].data_ptr(),
+            layout.workspace_bytes,
+        )
+        _abi.check(
+            _abi.run(
+                layout.runtime,
+                layout.operation,
+                ctypes.byref(layout.args),
+                ctypes.byref(layout.options),
+            )
+        )
+
+    return call
+
+
+def step(w: Workload) -> object:
+    return torch.autograd.grad(grpojit_loss(w)[0], [w.hidden, w.weight])
+
+
+def host_seconds(call: Callable[[], object]) -> float:
+    """In batches too short to fill the launch queue."""
+    samples = []
+    for _ in range(41):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(20):
+            call()
+        samples.append((time.perf_counter() - start) / 20)
+    return statistics.median(samples)
+
+
+def main() -> None:
+    print(torch.cuda.get_device_name())
+    for name in ["dense", "rollout"]:
+        w = make_workload(8192, 4096, 128256, rollout=name == "rollout")
+        step(w)
+        times = interleaved(
+            {"torch": functools.partial(step, w), "library": library_alone(w)}, rounds=31
+        )
+        print(
+            f"{name}: {times['torch'] * 1e3:.2f} ms through PyTorch, {times['torch'] / times['library']:.3f} of the library's own"
+        )
+
+    w = make_workload(16, 64, 1024)
+    logits = (w.hidden @ w.weight.T).detach().requires_grad_()
+    rollout = {"mask": w.mask, "old_logprobs": w.old_logprobs}
+    calls: dict[str, Callable[[], object]] = {
+        "logprobs": lambda: grpojit.logprobs(logits, w.token_ids, mask=w.mask),
+        "linear_logprobs": lambda: grpojit.linear_logprobs(
+            w.hidden, w.weight, w.token_ids, mask=w.mask
+        ),
+        "grpo_loss": lambda: grpojit.grpo_loss(logits, w.token_ids, w.advantages, **rollout),
+        "linear_grpo_loss": lambda: grpojit.linear_grpo_loss(
+            w.hidden, w.weight, w.token_ids, w.advantages, **rollout
+        ),
+    }
+    for name, call in calls.items():
+        with torch.no_grad():
+            without = host_seconds(call)
+        print(
+            f"{name}: {without * 1e6:.1f} us of host time, or {host_seconds(call) * 1e6:.1f} if it records a graph"
+        )
+    print(f"linear_grpo_loss, the library alone: {host_seconds(library_alone(w)) * 1e6:.1f} us")
+
+
+if __name__ == "__main__":
+    main()
