@@ -81,6 +81,9 @@ void add_bench(CLI::App& app, Action& action) {
   parser->add_option("--rounds", options->rounds, "Timings to take the median of")
       ->check(up_to(1000))
       ->capture_default_str();
+  parser->add_option("--sample-seconds", options->sample_seconds, "How long each timing repeats its work")
+      ->check(CLI::Range(0.0, 60.0))
+      ->capture_default_str();
   parser->add_option("--positions", options->positions, "Instead of each workload's T")
       ->check(up_to(1 << 20));
   parser->add_option("--hidden", options->hidden, "Instead of each workload's H")

@@ -6,22 +6,16 @@ namespace grpojit::kernels {
 
 std::vector<Config> product_configs(Family family, const Problem& /*problem*/,
                                     const Target& /*target*/) {
-  // The cluster, the group and the pace are launch arguments, so these all share a cubin.
-  const auto large = [](int cluster, int group, int pace) {
-    return Config{.cluster = cluster,
-                  .tile_rows = 128,
-                  .tile_columns = 256,
-                  .stages = 4,
-                  .group = group,
-                  .pace = pace};
+  // The group and the pace are launch arguments, so these all share a cubin.
+  const auto large = [](int group, int pace) {
+    return Config{.cluster = 2, .tile_rows = 128, .tile_columns = 256, .stages = 4, .group = group, .pace = pace};
   };
   // Smaller tiles keep more multiprocessors busy on a small batch.
   const Config small =
       family == Family::kScores || family == Family::kSlabGradient
           ? Config{.cluster = 2, .tile_rows = 64, .tile_columns = 256, .stages = 5, .group = 16}
           : Config{.cluster = 2, .tile_rows = 128, .tile_columns = 128, .stages = 6, .group = 8};
-  return {large(2, 8, 8),  large(2, 8, 0), large(2, 8, 24), large(2, 4, 8),
-          large(2, 16, 8), large(2, 2, 8), large(1, 16, 0), small};
+  return {large(8, 8), large(8, 0), large(4, 8), large(16, 8), large(2, 8), small};
 }
 
 Specialisation specialise_product(Family family, const Problem& problem, const Target& /*target*/,

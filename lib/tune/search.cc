@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 namespace grpojit::tune {
 namespace {
@@ -16,7 +17,8 @@ constexpr size_t kMostRounds = 15;
 // After this many rounds, those far behind stop running, which leaves the time to close rivals.
 constexpr size_t kRoundsBeforeCut = 3;
 constexpr double kFarBehind = 1.05;
-// A smaller gain than these is within what two tunings differ by.
+// As a share of the whole call. A smaller gain is within what two tunings differ by, and may come
+// from drawing more power, which the kernels after it pay for.
 constexpr double kLeastGain = 0.01;
 constexpr double kLeastGainSeconds = 1e-6;
 
@@ -93,6 +95,7 @@ class Search {
       for (size_t i = 0; i < contests_.size(); ++i)
         kernels[contests_[i].family] = entrant(i)->loaded;
       GRPOJIT_ASSIGN_OR_RETURN(const auto seconds, trial_.time(kernels));
+      totals_.push_back(std::reduce(seconds.begin(), seconds.end()));
       for (size_t i = 0; i < contests_.size(); ++i)
         samples_[entrant(i)].push_back(seconds[static_cast<size_t>(contests_[i].family)]);
     }
@@ -101,6 +104,7 @@ class Search {
 
   void take_medians() {
     for (const auto& [candidate, samples] : samples_) candidate->seconds = median(samples);
+    for (Contest& contest : contests_) contest.least_gain = std::max(median(totals_) * kLeastGain, kLeastGainSeconds);
   }
 
   void drop_stragglers() {
@@ -118,13 +122,14 @@ class Search {
   Clock::time_point deadline_;
   std::vector<std::vector<Candidate*>> running_;  // Of each contest.
   std::map<Candidate*, std::vector<double>> samples_;
+  std::vector<double> totals_;
 };
 
 }  // namespace
 
 const Candidate& Contest::winner() const {
   const Candidate* best = &candidates.front();
-  double to_beat = best->seconds - std::max(best->seconds * kLeastGain, kLeastGainSeconds);
+  double to_beat = best->seconds - least_gain;
   for (const Candidate& candidate : candidates) {
     if (candidate.seconds == 0 || candidate.seconds >= to_beat) continue;
     best = &candidate;

@@ -30,6 +30,7 @@ struct Candidate {
 struct Contest {
   kernels::Family family;
   std::vector<Candidate> candidates;
+  double least_gain = 0;  // The seconds by which another must beat the default.
 
   bool decided() const { return candidates.front().seconds > 0; }
   // The default, unless another is clearly faster.

@@ -8,8 +8,6 @@ namespace grpojit::tools {
 namespace {
 
 constexpr double kWarmUpSecondsPerRound = 0.02;
-// A sample is long enough to hide the wait for its first launch.
-constexpr double kSampleSeconds = 0.01;
 
 constexpr const char* kProductNames[] = {"library logits product", "library hidden product",
                                          "library weight product"};
@@ -24,7 +22,7 @@ double median(std::vector<double> values) {
 absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device,
                                                const std::function<absl::Status()>& work,
                                                const std::function<absl::Status()>& floor,
-                                               int rounds) {
+                                               int rounds, double sample_seconds) {
   struct Side {
     const std::function<absl::Status()>& run;
     int repeats = 1;
@@ -42,7 +40,7 @@ absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device,
       GRPOJIT_ASSIGN_OR_RETURN(const double seconds, sample(side));
       warm += seconds;
       side.repeats =
-          static_cast<int>(std::clamp(kSampleSeconds * side.repeats / seconds, 1.0, 1000.0));
+          static_cast<int>(std::clamp(sample_seconds * side.repeats / seconds, 1.0, 1000.0));
     }
   }
   for (int round = 0; round < rounds; ++round) {

@@ -20,7 +20,7 @@ struct PairedTimes {
 absl::StatusOr<PairedTimes> time_against_floor(jit::Device& device,
                                                const std::function<absl::Status()>& work,
                                                const std::function<absl::Status()>& floor,
-                                               int rounds);
+                                               int rounds, double sample_seconds);
 
 // Adds up the time of each kernel and library product that passes through it.
 class ProfilingDevice final : public jit::ForwardingDevice {

@@ -148,7 +148,7 @@ class Benchmark {
     GRPOJIT_ASSIGN_OR_RETURN(const Errors errors,
                              workload.errors(trial.tokens, trial.has_true_gradients));
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
-                             time_against_floor(device_, prepared.run, floor.run, options_.rounds));
+                             time_against_floor(device_, prepared.run, floor.run, options_.rounds, options_.sample_seconds));
     report(workload.shape(), trial, config, prepared, errors, times);
     return absl::OkStatus();
   }

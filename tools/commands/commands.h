@@ -47,6 +47,7 @@ struct BenchOptions : CommonOptions {
   std::vector<std::string> configs;
   std::string json;
   int rounds = 11;
+  double sample_seconds = 0.01;  // Long enough to hide the wait for the first launch.
   int positions = 0;
   int hidden = 0;
   int vocab = 0;

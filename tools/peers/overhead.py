@@ -56,16 +56,18 @@ def step(w: Workload) -> object:
     return torch.autograd.grad(grpojit_loss(w)[0], [w.hidden, w.weight])
 
 
-def host_seconds(call: Callable[[], object]) -> float:
-    """In batches too short to fill the launch queue."""
-    samples = []
-    for _ in range(41):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
+def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Medians, of interleaved batches that are too short to fill the launch queue."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(101):
+        for name, call in calls.items():
             call()
-        samples.append((time.perf_counter() - start) / 20)
-    return statistics.median(samples)
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(20):
+                call()
+            samples[name].append((time.perf_counter() - start) / 20)
+    return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def main() -> None:
@@ -74,7 +76,7 @@ def main() -> None:
         w = make_workload(8192, 4096, 128256, rollout=name == "rollout")
         step(w)
         times = interleaved(
-            {"torch": functools.partial(step, w), "library": library_alone(w)}, rounds=31
+            {"torch": functools.partial(step, w), "library": library_alone(w)}, rounds=9
         )
         print(
             f"{name}: {times['torch'] * 1e3:.2f} ms through PyTorch, {times['torch'] / times['library']:.3f} of the library's own"
@@ -93,13 +95,12 @@ def main() -> None:
             w.hidden, w.weight, w.token_ids, w.advantages, **rollout
         ),
     }
-    for name, call in calls.items():
-        with torch.no_grad():
-            without = host_seconds(call)
-        print(
-            f"{name}: {without * 1e6:.1f} us of host time, or {host_seconds(call) * 1e6:.1f} if it records a graph"
-        )
-    print(f"linear_grpo_loss, the library alone: {host_seconds(library_alone(w)) * 1e6:.1f} us")
+    with torch.no_grad():
+        without = host_seconds(calls)
+    with_graph = host_seconds(calls | {"library": library_alone(w)})
+    for name in calls:
+        print(f"{name}: {without[name] * 1e6:.1f} us of host time, or {with_graph[name] * 1e6:.1f} with gradients")
+    print(f"linear_grpo_loss with gradients, the library alone: {with_graph['library'] * 1e6:.1f} us")
 
 
 if __name__ == "__main__":

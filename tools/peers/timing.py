@@ -5,11 +5,14 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-_SAMPLE_SECONDS = 0.01
+# A card at its power limit takes about this long to settle at the clock that some work allows.
+_SETTLE_SECONDS = 0.1
 
 
-def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
+def seconds_of(work: Callable[[], object], lead_in: int = 0, repeats: int = 1) -> float:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(lead_in):
+        work()
     start.record()
     for _ in range(repeats):
         work()
@@ -19,13 +22,10 @@ def seconds_of(work: Callable[[], object], repeats: int = 1) -> float:
 
 
 def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """Medians. Each round starts one further on, since the card's clock depends on what ran last."""
-    repeats = {
-        name: max(int(_SAMPLE_SECONDS / seconds_of(work)), 1) for name, work in works.items()
-    }
+    """Medians. Each timing follows a lead-in of the same work, so none profits from a cool card."""
+    repeats = {name: round(_SETTLE_SECONDS / seconds_of(work)) for name, work in works.items()}
     samples: dict[str, list[float]] = {name: [] for name in works}
-    names = list(works)
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            samples[name].append(seconds_of(works[name], repeats[name]))
+    for _ in range(rounds):
+        for name, work in works.items():
+            samples[name].append(seconds_of(work, repeats[name], max(repeats[name], 1)))
     return {name: statistics.median(values) for name, values in samples.items()}
