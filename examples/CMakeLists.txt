@@ -16,7 +16,7 @@ add_example(loss)
 add_example(train)
 
 find_package(CUDAToolkit QUIET)
-find_library(NCCL_LIBRARY nccl)
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} /usr/local/cuda/lib64)
 if(CUDAToolkit_FOUND)
   add_example(score CUDA::cudart)
   if(NCCL_LIBRARY)

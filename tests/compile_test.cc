@@ -60,7 +60,7 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
   std::set<Family> families;
   for (const Problem& problem : problems()) {
     for (const Route route : ops::possible_routes(problem, target)) {
-      for (const Family family : kernels::families_for(problem, route)) {
+      for (const Family family : kernels::families_for(problem, target, route)) {
         const kernels::Specialisation built =
             specialise(family, problem, target, configs_of(family, problem, target).front());
         modules[built.source.text] = built;
@@ -72,15 +72,17 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
       specialise(Family::kScratch, {}, target, configs_of(Family::kScratch, {}, target).front());
   modules[scratch.source.text] = scratch;
   families.insert(Family::kScratch);
-  EXPECT_EQ(families.size(),
-            target.has_wgmma ? kernels::kFamilyCount : static_cast<size_t>(Family::kScoreRows));
+  EXPECT_EQ(families.size(), target.has_wgmma
+                                 ? kernels::kFamilyCount
+                                 : static_cast<size_t>(target.has_tcgen05 ? Family::kSlabGradient
+                                                                          : Family::kScoreRows));
 
   jit::run_jobs(modules.size(), jit::available_processors(), [&](size_t index) {
     const jit::ModuleSource& source =
         std::next(modules.begin(), static_cast<ptrdiff_t>(index))->second.source;
     SCOPED_TRACE(source.label);
-    const jit::Compiled compiled =
-        must(compiler_for(target).compile(source.text, target, /*listing=*/true));
+    const jit::Compiled compiled = must(
+        compiler_for(target).compile(source.text, source.compiled_for(target), /*listing=*/true));
     EXPECT_TRUE(compiler_for(target).is_loadable(compiled.binary));
     EXPECT_FALSE(
         compiler_for(target).is_loadable(compiled.binary.substr(0, compiled.binary.size() / 2)));
@@ -106,7 +108,7 @@ TEST(Specialise, TheProductsDoNotDependOnTheLoss) {
   const Problem first = problems().back();
   Problem second = first;
   second.objective = must(form_of({.loss_type = LossType::kSapo}, false));
-  for (const Family family : kernels::families_for(first, Route::kLean)) {
+  for (const Family family : kernels::families_for(first, target, Route::kLean)) {
     const kernels::Config config = configs_of(family, first, target).front();
     const bool same = specialise(family, first, target, config).source.text ==
                       specialise(family, second, target, config).source.text;

@@ -72,7 +72,7 @@ TEST(Planner, AFrozenHeadCostsNoWeightProductOrMemory) {
   problem.grad_weight = false;
   const ops::Schedule schedule = schedule_for(problem, kDense, 600 * kMiB);
   EXPECT_EQ(schedule.route, Route::kFused);
-  EXPECT_THAT(kernels::families_for(problem, schedule.route),
+  EXPECT_THAT(kernels::families_for(problem, must(parse_target("sm_90")), schedule.route),
               ::testing::Not(::testing::Contains(kernels::Family::kWeightGradient)));
 }
 

@@ -81,7 +81,9 @@ void add_bench(CLI::App& app, Action& action) {
   parser->add_option("--rounds", options->rounds, "Timings to take the median of")
       ->check(up_to(1000))
       ->capture_default_str();
-  parser->add_option("--sample-seconds", options->sample_seconds, "How long each timing repeats its work")
+  parser
+      ->add_option("--sample-seconds", options->sample_seconds,
+                   "How long each timing repeats its work")
       ->check(CLI::Range(0.0, 60.0))
       ->capture_default_str();
   parser->add_option("--positions", options->positions, "Instead of each workload's T")
@@ -178,8 +180,14 @@ void add_cache(CLI::App& app, Action& action) {
 void add_checks(CLI::App& app, Action& action) {
   add_command(app, "doctor", "Report what is installed, and the cure for what is not",
               doctor_command, action);
-  add_command(app, "selftest", "Check every kernel that the device can run", selftest_command,
-              action);
+  const auto [parser, options] = add_command(
+      app, "selftest", "Check every kernel that the device can run", selftest_command, action);
+  parser->add_option("--deadline", options->deadline, "The seconds that an unproven route gets")
+      ->check(up_to(86400))
+      ->capture_default_str();
+  // These two are for the command itself and for its tests.
+  parser->add_flag("--as-child", options->as_child)->group("");
+  parser->add_option("--rehearse", options->rehearsal)->group("");
 }
 
 int run(int argc, char** argv) {

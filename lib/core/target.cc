@@ -11,11 +11,25 @@
 namespace grpojit {
 namespace {
 
-Target gpu(int capability, int shared_kib, bool clusters = false, bool wgmma = false) {
+Target gpu(int capability, int shared_kib, bool clusters = false) {
   const std::string name = concat("sm_", capability);
   // The driver keeps 1 KiB of each block's share for itself.
-  return {name, wgmma ? name + "a" : name, true, (shared_kib - 1) << 10, shared_kib << 10, clusters,
-          wgmma};
+  return {name, name, true, (shared_kib - 1) << 10, shared_kib << 10, clusters};
+}
+
+Target hopper() {
+  Target target = gpu(90, 228, true);
+  target.has_wgmma = target.has_fused_gradients = true;
+  target.compiler_arch = target.tensor_core_arch = "sm_90a";
+  return target;
+}
+
+// The other kernels keep the plain architecture, which older drivers also load.
+Target blackwell(int capability) {
+  Target target = gpu(capability, 228, true);
+  target.has_tcgen05 = target.fused_needs_proof = true;
+  target.tensor_core_arch = "sm_100f";
+  return target;
 }
 
 // From the least capable to the most.
@@ -35,9 +49,9 @@ std::span<const Target> cpu_targets() {
 }  // namespace
 
 std::span<const Target> gpu_targets() {
-  static const auto* const kTargets = new std::vector<Target>{
-      gpu(80, 164),        gpu(86, 100),        gpu(89, 100),       gpu(90, 228, true, true),
-      gpu(100, 228, true), gpu(103, 228, true), gpu(120, 100, true)};
+  static const auto* const kTargets =
+      new std::vector<Target>{gpu(80, 164),   gpu(86, 100),   gpu(89, 100),       hopper(),
+                              blackwell(100), blackwell(103), gpu(120, 100, true)};
   return *kTargets;
 }
 

@@ -18,6 +18,15 @@ struct Target {
   int shared_bytes_per_multiprocessor = 0;
   bool has_clusters = false;  // With bulk copies, transaction barriers and early launches.
   bool has_wgmma = false;     // With TMA.
+  bool has_tcgen05 = false;   // With TMA and tensor memory.
+  // Whether the fused route has gradient products of its own, and so there is a lean route.
+  bool has_fused_gradients = false;
+  // Whether the fused route stays closed until `grpojit selftest` has passed it on the device
+  // model.
+  bool fused_needs_proof = false;
+  std::string tensor_core_arch;  // What the fused route's products compile for.
+
+  bool has_fused_route() const { return has_wgmma || has_tcgen05; }
 };
 
 std::span<const Target> gpu_targets();

@@ -40,6 +40,7 @@ struct Nvrtc {
 #undef GRPOJIT_DECLARE
   std::string identity;
   std::string path;
+  bool has_family_targets = false;
   // These change nothing in a binary, only what NVRTC does to the process.
   std::vector<std::string> manners;
 };
@@ -57,6 +58,7 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   // The version has no patch level.
   api.identity = concat("NVRTC ", major, ".", minor, " ", library.build_id());
   api.path = library.path();
+  api.has_family_targets = major * 100 + minor >= 1209;
   // From a pip wheel, NVRTC finds this only if it is already loaded.
   const std::filesystem::path directory = std::filesystem::path(library.path()).parent_path();
   SharedLibrary::open({directory / concat("libnvrtc-builtins.so.", major, ".", minor)})
@@ -153,7 +155,11 @@ class NvrtcCompiler final : public jit::Compiler {
     if (!nvrtc().ok()) return nvrtc().status();
     static std::once_flag first;
     std::call_once(first, [&] { first_compile(*nvrtc(), flags(gpu_targets().front())); });
-    return run_nvrtc(*nvrtc(), source, flags(target), listing);
+    // An older NVRTC has only the family's first member. The key must not depend on which is there.
+    Target known = target;
+    if (!nvrtc()->has_family_targets && known.compiler_arch.ends_with('f'))
+      known.compiler_arch.back() = 'a';
+    return run_nvrtc(*nvrtc(), source, flags(known), listing);
   }
 
   bool is_loadable(std::string_view binary) const override { return jit::is_whole_elf(binary); }

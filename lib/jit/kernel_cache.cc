@@ -32,14 +32,16 @@ const std::string& templates_digest() {
 }
 
 cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target) {
-  return cache::make_key(
-      {"kernel", templates_digest(), absl::StrJoin(compiler.flags(target), " "), source.text});
+  return cache::make_key({"kernel", templates_digest(),
+                          absl::StrJoin(compiler.flags(source.compiled_for(target)), " "),
+                          source.text});
 }
 
 absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const ModuleSource& source,
                                                   const Compiler& compiler, const Target& target) {
   const auto start = std::chrono::steady_clock::now();
-  absl::StatusOr<Compiled> compiled = compiler.compile(source.text, target, /*listing=*/false);
+  absl::StatusOr<Compiled> compiled =
+      compiler.compile(source.text, source.compiled_for(target), /*listing=*/false);
   if (absl::IsInvalidArgument(compiled.status())) {
     const absl::string_view log = compiled.status().message();
     if (source.has_user_code) return invalid("the surrogate does not compile:\n", log);

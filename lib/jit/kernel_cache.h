@@ -18,6 +18,12 @@ struct ModuleSource {
   std::vector<const char*> kernels;
   int shared_bytes = 0;
   bool has_user_code = false;
+  bool uses_tensor_cores = false;
+
+  Target compiled_for(Target target) const {
+    if (uses_tensor_cores) target.compiler_arch = target.tensor_core_arch;
+    return target;
+  }
 };
 
 const std::string& templates_digest();

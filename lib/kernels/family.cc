@@ -104,7 +104,7 @@ Specialisation specialise(Family family, const Problem& problem, const Target& t
   return kFamilies[static_cast<size_t>(family)].specialise(family, problem, target, config);
 }
 
-std::vector<Family> families_for(const Problem& problem, Route route) {
+std::vector<Family> families_for(const Problem& problem, const Target& target, Route route) {
   if (problem.op == Op::kGroupAdvantages) return {Family::kAdvantages};
   if (problem.op == Op::kScaleGradient) return {Family::kMatrix};
   std::vector<Family> families{Family::kBatch};
@@ -124,13 +124,14 @@ std::vector<Family> families_for(const Problem& problem, Route route) {
   add(Family::kScoreRows, wgmma);
   add(Family::kScores, wgmma);
   add(Family::kSlabGradient, route == Route::kLean && problem.has_gradient());
-  add(Family::kHiddenGradient, wgmma && problem.grad_input);
-  add(Family::kWeightGradient, wgmma && problem.grad_weight);
+  add(Family::kHiddenGradient, !uses_library(target, route) && wgmma && problem.grad_input);
+  add(Family::kWeightGradient, !uses_library(target, route) && wgmma && problem.grad_weight);
   return families;
 }
 
 const char* wgmma_obstacle(const Problem& problem, const Target& target) {
-  if (!target.has_wgmma) return "the device is not a Hopper GPU";
+  if (!target.has_fused_route())
+    return "the device is not a Hopper GPU, or a Blackwell one with tensor memory";
   if (problem.dtype != DType::kBFloat16) return "the inputs are not bf16";
   if (!problem.aligned) return "the weight's rows do not start and end on multiples of 16 bytes";
   return nullptr;

@@ -53,10 +53,14 @@ Specialisation specialise(Family family, const Problem& problem, const Target& t
                           const Config& config);
 
 // The families that a call may launch.
-std::vector<Family> families_for(const Problem& problem, Route route);
+std::vector<Family> families_for(const Problem& problem, const Target& target, Route route);
 
 inline bool uses_wgmma(Route route) { return route == Route::kFused || route == Route::kLean; }
 inline bool is_lean(Route route) { return route == Route::kLean || route == Route::kPortableLean; }
+
+inline bool uses_library(const Target& target, Route route) {
+  return route != Route::kDirect && !(uses_wgmma(route) && target.has_fused_gradients);
+}
 
 // Why the wgmma routes cannot take this problem, or null if they can.
 const char* wgmma_obstacle(const Problem& problem, const Target& target);

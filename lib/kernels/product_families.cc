@@ -5,11 +5,17 @@
 namespace grpojit::kernels {
 
 std::vector<Config> product_configs(Family family, const Problem& /*problem*/,
-                                    const Target& /*target*/) {
+                                    const Target& target) {
   // The group and the pace are launch arguments, so these all share a cubin.
   const auto large = [](int group, int pace) {
-    return Config{.cluster = 2, .tile_rows = 128, .tile_columns = 256, .stages = 4, .group = group, .pace = pace};
+    return Config{.cluster = 2,
+                  .tile_rows = 128,
+                  .tile_columns = 256,
+                  .stages = 4,
+                  .group = group,
+                  .pace = pace};
   };
+  if (target.has_tcgen05) return {large(8, 0), large(4, 0), large(16, 0)};
   // Smaller tiles keep more multiprocessors busy on a small batch.
   const Config small =
       family == Family::kScores || family == Family::kSlabGradient
@@ -18,7 +24,7 @@ std::vector<Config> product_configs(Family family, const Problem& /*problem*/,
   return {large(8, 8), large(8, 0), large(4, 8), large(16, 8), large(2, 8), small};
 }
 
-Specialisation specialise_product(Family family, const Problem& problem, const Target& /*target*/,
+Specialisation specialise_product(Family family, const Problem& problem, const Target& target,
                                   const Config& config) {
   SourceBuilder source(family, abi::product_threads(config.tile_rows), 1);
   source.constant("kTileRows", config.tile_rows);
@@ -28,7 +34,7 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
     source.flag("kSoftcap", problem.softcap);
     source.flag("kBias", problem.bias);
   }
-  source.include("cuda/sm90/fragment.h");
+  source.include("cuda/fragment.h");
   const auto epilogue = [&](std::string_view header, std::string_view type) {
     source.include(concat("cuda/epilogue/", header, ".h"));
     source.alias("Epilogue", concat(type, "Epilogue<Fragment>"));
@@ -37,10 +43,12 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   if (family == Family::kSlabGradient) epilogue("slab_gradient", "SlabGradient");
   if (family == Family::kHiddenGradient) epilogue("gradients", "HiddenGradient");
   if (family == Family::kWeightGradient) epilogue("gradients", "WeightGradient");
-  source.include("cuda/sm90/product.h");
+  source.include(target.has_tcgen05 ? "cuda/sm100/product.h" : "cuda/sm90/product.h");
   source.kernels(kScores);
-  return std::move(source).finish(
+  Specialisation built = std::move(source).finish(
       abi::product_shared_bytes(config.tile_rows, config.tile_columns, config.stages));
+  built.source.uses_tensor_cores = true;
+  return built;
 }
 
 }  // namespace grpojit::kernels

@@ -1,4 +1,4 @@
-// The families that share the Hopper main loop.
+// The families that share a tensor-core main loop.
 #pragma once
 
 #include "lib/kernels/family.h"

@@ -67,6 +67,7 @@ class HeadLayout {
         workspace_(workspace),
         buffers_(buffers),
         wgmma_(uses_wgmma(schedule.route)),
+        library_(kernels::uses_library(target, schedule.route)),
         lean_(is_lean(schedule.route)),
         operand_(kernels::operand_dtype(problem, target)),
         score_(wgmma_ ? DType::kBFloat16 : DType::kFloat32) {}
@@ -86,7 +87,7 @@ class HeadLayout {
 
  private:
   void take_shared() {
-    if (!wgmma_) buffers_.product_scratch = workspace_.take<char>(jit::kProductScratchBytes);
+    if (library_) buffers_.product_scratch = workspace_.take<char>(jit::kProductScratchBytes);
     if (problem_.bias)
       buffers_.bias =
           workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
@@ -120,7 +121,7 @@ class HeadLayout {
   void take_chunk_backward() {
     buffers_.backward_inputs = buffers_.scaled_inputs = buffers_.inputs;
     buffers_.backward_scores = buffers_.scores;
-    if (!wgmma_) take_hidden_sums(schedule_.chunk_rows);
+    if (library_) take_hidden_sums(schedule_.chunk_rows);
     if (schedule_.chunk_rows < shape_.tokens) take_weight_sums(problem_.vocab);
   }
 
@@ -157,6 +158,7 @@ class HeadLayout {
   Arena& workspace_;
   Buffers& buffers_;
   bool wgmma_;
+  bool library_;
   bool lean_;
   DType operand_;
   DType score_;

@@ -2,10 +2,9 @@
 
 #include <optional>
 
-#include "lib/ops/library_products.h"
+#include "lib/ops/mixed_products.h"
 #include "lib/ops/saved_state.h"
 #include "lib/ops/shard_gradients.h"
-#include "lib/ops/wgmma_products.h"
 
 namespace grpojit::ops {
 namespace {
@@ -48,8 +47,11 @@ void run_rows(Steps& steps) {
 }
 
 void run_linear(Steps& steps, Saved saved) {
-  if (kernels::uses_wgmma(steps.schedule.route)) {
+  if (!kernels::uses_library(steps.device.info().target, steps.schedule.route)) {
     WgmmaProducts products(steps);
+    run_products(steps, products, saved);
+  } else if (steps.schedule.route == Route::kFused) {
+    MixedProducts products(steps);
     run_products(steps, products, saved);
   } else {
     LibraryProducts products(steps);

@@ -5,7 +5,7 @@
 namespace grpojit::ops {
 
 // The portable routes: cuBLASLt or the CPU's BLAS writes fp32 logits, and row kernels do the rest.
-class LibraryProducts final : public Products {
+class LibraryProducts : public Products {
  public:
   using Products::Products;
 

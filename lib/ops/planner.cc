@@ -221,16 +221,22 @@ struct RoutePair {
   Route lean;
 };
 
-absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& target, Route wanted) {
+absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& target, Route wanted,
+                                     bool may_fuse) {
   if (!is_named(wanted) || wanted == Route::kDirect) {
     return invalid(name_of(problem.op), " has no route '", name_of(wanted), "'");
   }
   const char* obstacle = kernels::wgmma_obstacle(problem, target);
+  if (obstacle == nullptr && wanted == Route::kLean && !target.has_fused_gradients)
+    obstacle = "the device is not a Hopper GPU";
+  if (obstacle == nullptr && !may_fuse)
+    obstacle = "`grpojit selftest` has not passed it on this model of device";
   if (uses_wgmma(wanted) && obstacle != nullptr) {
     return invalid("the ", name_of(wanted), " route cannot run, since ", obstacle);
   }
   if (obstacle == nullptr && (wanted == Route::kAuto || uses_wgmma(wanted))) {
-    return RoutePair{Route::kFused, Route::kLean};
+    return RoutePair{Route::kFused,
+                     target.has_fused_gradients ? Route::kLean : Route::kPortableLean};
   }
   return RoutePair{Route::kPortable, Route::kPortableLean};
 }
@@ -270,7 +276,8 @@ absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::Devi
     wanted = Route::kAuto;
     schedule = planner.direct();
   } else {
-    GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes, routes_for(problem, device.target, wanted));
+    GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes,
+                             routes_for(problem, device.target, wanted, budget.may_fuse));
     schedule = problem.has_gradient() || problem.saved
                    ? choose_backward(planner, shape, routes, wanted)
                    : planner.forward_only(routes.chunked);
@@ -307,6 +314,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
 
   if (const char* obstacle = kernels::wgmma_obstacle(problem, device.target)) {
     text += concat("; not fused, since ", obstacle);
+  } else if (schedule.route == Route::kPortable && device.target.fused_needs_proof) {
+    text += "; not fused, since that must first pass `grpojit selftest` and win a tuning";
   }
   if (!problem.has_gradient() && !problem.saved)
     return text + "; no gradient is wanted, so no scores are kept";
@@ -329,7 +338,7 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
 
 std::vector<Route> possible_routes(const Problem& problem, const Target& target) {
   if (!problem.is_linear()) return {Route::kDirect};
-  const RoutePair routes = *routes_for(problem, target, Route::kAuto);
+  const RoutePair routes = *routes_for(problem, target, Route::kAuto, true);
   if (!problem.has_gradient() && !problem.saved) return {routes.chunked};
   return {routes.chunked, routes.lean};
 }

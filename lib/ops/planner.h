@@ -14,6 +14,7 @@ struct Budget {
   // The sizes of the buffers that the caller has already made.
   size_t workspace = SIZE_MAX;
   size_t saved = SIZE_MAX;
+  bool may_fuse = true;
 
   bool operator==(const Budget&) const = default;
 };

@@ -30,10 +30,14 @@ class LapDevice final : public jit::ForwardingDevice {
     const auto owner = std::ranges::find_if(kernels_.families, [&](const auto& family) {
       return std::ranges::count(family.kernels, kernel) > 0;
     });
-    launched_.push_back(owner - kernels_.families.begin());
-    GRPOJIT_RETURN_IF_ERROR(watch_->mark());
-    GRPOJIT_RETURN_IF_ERROR(inner_.launch(kernel, shape, args, stream));
-    return watch_->mark();
+    return timed(owner - kernels_.families.begin(),
+                 [&] { return inner_.launch(kernel, shape, args, stream); });
+  }
+
+  // The library's products count as the matrix family's, which has nothing to tune.
+  absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
+    return timed(static_cast<size_t>(kernels::Family::kMatrix),
+                 [&] { return inner_.multiply(product, stream); });
   }
 
   absl::StatusOr<FamilySeconds> totals() {
@@ -44,6 +48,13 @@ class LapDevice final : public jit::ForwardingDevice {
   }
 
  private:
+  absl::Status timed(size_t family, absl::FunctionRef<absl::Status()> work) {
+    launched_.push_back(family);
+    GRPOJIT_RETURN_IF_ERROR(watch_->mark());
+    GRPOJIT_RETURN_IF_ERROR(work());
+    return watch_->mark();
+  }
+
   const kernels::KernelSet& kernels_;
   std::unique_ptr<jit::Stopwatch> watch_;
   std::vector<size_t> launched_;
@@ -54,12 +65,7 @@ class ScratchCall final : public tune::Trial {
   ScratchCall(const Call& like, const Schedule& schedule, const kernels::KernelSet& defaults,
               jit::Device& device, jit::Stream stream)
       : schedule_(schedule), defaults_(defaults), device_(device), stream_(stream) {
-    int tokens = std::min(rows_at_once(like, schedule), kMostTrialTokens);
-    if (!like.problem.is_linear()) {
-      const int64_t rows =
-          kMostTrialLogitBytes / (like.problem.vocab * size_of(like.problem.dtype));
-      tokens = static_cast<int>(std::clamp<int64_t>(rows, 1, tokens));
-    }
+    const int tokens = trial_tokens(like, schedule);
     schedule_.chunk_rows = std::min(schedule.chunk_rows, tokens);
     schedule_.slab_rows = std::min(schedule.slab_rows, tokens);
     call_.problem = like.problem;
@@ -223,6 +229,13 @@ class ScratchCall final : public tune::Trial {
 
 int rows_at_once(const Call& call, const Schedule& schedule) {
   return kernels::is_lean(schedule.route) ? call.shape.tokens : schedule.chunk_rows;
+}
+
+int trial_tokens(const Call& call, const Schedule& schedule) {
+  const int tokens = std::min(rows_at_once(call, schedule), kMostTrialTokens);
+  if (call.problem.is_linear()) return tokens;
+  const int64_t rows = kMostTrialLogitBytes / (call.problem.vocab * size_of(call.problem.dtype));
+  return static_cast<int>(std::clamp<int64_t>(rows, 1, tokens));
 }
 
 absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,

@@ -11,6 +11,9 @@ namespace grpojit::ops {
 // The tokens that go through the call's heavy kernels together.
 int rows_at_once(const Call& call, const Schedule& schedule);
 
+// How many of those a trial takes.
+int trial_tokens(const Call& call, const Schedule& schedule);
+
 // It reads only the settings of `call`. `defaults` must also hold the scratch family. Use the
 // trial only inside the device's `aside`, which gives `stream`.
 absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,

@@ -120,7 +120,8 @@ abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& s
           .destination = destination,
           .columns = columns,
           // A wgmma product stops at the end of the last box; the matrix library reads every row.
-          .pad_multiple = kernels::uses_wgmma(schedule.route) ? abi::kBoxSide : 0};
+          .pad_multiple =
+              kernels::uses_library(device.info().target, schedule.route) ? 0 : abi::kBoxSide};
 }
 
 void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,

@@ -34,13 +34,14 @@ ops::Budget budget_for(const ops::Call& call, const PlanOptions& options, const 
 
 }  // namespace
 
-Engine::Engine(const RuntimeOptions& options, ChooserHooks hooks)
+Engine::Engine(const RuntimeOptions& options, const ChooserHooks& hooks)
     : serial_(next_serial()),
       settings_(settings_for(options)),
       telemetry_(settings_.log),
       store_(warning_through(telemetry_, settings_.store)),
       kernel_cache_(store_, telemetry_, !settings_.no_compile),
-      chooser_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, std::move(hooks)),
+      chooser_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, hooks),
+      fused_gate_(chooser_, store_, telemetry_, hooks.trust_fused),
       recorder_(settings_.record_manifest, telemetry_),
       prewarmer_(kernel_cache_) {
   if (!settings_.lacks_cache_dir) return;
@@ -91,9 +92,13 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(const ops::Call& call, const Pl
   GRPOJIT_RETURN_IF_ERROR(settings_.status);
   if (!is_named(circumstances.autotune)) return invalid("autotune is none of its values");
   const jit::DeviceInfo& info = device.info();
+  const FusedGate::Verdict verdict =
+      fused_gate_.decide(call, budget, circumstances.route, circumstances.autotune, device, stream);
+  ops::Budget allowed = budget;
+  allowed.may_fuse = verdict.may_fuse;
   GRPOJIT_ASSIGN_OR_RETURN(
       const ops::Schedule schedule,
-      ops::choose_schedule(call.problem, info, call.shape, budget, circumstances.route));
+      ops::choose_schedule(call.problem, info, call.shape, allowed, circumstances.route));
   recorder_.record(call.problem, info.target);
   const auto choice = chooser_.choose({call, schedule, circumstances.autotune, device, stream});
   if (absl::IsNotFound(choice.status()))
@@ -101,7 +106,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(const ops::Call& call, const Pl
   if (!choice.ok()) return choice.status();
   const ops::Buffers sizes = ops::lay_out(call.problem, info.target, call.shape, schedule);
   const Resolved resolved{schedule, sizes.workspace_bytes, sizes.saved_bytes, choice->kernels};
-  if (choice->settled) recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
+  if (choice->settled && verdict.settled)
+    recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
   return resolved;
 }
 

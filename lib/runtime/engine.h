@@ -5,6 +5,7 @@
 #include "lib/ops/planner.h"
 #include "lib/runtime/devices.h"
 #include "lib/runtime/environment.h"
+#include "lib/runtime/fused_gate.h"
 #include "lib/runtime/kernel_chooser.h"
 #include "lib/runtime/manifest_recorder.h"
 #include "lib/runtime/prewarmer.h"
@@ -27,7 +28,7 @@ struct Plan::State {
 // Thread-safe.
 class Engine {
  public:
-  explicit Engine(const RuntimeOptions& options, ChooserHooks hooks = {});
+  explicit Engine(const RuntimeOptions& options, const ChooserHooks& hooks = {});
 
   // `options.device` is not read.
   absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
@@ -36,6 +37,7 @@ class Engine {
   absl::StatusOr<Prewarm> prewarm(const Manifest& manifest, const PrewarmOptions& options);
 
   jit::KernelCache& kernel_cache() { return kernel_cache_; }
+  FusedGate& fused_gate() { return fused_gate_; }
   Counters counters() const { return telemetry_.counters(); }
 
  private:
@@ -70,6 +72,7 @@ class Engine {
   cache::Store store_;
   jit::KernelCache kernel_cache_;
   KernelChooser chooser_;
+  FusedGate fused_gate_;
   ManifestRecorder recorder_;
   Prewarmer prewarmer_;
 };

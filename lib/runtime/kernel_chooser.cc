@@ -99,7 +99,7 @@ absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
   const Route route = request.schedule.route;
   std::vector<std::pair<Family, Config>> wanted;
   std::vector<Family> untuned;
-  for (const Family family : kernels::families_for(problem, route)) {
+  for (const Family family : kernels::families_for(problem, request.device.info().target, route)) {
     const std::vector<Config> configs = configs_for(request, family);
     std::optional<Config> config;
     if (const auto forced = hooks_.forced.find(family); forced != hooks_.forced.end()) {
@@ -121,7 +121,7 @@ absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
                               request.device);
     GRPOJIT_ASSIGN_OR_RETURN((*set)[family], std::move(loaded[i]));
   }
-  if (problem.is_linear() && !kernels::uses_wgmma(route))
+  if (kernels::uses_library(request.device.info().target, route))
     GRPOJIT_RETURN_IF_ERROR(request.device.prepare_products());
   if (request.autotune == Autotune::kOn && !untuned.empty()) tune(request, untuned, *set);
   telemetry_.log(LogLevel::kInfo,
@@ -150,25 +150,42 @@ std::vector<tune::Contest> KernelChooser::load_contests(const Request& request,
   return contests;
 }
 
-absl::Status KernelChooser::run_contests(const Request& request, const kernels::KernelSet& kernels,
-                                         std::vector<tune::Contest>& contests) {
+absl::Status KernelChooser::with_trial(
+    const Request& request, kernels::KernelSet kernels,
+    absl::FunctionRef<absl::Status(tune::Trial&, const kernels::KernelSet&)> use) {
   jit::Device& device = request.device;
-  kernels::KernelSet defaults = kernels;
   GRPOJIT_ASSIGN_OR_RETURN(
-      defaults[Family::kScratch],
+      kernels[Family::kScratch],
       load_family(Family::kScratch, request.call.problem,
                   configs_for(request, Family::kScratch).front(), kernel_cache_, device));
   const std::lock_guard alone(tuning_lock(device));
   return device.aside([&](jit::Stream stream) -> absl::Status {
     // The caller's own work would be timed too.
     GRPOJIT_RETURN_IF_ERROR(device.synchronize(request.stream));
-    const auto deadline =
-        Clock::now() + std::chrono::microseconds(static_cast<int64_t>(budget_seconds_ * 1e6));
     GRPOJIT_ASSIGN_OR_RETURN(
         const auto trial,
-        ops::make_scratch_call(request.call, request.schedule, defaults, device, stream));
-    return tune::search(*trial, defaults, contests, deadline);
+        ops::make_scratch_call(request.call, request.schedule, kernels, device, stream));
+    return use(*trial, kernels);
   });
+}
+
+absl::Status KernelChooser::run_contests(const Request& request, const kernels::KernelSet& kernels,
+                                         std::vector<tune::Contest>& contests) {
+  return with_trial(request, kernels, [&](tune::Trial& trial, const kernels::KernelSet& defaults) {
+    const std::chrono::microseconds budget(static_cast<int64_t>(budget_seconds_ * 1e6));
+    return tune::search(trial, defaults, contests, Clock::now() + budget);
+  });
+}
+
+absl::StatusOr<double> KernelChooser::time(const Request& request) {
+  GRPOJIT_ASSIGN_OR_RETURN(const Choice choice, choose(request));
+  double seconds = 0;
+  GRPOJIT_RETURN_IF_ERROR(with_trial(
+      request, **choice.kernels, [&](tune::Trial& trial, const kernels::KernelSet& kernels) {
+        GRPOJIT_ASSIGN_OR_RETURN(seconds, tune::settled_seconds(trial, kernels));
+        return absl::OkStatus();
+      }));
+  return seconds;
 }
 
 void KernelChooser::keep_result(const Request& request, const tune::Contest& contest) {

@@ -18,6 +18,7 @@ using ForcedConfigs = std::map<kernels::Family, kernels::Config>;
 struct ChooserHooks {
   ForcedConfigs forced;
   bool ignore_stored_records = false;
+  bool trust_fused = false;  // Even where it has no proof.
   std::function<void(const std::string& subject, const tune::Contest&)> on_tuned;
 };
 
@@ -48,6 +49,8 @@ class KernelChooser {
         hooks_(std::move(hooks)) {}
 
   absl::StatusOr<Choice> choose(const Request& request);
+  // How long a call like this one takes on scratch memory.
+  absl::StatusOr<double> time(const Request& request);
 
  private:
   using Key = std::tuple<Problem, Route, int, Autotune, const jit::Device*>;
@@ -56,6 +59,9 @@ class KernelChooser {
   std::optional<kernels::Config> recorded_config(const Request& request, kernels::Family family);
   std::vector<tune::Contest> load_contests(const Request& request,
                                            const std::vector<kernels::Family>& families);
+  absl::Status with_trial(
+      const Request& request, kernels::KernelSet kernels,
+      absl::FunctionRef<absl::Status(tune::Trial&, const kernels::KernelSet&)> use);
   absl::Status run_contests(const Request& request, const kernels::KernelSet& kernels,
                             std::vector<tune::Contest>& contests);
   void tune(const Request& request, const std::vector<kernels::Family>& families,

@@ -107,7 +107,7 @@ absl::StatusOr<std::vector<TargetModule>> modules_of(const Manifest& manifest) {
     // The unaligned problems bring in the portable routes.
     for (const Problem& problem : problems) {
       for (const Route route : ops::possible_routes(problem, target)) {
-        for (const kernels::Family family : kernels::families_for(problem, route))
+        for (const kernels::Family family : kernels::families_for(problem, target, route))
           modules.add(family, problem, target);
       }
     }

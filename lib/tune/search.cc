@@ -104,7 +104,8 @@ class Search {
 
   void take_medians() {
     for (const auto& [candidate, samples] : samples_) candidate->seconds = median(samples);
-    for (Contest& contest : contests_) contest.least_gain = std::max(median(totals_) * kLeastGain, kLeastGainSeconds);
+    for (Contest& contest : contests_)
+      contest.least_gain = std::max(median(totals_) * kLeastGain, kLeastGainSeconds);
   }
 
   void drop_stragglers() {
@@ -136,6 +137,17 @@ const Candidate& Contest::winner() const {
     to_beat = candidate.seconds;
   }
   return *best;
+}
+
+absl::StatusOr<double> settled_seconds(Trial& trial, const kernels::KernelSet& kernels) {
+  constexpr size_t kRuns = 5;
+  std::vector<double> runs;
+  for (double busy = 0;
+       runs.size() <= kRuns || (busy < 2 * kWarmUpSeconds && runs.size() < kMostWarmUps);) {
+    GRPOJIT_ASSIGN_OR_RETURN(const auto seconds, trial.time(kernels));
+    busy += runs.emplace_back(std::reduce(seconds.begin(), seconds.end()));
+  }
+  return median({runs.end() - kRuns, runs.end()});
 }
 
 absl::Status search(Trial& trial, const kernels::KernelSet& defaults,

@@ -37,6 +37,9 @@ struct Contest {
   const Candidate& winner() const;
 };
 
+// The median time of the whole trial, once the card is warm.
+absl::StatusOr<double> settled_seconds(Trial& trial, const kernels::KernelSet& kernels);
+
 // Checks and times the candidates. `defaults` holds every family that the trial launches. No run
 // starts after the deadline; a contest that has too few timings by then stays undecided.
 absl::Status search(Trial& trial, const kernels::KernelSet& defaults,

@@ -24,7 +24,8 @@ constexpr int product_threads(int tile_rows) { return (tile_rows / kBoxSide + 1)
 constexpr int product_shared_bytes(int tile_rows, int tile_columns, int stages) {
   const int operands = (tile_rows + tile_columns) / kBoxSide * kBoxBytes * stages;
   const int stores = tile_rows / kStoreBoxRows * 2 * kStoreBoxBytes;
-  return operands + stores + 2 * stages * 8;
+  // Two barriers for each stage, and on Blackwell four for the accumulators and their address.
+  return operands + stores + (2 * stages + 5) * 8;
 }
 
 // A row's target, and the whole number that its base-2 exponents are measured from.

@@ -25,7 +25,7 @@ def _system_libraries(repository):
         fail("{} has no CUDA headers; set CUDA_HOME".format(cuda_root))
     repository.symlink(cuda_root + "/include", "cuda")
     headers = _words_of(repository, llvm_config, "--includedir")[0]
-    for part in ["llvm", "llvm-c", "clang"]:
+    for part in ["llvm", "llvm-c", "clang", "clang-c"]:
         if repository.path(headers + "/" + part).exists:
             repository.symlink(headers + "/" + part, "llvm/" + part)
     search = ["-L" + _words_of(repository, llvm_config, "--libdir")[0]]

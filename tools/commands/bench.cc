@@ -116,7 +116,8 @@ class Benchmark {
     Trial against_tuned = trial;
     against_tuned.floor_name = "tuned";
     for (const auto& [problem, route] : tuned.problems) {
-      for (const kernels::Family family : kernels::families_for(problem, route)) {
+      for (const kernels::Family family :
+           kernels::families_for(problem, device_.info().target, route)) {
         if (swept_.emplace(workload.shape().name, route, trial.tokens, family).second)
           GRPOJIT_RETURN_IF_ERROR(sweep(workload, against_tuned, tuned, problem, family));
       }
@@ -148,7 +149,8 @@ class Benchmark {
     GRPOJIT_ASSIGN_OR_RETURN(const Errors errors,
                              workload.errors(trial.tokens, trial.has_true_gradients));
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
-                             time_against_floor(device_, prepared.run, floor.run, options_.rounds, options_.sample_seconds));
+                             time_against_floor(device_, prepared.run, floor.run, options_.rounds,
+                                                options_.sample_seconds));
     report(workload.shape(), trial, config, prepared, errors, times);
     return absl::OkStatus();
   }

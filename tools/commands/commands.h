@@ -112,7 +112,13 @@ struct CacheOptions : CacheLocation {
 absl::Status cache_command(const CacheOptions& options);
 
 absl::Status doctor_command(const CacheLocation& options);
-absl::Status selftest_command(const CommonOptions& options);
+
+struct SelftestOptions : CommonOptions {
+  int deadline = 300;
+  std::string rehearsal;
+  bool as_child = false;
+};
+absl::Status selftest_command(const SelftestOptions& options);
 
 absl::StatusOr<PlanOptions> parse_plan_options(const CommonOptions& options,
                                                const std::string& route,

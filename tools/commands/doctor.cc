@@ -36,7 +36,8 @@ Finding examine_gpu(int ordinal) {
   const jit::DeviceInfo& info = device->info();
   return concat(info.model, ", ", info.target.name, ", ", info.multiprocessors,
                 " multiprocessors, ",
-                info.target.has_wgmma ? "every route" : "the direct and portable routes");
+                info.target.has_wgmma ? "every route" : "the direct and portable routes",
+                info.target.fused_needs_proof ? "; `grpojit selftest` can open the fused one" : "");
 }
 
 // A compile shows what loading alone does not, such as missing builtins.

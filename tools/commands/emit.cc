@@ -56,7 +56,7 @@ absl::StatusOr<std::vector<Family>> chosen_families(const EmitOptions& options,
   GRPOJIT_ASSIGN_OR_RETURN(
       const ops::Schedule schedule,
       ops::choose_schedule(problem, {.target = target}, {1, 1, 1}, {}, wanted));
-  std::vector<Family> all = kernels::families_for(problem, schedule.route);
+  std::vector<Family> all = kernels::families_for(problem, target, schedule.route);
   if (options.family.empty()) return all;
   std::vector<std::string_view> names(all.size());
   std::ranges::transform(all, names.begin(), name_of<Family>);
@@ -114,7 +114,8 @@ absl::Status emit_command(const EmitOptions& options) {
     if (format == Format::kSource) return write_output(options.out, built.source.text);
     GRPOJIT_ASSIGN_OR_RETURN(
         jit::Compiled compiled,
-        compiler_for(target).compile(built.source.text, target, /*listing=*/true));
+        compiler_for(target).compile(built.source.text, built.source.compiled_for(target),
+                                     /*listing=*/true));
     summary += summarise(family, config, built, compiled);
     output = std::move(format == Format::kAssembly ? compiled.assembly : compiled.binary);
   }

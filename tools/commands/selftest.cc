@@ -1,252 +1,103 @@
-// Runs every kernel, in every config, on small cases whose answers the reference gives.
-
 #include <absl/strings/str_format.h>
-#include <absl/strings/str_join.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
-#include <set>
+#include <csignal>
 
-#include "lib/jit/forwarding_device.h"
+#include "cache/files.h"
 #include "lib/jit/parallel.h"
-#include "tools/case/compare.h"
-#include "tools/case/staged_case.h"
+#include "lib/runtime/engine.h"
 #include "tools/commands/commands.h"
-#include "tools/reference/random_case.h"
-#include "tools/reference/reference.h"
+#include "tools/selftest/checks.h"
+#include "tools/selftest/coverage_device.h"
+#include "tools/selftest/rehearsal_device.h"
 
 namespace grpojit::tools {
 namespace {
 
-// Notes which kernels were loaded, and which of them ran.
-class CoverageDevice final : public jit::ForwardingDevice {
- public:
-  using ForwardingDevice::ForwardingDevice;
-
-  absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary,
-                                                      std::span<const char* const> names,
-                                                      int shared_bytes) override {
-    GRPOJIT_ASSIGN_OR_RETURN(std::vector<jit::KernelHandle> kernels,
-                             inner_.load(binary, names, shared_bytes));
-    const std::lock_guard lock(mutex_);
-    for (size_t i = 0; i < kernels.size(); ++i) not_run_.insert(names_[kernels[i]] = names[i]);
-    return kernels;
-  }
-
-  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
-                      jit::Stream stream) override {
-    {
-      const std::lock_guard lock(mutex_);
-      run_.insert(names_[kernel]);
-    }
-    return inner_.launch(kernel, shape, args, stream);
-  }
-
-  size_t run_count() const { return run_.size(); }
-  std::string not_run() {
-    for (const std::string& name : run_) not_run_.erase(name);
-    return absl::StrJoin(not_run_, ", ");
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<jit::KernelHandle, std::string> names_;
-  std::set<std::string> not_run_;
-  std::set<std::string> run_;
-};
-
-struct SelfCheck {
-  Route route;
-  reference::CaseShape shape;
-  Objective objective;
-
-  std::string text() const {
-    return concat(name_of(route), " ", name_of(shape.dtype), " vocab=", shape.vocab,
-                  shape.transform.logit_softcap ? " softcap" : "",
-                  " level=", name_of(objective.importance_sampling_level),
-                  objective.top_entropy_quantile < 1 ? " entropy_quantile" : "");
-  }
-};
-
-std::vector<SelfCheck> checks_for(const Target& target) {
-  const Objective by_token{.beta = 0.04};
-  const Objective by_sequence{.importance_sampling_level = ImportanceSamplingLevel::kSequence,
-                              .entropy_coef = 0.05};
-  std::vector<SelfCheck> checks;
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    for (const bool plain : {true, false}) {
-      const LogitTransform transform =
-          plain ? LogitTransform{} : LogitTransform{.temperature = 0.8, .logit_softcap = 30};
-      for (const Objective& objective : {by_token, by_sequence})
-        checks.push_back({Route::kDirect,
-                          {.vocab = plain ? 151936 : 50257, .dtype = dtype, .transform = transform},
-                          objective});
-      for (const Route route :
-           {Route::kFused, Route::kLean, Route::kPortable, Route::kPortableLean}) {
-        if (kernels::uses_wgmma(route) && (!target.has_wgmma || dtype != DType::kBFloat16))
-          continue;
-        // Several tiles in each direction, none of them whole at the end.
-        checks.push_back({route,
-                          {.sequences = 6,
-                           .positions = 131,
-                           .hidden = 264,
-                           .vocab = 811,
-                           .dtype = dtype,
-                           .bias = !plain,
-                           .transform = transform},
-                          plain ? by_token : by_sequence});
-      }
-    }
-  }
-  checks.push_back({Route::kDirect, {}, {.top_entropy_quantile = 0.5}});
-  return checks;
-}
-
-absl::Status check_close(const Arrays& results, const Arrays& expected, DType dtype) {
-  for (const Comparison& comparison : compare(results, expected, dtype)) {
-    if (!comparison.passed()) return absl::AbortedError(comparison.text());
-  }
+absl::Status run_checks(const std::vector<NamedCheck>& checks, RuntimeOptions runtime,
+                        jit::Device& real) {
+  runtime.autotune = Autotune::kOff;
+  runtime.no_compile = false;
+  runtime.record_manifest = "";
+  CoverageDevice device(real);
+  std::atomic<int> failures = 0;
+  jit::run_jobs(checks.size(), jit::available_processors(), [&](size_t i) {
+    const absl::Status status = checks[i].run(runtime, device);
+    failures += status.ok() ? 0 : 1;
+    absl::PrintF("%s\n", status.ok() ? "ok      " + checks[i].name
+                                     : concat("FAILED  ", checks[i].name, ": ", status.message()));
+    std::fflush(stdout);
+  });
+  if (failures > 0)
+    return absl::AbortedError(concat(failures.load(), " of ", checks.size(), " checks failed"));
+  absl::PrintF("%d checks of %d kernels passed\n", checks.size(), device.run_count());
+  if (const std::string not_run = device.not_run();
+      !not_run.empty() && !real.info().target.fused_needs_proof)
+    absl::PrintF("not run: %s\n", not_run);
   return absl::OkStatus();
 }
 
-// The smallest of a few limits that works, so that the call takes several chunks or slabs.
-absl::StatusOr<PlanOptions> tight_options(Engine& engine, const Case& source, Route route,
-                                          jit::Device& device) {
-  if (!source.is_linear()) return PlanOptions{};
-  Stage stage(device);
-  const LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, engine.plan(args, {.route = route}, device));
-  for (const int percent : {70, 80, 90}) {
-    const PlanOptions options{.workspace_limit = roomy.workspace_bytes() / 100 * percent,
-                              .route = route};
-    if (engine.plan(args, options, device).ok()) return options;
+// A kernel that faults spoils its whole process, and one that hangs would hold it for good.
+absl::Status try_fused_route_in_child(const SelftestOptions& options) {
+  std::vector<std::string> words{"grpojit", "selftest", "--as-child", "--device", options.device};
+  if (options.cache_dir) words.insert(words.end(), {"--cache-dir", *options.cache_dir});
+  if (!options.rehearsal.empty()) words.insert(words.end(), {"--rehearse", options.rehearsal});
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  std::fflush(stdout);
+  pid_t child = 0;
+  errno = posix_spawn(&child, "/proc/self/exe", nullptr, nullptr, arguments.data(), environ);
+  if (errno != 0) return cache::error_from_errno("start", "a child process");
+
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(options.deadline);
+  int status = -1;
+  while (waitpid(child, &status, WNOHANG) == 0) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      // It is not waited for, since a process inside a stuck driver may never end.
+      kill(child, SIGKILL);
+      return absl::DeadlineExceededError(
+          concat("its checks did not end in ", options.deadline, " s"));
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
-  return PlanOptions{.route = route};
+  return status == 0 ? absl::OkStatus() : absl::AbortedError("its checks failed");
 }
 
-// The nth holds each family's nth config.
-absl::StatusOr<std::vector<ForcedConfigs>> config_sets(const Case& source, Route route,
-                                                       jit::Device& device) {
-  Stage stage(device);
-  StagedCase staged(source, stage);
-  ops::Call call;
-  GRPOJIT_RETURN_IF_ERROR(source.is_linear()
-                              ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
-                              : describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
-  std::vector<ForcedConfigs> sets(1);
-  for (const kernels::Family family : kernels::families_for(call.problem, route)) {
-    const std::vector<kernels::Config> configs =
-        configs_of(family, call.problem, device.info().target);
-    sets.resize(std::max(sets.size(), configs.size()));
-    for (size_t i = 1; i < configs.size(); ++i) sets[i][family] = configs[i];
-  }
-  return sets;
-}
-
-absl::Status run_check(const SelfCheck& check, const RuntimeOptions& runtime, jit::Device& device) {
-  Case source = reference::random_case(check.shape, 1);
-  source.objective = check.objective;
-  reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
-  const Arrays loss = reference::loss(source);
-  const Arrays logprobs = reference::logprobs(source);
-  const LayoutFor guarded = [](const std::string& /*name*/) { return Layout{.guard = 64}; };
-  const auto run_with = [&](const ForcedConfigs& forced) -> absl::Status {
-    Engine engine(runtime, {.forced = forced});
-    GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions tight,
-                             tight_options(engine, source, check.route, device));
-    Stage for_loss(device, guarded);
-    GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, tight, for_loss));
-    GRPOJIT_RETURN_IF_ERROR(check_close(run.results, loss, check.shape.dtype));
-    Stage for_logprobs(device, guarded);
-    GRPOJIT_ASSIGN_OR_RETURN(
-        const Arrays results,
-        run_case_logprobs(engine, source, {.route = check.route}, for_logprobs));
-    return check_close(results, logprobs, check.shape.dtype);
-  };
-  GRPOJIT_ASSIGN_OR_RETURN(const std::vector<ForcedConfigs> sets,
-                           config_sets(source, check.route, device));
-  for (const ForcedConfigs& forced : sets) {
-    const absl::Status status = run_with(forced);
-    if (status.ok()) continue;
-    std::string message(status.message());
-    for (const auto& [family, config] : forced)
-      message += concat("\n  with ", name_of(family), ":", config.text());
-    return absl::AbortedError(message);
-  }
+absl::Status prove_fused_route(const SelftestOptions& options, jit::Device& device) {
+  if (settings_for(options.runtime_options()).store.directory.empty())
+    return invalid("there is no cache directory to record the result in; give --cache-dir");
+  const absl::Status tried = try_fused_route_in_child(options);
+  const absl::Status recorded =
+      Engine(options.runtime_options()).fused_gate().record_self_test(device, tried.ok());
+  if (!tried.ok())
+    return absl::AbortedError(concat("the fused route stays closed, since ", tried.message()));
+  GRPOJIT_RETURN_IF_ERROR(recorded);
+  absl::PrintF("The fused route is now open on %s, to all that use this cache.\n",
+               device.info().model);
   return absl::OkStatus();
-}
-
-absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device) {
-  Array rewards(DType::kFloat32, {6});
-  Array expected = rewards;
-  for (int i = 0; i < rewards.size(); ++i) {
-    rewards.set(i, i);
-    // Each group of three has a deviation of 1 about its middle.
-    expected.set(i, (i % 3 - 1) / (1 + GroupAdvantagesArgs{}.epsilon));
-  }
-  Stage stage(device);
-  Engine engine(runtime);
-  const GroupAdvantagesArgs args{
-      .rewards = stage.input("rewards", rewards),
-      .group_size = 3,
-      .advantages = stage.output("advantages", DType::kFloat32, rewards.shape)};
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, stage.download());
-  return check_close(results, {{"advantages", expected}}, DType::kFloat32);
-}
-
-// One rank with the whole vocabulary runs all that a shard does. Its gradient is then scaled.
-absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& device) {
-  Case source = reference::random_case({.hidden = 24}, 1);
-  Stage stage(device);
-  Engine engine(runtime);
-  LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-  args.shard = {
-      .ranks = 1,
-      .vocab_size = args.head.weight.shape[0],
-      .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
-  Array factor(DType::kFloat32, {});
-  factor.set(0, 3);
-  const ScaleGradientArgs scale{args.gradients.grad_hidden, stage.input("factor", factor)};
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, scale, {}, stage).status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
-  Arrays expected = reference::loss(source);
-  source.objective.loss_scale = factor.get(0);
-  expected["grad_hidden"] = reference::loss(source).at("grad_hidden");
-  return check_close(results, expected, DType::kFloat32);
 }
 
 }  // namespace
 
-absl::Status selftest_command(const CommonOptions& options) {
+absl::Status selftest_command(const SelftestOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(const Device chosen, options.parse_device());
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Device * real, open_device(chosen));
-  CoverageDevice device(*real);
-  RuntimeOptions runtime = options.runtime_options();
-  runtime.autotune = Autotune::kOff;
-  runtime.no_compile = false;
-  runtime.record_manifest = "";
-  absl::PrintF("%s (%s)\n", device.info().model, device.info().target.name);
+  GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(chosen));
+  std::optional<RehearsalDevice> rehearsal;
+  if (!options.rehearsal.empty()) {
+    static constexpr std::string_view kNames[] = {"right", "wrong", "stuck"};
+    GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("rehearsal", options.rehearsal, kNames));
+    if (!device->info().target.has_wgmma) return invalid("a rehearsal needs a Hopper GPU");
+    device = &rehearsal.emplace(*device, static_cast<Rehearsal>(index));
+  }
+  if (options.as_child) return run_checks(fused_route_checks(), options.runtime_options(), *device);
 
-  std::atomic<int> count = 0;
-  std::atomic<int> failures = 0;
-  const auto report = [&](const std::string& name, const absl::Status& status) {
-    ++count;
-    failures += status.ok() ? 0 : 1;
-    absl::PrintF(
-        "%s\n", status.ok() ? "ok      " + name : concat("FAILED  ", name, ": ", status.message()));
-    std::fflush(stdout);
-  };
-  const std::vector<SelfCheck> checks = checks_for(device.info().target);
-  jit::run_jobs(checks.size(), jit::available_processors(),
-                [&](size_t i) { report(checks[i].text(), run_check(checks[i], runtime, device)); });
-  report("group_advantages", check_advantages(runtime, device));
-  report("a shard, and scale_gradient", check_shard_and_scale(runtime, device));
-  if (failures > 0)
-    return absl::AbortedError(concat(failures.load(), " of ", count.load(), " checks failed"));
-  if (const std::string not_run = device.not_run(); !not_run.empty())
-    absl::PrintF("not run: %s\n", not_run);
-  absl::PrintF("%d checks of %d kernels passed\n", count.load(), device.run_count());
-  return absl::OkStatus();
+  const Target& target = device->info().target;
+  absl::PrintF("%s (%s)\n", device->info().model, target.name);
+  if (!rehearsal)
+    GRPOJIT_RETURN_IF_ERROR(run_checks(open_checks(target), options.runtime_options(), *device));
+  return target.fused_needs_proof ? prove_fused_route(options, *device) : absl::OkStatus();
 }
 
 }  // namespace grpojit::tools

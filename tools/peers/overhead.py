@@ -99,8 +99,12 @@ def main() -> None:
         without = host_seconds(calls)
     with_graph = host_seconds(calls | {"library": library_alone(w)})
     for name in calls:
-        print(f"{name}: {without[name] * 1e6:.1f} us of host time, or {with_graph[name] * 1e6:.1f} with gradients")
-    print(f"linear_grpo_loss with gradients, the library alone: {with_graph['library'] * 1e6:.1f} us")
+        print(
+            f"{name}: {without[name] * 1e6:.1f} us of host time, or {with_graph[name] * 1e6:.1f} with gradients"
+        )
+    print(
+        f"linear_grpo_loss with gradients, the library alone: {with_graph['library'] * 1e6:.1f} us"
+    )
 
 
 if __name__ == "__main__":

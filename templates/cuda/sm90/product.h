@@ -7,72 +7,37 @@
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
 #pragma once
 
+#include "templates/cuda/fragment.h"
+#include "templates/cuda/operand_stage.h"
 #include "templates/cuda/pacer.h"
-#include "templates/cuda/sm90/fragment.h"
 #include "templates/cuda/sm90/wgmma.h"
-#include "templates/cuda/tile_schedule.h"
 
 namespace grpojit::kernel {
 
-inline constexpr int kRowBoxes = spec::kTileRows / kBoxSide;
-inline constexpr int kColumnBoxes = spec::kTileColumns / kBoxSide;
-inline constexpr int kStageBytes = (kRowBoxes + kColumnBoxes) * kBoxBytes;
-inline constexpr int kConsumerWarps = kRowBoxes * 4;
-
-using Tiles = TileSchedule<spec::kTileRows, spec::kTileColumns>;
-
-// A place in the ring of stages. Shared memory holds the stages, the warps' store buffers, then a
-// full and an empty barrier for each stage.
-struct Ring {
-  u32 base;
-  int stage = 0;
+// A place in the ring of stages, each of which has a full and an empty barrier.
+struct Ring : Stage {
   int parity = 0;
 
-  u32 a(int box) const { return base + stage * kStageBytes + box * kBoxBytes; }
-  u32 b(int box) const { return a(kRowBoxes + box); }
-  u32 staging(int warp) const {
-    return base + spec::kStages * kStageBytes + warp * 2 * kStoreBoxBytes;
-  }
-  Barrier full() const { return {staging(kConsumerWarps) + stage * 8}; }
-  Barrier empty() const { return {full().address + spec::kStages * 8}; }
+  Barrier full() const { return barrier(index); }
+  Barrier empty() const { return barrier(spec::kStages + index); }
 
   void advance() {
-    if (++stage < spec::kStages) return;
-    stage = 0;
+    if (++index < spec::kStages) return;
+    index = 0;
     parity ^= 1;
   }
 };
 
 template <typename Epilogue>
 GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
-  const bool paired = cluster_size() == 2;
   const Tiles tiles(extent);
   Pacer pacer(args, tiles.clusters, i64{tiles.full_waves()} * ceil_div(extent.k, kBoxSide),
               cluster_rank() == 0);
   tiles.for_each(args.group, [&](Tile tile) {
-    const int row_boxes = smaller(ceil_div(larger(extent.m - tile.row, 0), kBoxSide), kRowBoxes);
 #pragma unroll 1
     for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
-      ring.full().arrive_expecting((row_boxes + kColumnBoxes) * kBoxBytes);
-#pragma unroll
-      for (int box = 0; box < kRowBoxes; ++box) {
-        if (box >= row_boxes) continue;
-        const int m = tile.row + box * kBoxSide;
-        load_box(ring.a(box), args.a, Epilogue::kTransposeA ? m : k, Epilogue::kTransposeA ? k : m,
-                 ring.full());
-      }
-#pragma unroll
-      for (int box = 0; box < kColumnBoxes; ++box) {
-        const int n = tile.column + box * kBoxSide;
-        const int inner = Epilogue::kTransposeB ? n : k;
-        const int outer = Epilogue::kTransposeB ? k : n;
-        if (!paired) {
-          load_box(ring.b(box), args.b, inner, outer, ring.full());
-        } else if (box / (kColumnBoxes / 2) == cluster_rank()) {
-          load_box_for_pair(ring.b(box), args.b, inner, outer, ring.full());
-        }
-      }
+      load_stage<Epilogue>(args, extent, tile, k, ring, ring.full());
       pacer.step(args);
     }
   });
@@ -98,7 +63,7 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring 
       return;
     }
 
-    Fragment fragment{{}, tile.row + warp * kStoreBoxRows, tile.column, ring.staging(warp)};
+    Fragment fragment{{}, {}, tile.row + warp * kStoreBoxRows, tile.column, ring.staging(warp)};
     Epilogue epilogue(args, extent, fragment);
     Barrier in_use{};
     pin_registers(fragment.values);
@@ -129,7 +94,7 @@ GRPOJIT_KERNEL(product, ProductArgs) {
   using Epilogue = spec::Epilogue;
   // The swizzle repeats every 1024 bytes.
   extern __shared__ __align__(1024) char shared_memory[];
-  const Ring ring{shared_address(shared_memory)};
+  const Ring ring{{shared_address(shared_memory)}};
   if (team.rank() == 0) {
     for (Ring place = ring; place.parity == 0; place.advance()) {
       place.full().init(1);

@@ -1,12 +1,10 @@
 // PTX for Hopper's warpgroup matrix instructions, on bf16 boxes with the 128-byte swizzle.
 #pragma once
 
-#include "templates/abi/product.h"
+#include "templates/abi/tile_layout.h"
 #include "templates/common/portability.h"
 
 namespace grpojit::kernel {
-
-inline constexpr int kMmaDepth = 16;
 
 // Describes slice `step`, kMmaDepth deep, of boxes that lie one after another from `address`. A
 // transposed box has the product's k axis down its rows, not along them.

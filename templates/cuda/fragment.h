@@ -1,16 +1,13 @@
 // A thread's part of a tile of a product. Epilogues see the tile only through this.
 #pragma once
 
+#include "templates/abi/tile_layout.h"
 #include "templates/cuda/team.h"
 #include "templates/cuda/tensor_copy.h"
 
 namespace grpojit::kernel {
 
-// A warp has 16 rows. Each thread has two of them, and of each it has a pair of neighbouring
-// columns out of every eight; four lanes share a row.
-struct Fragment {
-  static constexpr int kRows = 2;
-  static constexpr int kLanesPerRow = 4;
+struct Fragment : FragmentLayout {
   static constexpr int kPerRow = spec::kTileColumns / kLanesPerRow;
   static constexpr int kBoxes = spec::kTileColumns / kBoxSide;
   static constexpr int kPerBox = kPerRow / kBoxes;
@@ -20,10 +17,9 @@ struct Fragment {
   int tile_column;
   u32 staging;
 
-  float& at(int r, int i) { return values[i / 2 * 4 + r * 2 + i % 2]; }
-  int row(int r) const { return warp_row + lane_index() / kLanesPerRow + r * 8; }
-  int first_column() const { return tile_column + lane_index() % kLanesPerRow * 2; }
-  static constexpr int column_offset(int i) { return i / 2 * 8 + i % 2; }
+  float& at(int r, int i) { return values[register_of(r, i)]; }
+  int row(int r) const { return warp_row + row_offset(lane_index(), r); }
+  int first_column() const { return tile_column + lane_offset(lane_index()); }
   int column(int i) const { return first_column() + column_offset(i); }
   bool leads_row() const { return lane_index() % kLanesPerRow == 0; }
 

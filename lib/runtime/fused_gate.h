@@ -1,0 +1,41 @@
+// Where the fused route has never run on hardware of ours, it stays closed until a self-test has
+// passed it on that device model. It is then taken if asked for, or if it wins a timing.
+#pragma once
+
+#include "lib/ops/planner.h"
+#include "lib/runtime/kernel_chooser.h"
+
+namespace grpojit {
+
+// Thread-safe.
+class FusedGate {
+ public:
+  FusedGate(KernelChooser& chooser, cache::Store& store, Telemetry& telemetry, bool trusts_all)
+      : chooser_(chooser), store_(store), telemetry_(telemetry), trusts_all_(trusts_all) {}
+
+  struct Verdict {
+    bool may_fuse;
+    bool settled = true;  // Whether the same question will always get it.
+  };
+
+  // Call it inside the device's `enter`.
+  Verdict decide(const ops::Call& call, const ops::Budget& budget, Route wanted, Autotune autotune,
+                 jit::Device& device, jit::Stream stream);
+
+  // It holds for these very kernels, so a new release must be tested again.
+  absl::Status record_self_test(const jit::Device& device, bool passed);
+
+ private:
+  std::optional<bool> stored(const std::string& subject);
+  absl::Status store(const std::string& subject, bool fused);
+  absl::StatusOr<bool> is_faster(const ops::Call& call, const ops::Budget& budget,
+                                 jit::Device& device, jit::Stream stream);
+
+  KernelChooser& chooser_;
+  cache::Store& store_;
+  Telemetry& telemetry_;
+  bool trusts_all_;
+  jit::OnceMap<std::string, bool> answers_;  // By subject.
+};
+
+}  // namespace grpojit

@@ -1,0 +1,56 @@
+// One stage of a product's operands in shared memory, and the loads that fill it.
+#pragma once
+
+#include "templates/cuda/tensor_copy.h"
+#include "templates/cuda/tile_schedule.h"
+
+namespace grpojit::kernel {
+
+inline constexpr int kRowBoxes = spec::kTileRows / kBoxSide;
+inline constexpr int kColumnBoxes = spec::kTileColumns / kBoxSide;
+inline constexpr int kStageBytes = (kRowBoxes + kColumnBoxes) * kBoxBytes;
+inline constexpr int kConsumerWarps = kRowBoxes * 4;
+
+using Tiles = TileSchedule<spec::kTileRows, spec::kTileColumns>;
+
+// Shared memory holds the stages, the warps' store buffers, and then the barriers.
+struct Stage {
+  u32 base;
+  int index = 0;
+
+  u32 a(int box) const { return base + index * kStageBytes + box * kBoxBytes; }
+  u32 b(int box) const { return a(kRowBoxes + box); }
+  u32 staging(int warp) const {
+    return base + spec::kStages * kStageBytes + warp * 2 * kStoreBoxBytes;
+  }
+  Barrier barrier(int number) const { return {staging(kConsumerWarps) + number * 8}; }
+};
+
+// Each block of a pair loads half of the second operand, for both. Boxes past the last row are
+// left as they are.
+template <typename Epilogue>
+GRPOJIT_INLINE void load_stage(const ProductArgs& args, const Extent& extent, Tile tile, int k,
+                               const Stage& stage, Barrier full) {
+  const int row_boxes = smaller(ceil_div(larger(extent.m - tile.row, 0), kBoxSide), kRowBoxes);
+  full.arrive_expecting((row_boxes + kColumnBoxes) * kBoxBytes);
+#pragma unroll
+  for (int box = 0; box < kRowBoxes; ++box) {
+    if (box >= row_boxes) continue;
+    const int m = tile.row + box * kBoxSide;
+    load_box(stage.a(box), args.a, Epilogue::kTransposeA ? m : k, Epilogue::kTransposeA ? k : m,
+             full);
+  }
+#pragma unroll
+  for (int box = 0; box < kColumnBoxes; ++box) {
+    const int n = tile.column + box * kBoxSide;
+    const int inner = Epilogue::kTransposeB ? n : k;
+    const int outer = Epilogue::kTransposeB ? k : n;
+    if (cluster_size() == 1) {
+      load_box(stage.b(box), args.b, inner, outer, full);
+    } else if (box / (kColumnBoxes / 2) == cluster_rank()) {
+      load_box_for_pair(stage.b(box), args.b, inner, outer, full);
+    }
+  }
+}
+
+}  // namespace grpojit::kernel

@@ -1,0 +1,224 @@
+#include "tools/selftest/checks.h"
+
+#include "tools/case/compare.h"
+#include "tools/case/staged_case.h"
+#include "tools/reference/random_case.h"
+#include "tools/reference/reference.h"
+
+namespace grpojit::tools {
+namespace {
+
+struct SelfCheck {
+  Route route;
+  reference::CaseShape shape;
+  Objective objective;
+
+  std::string text() const {
+    return concat(name_of(route), " ", name_of(shape.dtype), " vocab=", shape.vocab,
+                  shape.transform.logit_softcap ? " softcap" : "",
+                  " level=", name_of(objective.importance_sampling_level),
+                  objective.top_entropy_quantile < 1 ? " entropy_quantile" : "");
+  }
+};
+
+std::vector<SelfCheck> checks_for(const Target& target) {
+  const Objective by_token{.beta = 0.04};
+  const Objective by_sequence{.importance_sampling_level = ImportanceSamplingLevel::kSequence,
+                              .entropy_coef = 0.05};
+  std::vector<SelfCheck> checks;
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    for (const bool plain : {true, false}) {
+      const LogitTransform transform =
+          plain ? LogitTransform{} : LogitTransform{.temperature = 0.8, .logit_softcap = 30};
+      for (const Objective& objective : {by_token, by_sequence})
+        checks.push_back({Route::kDirect,
+                          {.vocab = plain ? 151936 : 50257, .dtype = dtype, .transform = transform},
+                          objective});
+      for (const Route route :
+           {Route::kFused, Route::kLean, Route::kPortable, Route::kPortableLean}) {
+        if (kernels::uses_wgmma(route) &&
+            (!target.has_fused_gradients || dtype != DType::kBFloat16))
+          continue;
+        // Several tiles in each direction, none of them whole at the end.
+        checks.push_back({route,
+                          {.sequences = 6,
+                           .positions = 131,
+                           .hidden = 264,
+                           .vocab = 811,
+                           .dtype = dtype,
+                           .bias = !plain,
+                           .transform = transform},
+                          plain ? by_token : by_sequence});
+      }
+    }
+  }
+  checks.push_back({Route::kDirect, {}, {.top_entropy_quantile = 0.5}});
+  return checks;
+}
+
+absl::Status check_close(const Arrays& results, const Arrays& expected, DType dtype) {
+  for (const Comparison& comparison : compare(results, expected, dtype)) {
+    if (!comparison.passed()) return absl::AbortedError(comparison.text());
+  }
+  return absl::OkStatus();
+}
+
+// The smallest of a few limits that works, so that the call takes several chunks or slabs.
+absl::StatusOr<PlanOptions> tight_options(Engine& engine, const Case& source, Route route,
+                                          jit::Device& device) {
+  if (!source.is_linear()) return PlanOptions{};
+  Stage stage(device);
+  const LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, engine.plan(args, {.route = route}, device));
+  for (const int percent : {70, 80, 90}) {
+    const PlanOptions options{.workspace_limit = roomy.workspace_bytes() / 100 * percent,
+                              .route = route};
+    if (engine.plan(args, options, device).ok()) return options;
+  }
+  return PlanOptions{.route = route};
+}
+
+// The nth holds each family's nth config.
+absl::StatusOr<std::vector<ForcedConfigs>> config_sets(const Case& source, Route route,
+                                                       jit::Device& device) {
+  Stage stage(device);
+  StagedCase staged(source, stage);
+  ops::Call call;
+  GRPOJIT_RETURN_IF_ERROR(source.is_linear()
+                              ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
+                              : describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
+  std::vector<ForcedConfigs> sets(1);
+  for (const kernels::Family family :
+       kernels::families_for(call.problem, device.info().target, route)) {
+    const std::vector<kernels::Config> configs =
+        configs_of(family, call.problem, device.info().target);
+    sets.resize(std::max(sets.size(), configs.size()));
+    for (size_t i = 1; i < configs.size(); ++i) sets[i][family] = configs[i];
+  }
+  return sets;
+}
+
+absl::Status run_check(const SelfCheck& check, const RuntimeOptions& runtime, jit::Device& device) {
+  Case source = reference::random_case(check.shape, 1);
+  source.objective = check.objective;
+  reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
+  const Arrays loss = reference::loss(source);
+  const Arrays logprobs = reference::logprobs(source);
+  const LayoutFor guarded = [](const std::string& /*name*/) { return Layout{.guard = 64}; };
+  const auto run_with = [&](const ForcedConfigs& forced) -> absl::Status {
+    Engine engine(runtime, {.forced = forced, .trust_fused = true});
+    GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions tight,
+                             tight_options(engine, source, check.route, device));
+    Stage for_loss(device, guarded);
+    GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, tight, for_loss));
+    GRPOJIT_RETURN_IF_ERROR(check_close(run.results, loss, check.shape.dtype));
+    if (check.route == Route::kFused && device.info().target.fused_needs_proof) {
+      Stage for_portable(device);
+      GRPOJIT_ASSIGN_OR_RETURN(const CaseRun portable,
+                               run_case(engine, source, {.route = Route::kPortable}, for_portable));
+      GRPOJIT_RETURN_IF_ERROR(check_close(run.results, portable.results, check.shape.dtype));
+    }
+    Stage for_logprobs(device, guarded);
+    GRPOJIT_ASSIGN_OR_RETURN(
+        const Arrays results,
+        run_case_logprobs(engine, source, {.route = check.route}, for_logprobs));
+    return check_close(results, logprobs, check.shape.dtype);
+  };
+  GRPOJIT_ASSIGN_OR_RETURN(const std::vector<ForcedConfigs> sets,
+                           config_sets(source, check.route, device));
+  for (const ForcedConfigs& forced : sets) {
+    const absl::Status status = run_with(forced);
+    if (status.ok()) continue;
+    std::string message(status.message());
+    for (const auto& [family, config] : forced)
+      message += concat("\n  with ", name_of(family), ":", config.text());
+    return absl::AbortedError(message);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device) {
+  Array rewards(DType::kFloat32, {6});
+  Array expected = rewards;
+  for (int i = 0; i < rewards.size(); ++i) {
+    rewards.set(i, i);
+    // Each group of three has a deviation of 1 about its middle.
+    expected.set(i, (i % 3 - 1) / (1 + GroupAdvantagesArgs{}.epsilon));
+  }
+  Stage stage(device);
+  Engine engine(runtime);
+  const GroupAdvantagesArgs args{
+      .rewards = stage.input("rewards", rewards),
+      .group_size = 3,
+      .advantages = stage.output("advantages", DType::kFloat32, rewards.shape)};
+  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, stage.download());
+  return check_close(results, {{"advantages", expected}}, DType::kFloat32);
+}
+
+// One rank with the whole vocabulary runs all that a shard does. Its gradient is then scaled.
+absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& device) {
+  Case source = reference::random_case({.hidden = 24}, 1);
+  Stage stage(device);
+  Engine engine(runtime);
+  LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
+  args.shard = {
+      .ranks = 1,
+      .vocab_size = args.head.weight.shape[0],
+      .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
+  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
+  Array factor(DType::kFloat32, {});
+  factor.set(0, 3);
+  const ScaleGradientArgs scale{args.gradients.grad_hidden, stage.input("factor", factor)};
+  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, scale, {}, stage).status());
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
+  Arrays expected = reference::loss(source);
+  source.objective.loss_scale = factor.get(0);
+  expected["grad_hidden"] = reference::loss(source).at("grad_hidden");
+  return check_close(results, expected, DType::kFloat32);
+}
+
+std::vector<NamedCheck> named(const std::vector<SelfCheck>& checks) {
+  std::vector<NamedCheck> result(checks.size());
+  std::ranges::transform(checks, result.begin(), [](const SelfCheck& check) {
+    return NamedCheck{check.text(), std::bind_front(run_check, check)};
+  });
+  return result;
+}
+
+}  // namespace
+
+std::vector<NamedCheck> open_checks(const Target& target) {
+  std::vector<NamedCheck> checks = named(checks_for(target));
+  checks.push_back({"group_advantages", check_advantages});
+  checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
+  return checks;
+}
+
+std::vector<NamedCheck> fused_route_checks() {
+  constexpr DType kType = DType::kBFloat16;
+  return named({
+      // Tiles that are not whole; then one block with no partner, under a bias and a cap.
+      {Route::kFused,
+       {.sequences = 6, .positions = 131, .hidden = 264, .vocab = 811, .dtype = kType},
+       {.beta = 0.04}},
+      {Route::kFused,
+       {.positions = 30,
+        .hidden = 72,
+        .vocab = 300,
+        .dtype = kType,
+        .bias = true,
+        .transform = {.temperature = 0.8, .logit_softcap = 30}},
+       {.entropy_coef = 0.05}},
+      // Every block takes many tiles, so that each ring goes round several times.
+      {Route::kFused,
+       {.sequences = 4,
+        .positions = 160,
+        .hidden = 136,
+        .vocab = 50257,
+        .dtype = kType,
+        .masked = 0}},
+  });
+}
+
+}  // namespace grpojit::tools
