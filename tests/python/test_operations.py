@@ -256,7 +256,7 @@ def test_a_users_surrogate_and_device_scalars(device):
         loss_scale=torch.tensor(2.0),
     )
     batch.check("grpo_loss", loss)
-    with pytest.raises(ValueError, match="surrogate.*2"):
+    with pytest.raises(ValueError, match=r"surrogate.*2"):
         batch.loss("grpo_loss", surrogate="\nreturn nonsense;")
 
 

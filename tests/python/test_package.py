@@ -46,7 +46,9 @@ def test_prewarm_needs_no_pytorch(tmp_path):
         import json, sys
         sys.modules["torch"] = None
         import grpojit
-        started = grpojit.prewarm(model=".", dtype="bf16", arch="host", loss_type="sapo", wait=False)
+        started = grpojit.prewarm(
+            model=".", dtype="bf16", arch="host", loss_type="sapo", wait=False
+        )
         print(json.dumps([started.wait(), started.done(), hasattr(grpojit, "logprobs")]))
     """
     environment = os.environ | {

@@ -78,9 +78,8 @@ def main() -> None:
         times = interleaved(
             {"torch": functools.partial(step, w), "library": library_alone(w)}, rounds=9
         )
-        print(
-            f"{name}: {times['torch'] * 1e3:.2f} ms through PyTorch, {times['torch'] / times['library']:.3f} of the library's own"
-        )
+        ratio = times["torch"] / times["library"]
+        print(f"{name}: {times['torch'] * 1e3:.2f} ms through PyTorch, {ratio:.3f} of C's")
 
     w = make_workload(16, 64, 1024)
     logits = (w.hidden @ w.weight.T).detach().requires_grad_()
@@ -100,7 +99,7 @@ def main() -> None:
     with_graph = host_seconds(calls | {"library": library_alone(w)})
     for name in calls:
         print(
-            f"{name}: {without[name] * 1e6:.1f} us of host time, or {with_graph[name] * 1e6:.1f} with gradients"
+            f"{name}: {without[name] * 1e6:.1f} us, or {with_graph[name] * 1e6:.1f} with gradients"
         )
     print(
         f"linear_grpo_loss with gradients, the library alone: {with_graph['library'] * 1e6:.1f} us"

@@ -65,7 +65,7 @@ def make_workload(tokens: int, width: int, vocab: int, *, rollout: bool = False)
         mask = torch.ones(shape, dtype=torch.bool)
         advantages = torch.randn(shape[0], 1)
         if rollout:
-            # 40% are masked, and the last three sequences of eight, with 40% of the rest, have no advantage.
+            # 40% are masked. The last three sequences hold 40% of the rest, with no advantage.
             lengths = torch.tensor([0.576] * 5 + [0.64] * 3) * positions
             mask = torch.arange(positions) < lengths[:, None]
             advantages[5:] = 0

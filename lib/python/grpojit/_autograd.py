@@ -34,13 +34,13 @@ class Request:
                     self.differentiable.append(name)
 
     def cast_head(self) -> None:
-        """Under autocast. It happens outside autograd, so that fp32 weights get unrounded gradients."""
+        """Under autocast, and outside autograd, so that fp32 weights get unrounded gradients."""
         if self.compute_dtype is not None:
             for name in ("hidden", "weight"):
                 self.inputs[name] = self.inputs[name].to(self.compute_dtype)
 
     def gradients_wanted(self, *, before_factor: bool) -> Wanted:
-        """Call it before `cast_head`. fp16 is rounded only after the upstream factor has arrived."""
+        """Call it before `cast_head`. fp16 is rounded only once the upstream factor is known."""
         wanted = []
         for name in self.differentiable:
             dtype = self.inputs[name].dtype
@@ -197,7 +197,7 @@ class _Loss(torch.autograd.Function):
 
 
 def loss(request: Request) -> tuple[torch.Tensor, ...]:
-    """The loss and a vector of the metrics; with `return_logprobs`, the log-probs and entropy too."""
+    """The loss and a vector of metrics; with `return_logprobs`, the log-probs and entropy too."""
     if request.differentiable:
         return tuple(
             _Loss.apply(request, *[request.inputs[name] for name in request.differentiable])

@@ -157,7 +157,7 @@ def call(
         # A state binds its backward to one route. A rank may not drop it alone.
         if not record or collective:
             raise
-        del results
+        results.clear()
         return call(operation, inputs, wanted, options)
 
     state = state if record else new_state

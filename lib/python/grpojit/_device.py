@@ -1,4 +1,4 @@
-"""PyTorch's streams and allocator, by the shortcuts that its own compiler takes where they exist."""
+"""PyTorch's streams and allocator, by its own compiler's shortcuts where they exist."""
 
 import functools
 from collections.abc import Callable

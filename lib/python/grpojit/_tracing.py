@@ -16,7 +16,7 @@ _SEPARATOR = "\x1f"
 
 
 def is_eager(tensors: Iterable[torch.Tensor]) -> bool:
-    """Whether the dispatcher would only pass these on, at several times the cost of a small call."""
+    """Whether the dispatcher would only pass these on, at several times a small call's cost."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return False
     for tensor in tensors:  # noqa: SIM110 - a generator would double the time.
@@ -92,7 +92,7 @@ torch.library.register_fake("grpojit::_call", _run_fake, lib=LIBRARY)
 
 
 def _saved_bytes_for(inputs: Tensors, options: Options) -> int:
-    """A size that follows from the shapes alone. The library takes the fastest route that fits it."""
+    """A size that follows from the shapes alone. The library takes the fastest route that fits."""
     hidden, weight = inputs["hidden"], inputs["weight"]
     settings = dict(options)
     vocab, width = map(int, weight.shape)

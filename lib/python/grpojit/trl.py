@@ -119,7 +119,7 @@ class _Scorer:
         }
         if not _is_plain(head):
             self._warn_once(
-                f"the head ({type(head).__name__}) cannot be fused, so its logits are computed in full"
+                f"the head ({type(head).__name__}) cannot be fused, so all logits are computed"
             )
             logits = head(hidden)
             return logprobs(logits, token_ids.to(logits.device), **transform)
@@ -143,7 +143,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     def __init__(
         self, *arguments: Any, workspace_limit: int | None = None, **keywords: Any
     ) -> None:
-        # TRL refuses an adapter on the head, since its own step would pass it by. This one does not.
+        # TRL refuses an adapter on the head, which its own step would pass by. This one does not.
         with mock.patch.object(grpo_trainer, "BaseTunerLayer", (), create=True):
             super().__init__(*arguments, **keywords)
         policy = (
