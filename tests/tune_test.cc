@@ -62,6 +62,7 @@ class PlantedCandidates : public ::testing::Test {
 TEST_F(PlantedCandidates, OnlyOneWithTheDefaultsBitsCanWin) {
   const tune::Contest contest = contest_of({slow, skips_a_row, overruns, flips_a_bit, right});
   std::vector<bool> wrong;
+  wrong.reserve(contest.candidates.size());
   for (const tune::Candidate& candidate : contest.candidates) wrong.push_back(candidate.wrong);
   EXPECT_THAT(wrong, ::testing::ElementsAre(false, true, true, true, false));
   EXPECT_EQ(&contest.winner(), &contest.candidates.back());

@@ -57,10 +57,12 @@ std::vector<Config> one_pass_configs(const Problem& problem, const Target& targe
 }
 
 // Many small blocks hide each other's waits for a row's first loads.
-std::vector<Config> statistics_configs(const Problem& problem) {
+std::vector<Config> statistics_configs(const Problem& problem, const Target& target) {
   // Shifted loads and the softcap need more registers, and most in fp32.
   const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
-  const int resident_warps = plain ? 32 : (logit_dtype(problem) == DType::kFloat32 ? 16 : 25);
+  const int for_16_bits = target.has_fused_route() ? 25 : 20;  // The others spill at 25.
+  const int resident_warps =
+      plain ? 32 : (logit_dtype(problem) == DType::kFloat32 ? 16 : for_16_bits);
   const auto of_warps = [&](int warps) {
     return Config{.threads = warps * 32, .blocks = resident_warps / warps};
   };
@@ -75,7 +77,7 @@ std::vector<Config> statistics_configs(const Problem& problem) {
 std::vector<Config> row_configs(Family family, const Problem& problem, const Target& target) {
   if (!target.is_gpu) return {Config{}};
   if (family == Family::kRowOnePass) return one_pass_configs(problem, target);
-  if (family == Family::kRowStatistics) return statistics_configs(problem);
+  if (family == Family::kRowStatistics) return statistics_configs(problem, target);
   // A narrower gradient overwrites logits to its left, so one block must take the whole row.
   if (problem.is_linear() && problem.dtype != DType::kFloat32)
     return {{.threads = 256, .blocks = 3}, {.threads = 1024, .blocks = 1}};

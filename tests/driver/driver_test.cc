@@ -16,8 +16,8 @@ constexpr int kVocab = 4096;
 
 // Kernels never run here, so no pointer is followed.
 Tensor somewhere(int place, DType dtype, std::initializer_list<int64_t> shape) {
-  return {reinterpret_cast<void*>(uintptr_t{1} << 40 | uintptr_t{1} << 32 << place), dtype,
-          shape};  // NOLINT(performance-no-int-to-ptr)
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<void*>(uintptr_t{1} << 40 | uintptr_t{1} << 32 << place), dtype, shape};
 }
 
 LogprobsArgs logprobs_of(int64_t tokens) {

@@ -23,8 +23,7 @@ void reach(const std::string& step) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name,
-// readability-redundant-declaration)
+// NOLINTBEGIN(readability-*-declaration*)
 extern "C" [[gnu::visibility("default")]] ssize_t write(int file, const void* bytes, size_t count) {
   if (count > 1000 && file > STDERR_FILENO) reach("write");
   return syscall(SYS_write, file, bytes, count);
@@ -40,4 +39,4 @@ extern "C" [[gnu::visibility("default")]] int rename(const char* from, const cha
   if (fault_is("hide-rename")) return unlink(from);
   return static_cast<int>(syscall(SYS_renameat2, AT_FDCWD, from, AT_FDCWD, to, 0));
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name, readability-redundant-declaration)
+// NOLINTEND(readability-*-declaration*)

@@ -113,7 +113,7 @@ class CacheCommand {
   }
 
   absl::Status check_trust() const {
-    const absl::Status status = store_.trust_shared ? absl::OkStatus() : directory_.check_private();
+    absl::Status status = store_.trust_shared ? absl::OkStatus() : directory_.check_private();
     if (status.ok()) return status;
     return {status.code(),
             concat(status.message(), "; set GRPOJIT_CACHE_TRUST_SHARED=1 if you trust them")};

@@ -10,9 +10,10 @@ namespace {
 
 void print_ranking(const std::string& subject, const tune::Contest& contest) {
   std::vector<const tune::Candidate*> ranking;
+  ranking.reserve(contest.candidates.size());
   for (const tune::Candidate& candidate : contest.candidates) ranking.push_back(&candidate);
-  std::ranges::stable_sort(ranking, {}, [](const auto* candidate) {
-    return std::pair(candidate->seconds == 0, candidate->seconds);
+  std::ranges::sort(ranking, {}, [](const auto* candidate) {
+    return std::tuple(candidate->seconds == 0, candidate->seconds, candidate);
   });
   absl::PrintF("%s\n", subject);
   for (const tune::Candidate* candidate : ranking) {
