@@ -20,6 +20,7 @@ endfunction()
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
 grpojit_test_program(grpojit_tests ${test_sources})
+target_precompile_headers(grpojit_tests PRIVATE <gmock/gmock.h> support/venue.h)
 # These take many gigabytes each.
 gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
                      DISCOVERY_MODE PRE_TEST TEST_FILTER "Large.*" PROPERTIES TIMEOUT 600 RESOURCE_LOCK memory)
