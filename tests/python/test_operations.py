@@ -12,7 +12,7 @@ from support import assert_near, each_operation, make_batch, needs_gpu, on_each_
 from torch.utils.checkpoint import checkpoint
 
 import grpojit
-from grpojit import _device
+from grpojit import _calls, _device
 
 
 def calls_on(*routes):
@@ -138,6 +138,26 @@ def test_without_gradients_and_under_saved_tensor_hooks(device, operation):
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
         losses = [batch.loss(operation), make_batch(device, seed=1).loss(operation)]
     batch.check(operation, losses[0])
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_saved_state_is_used_only_from_the_storage_that_the_forward_wrote(monkeypatch, copied):
+    def unpack(tensor):
+        # Another storage at the same address, as an allocator may give to a hook's copy.
+        is_state = tensor.dtype == torch.uint8
+        return torch.from_numpy(tensor.numpy()) if copied and is_state else tensor
+
+    def take_record(*arguments, real=_calls._take_record):
+        records.append(real(*arguments))
+        return records[-1]
+
+    records = []
+    monkeypatch.setattr(_calls, "_take_record", take_record)
+    batch = make_batch()
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
+        loss = batch.loss("linear_logprobs")
+    batch.check("linear_logprobs", loss)
+    assert [record is None for record in records] == [copied]
 
 
 @each_operation

@@ -1,6 +1,7 @@
 """Runs one operation on real tensors, on the current stream and in PyTorch's memory."""
 
 import ctypes
+import weakref
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ _LIMIT = (_OPTIONS_OFFSET + _abi.CallOptions.workspace_limit.offset) // WORD
 _layouts: dict[object, Layout] = {}
 # The library's record of each saved state that no backward has consumed. It is kept here, and not
 # in a tensor, since a traced graph would carry that through the device.
-_records: dict[object, tuple[int, ...]] = {}
+_records: dict[object, tuple[weakref.ref[Any], tuple[int, ...]]] = {}
 
 
 def _remember(memo: dict[object, Any], key: object, value: object) -> None:
@@ -35,6 +36,12 @@ def _remember(memo: dict[object, Any], key: object, value: object) -> None:
 
 def _record_key(state: torch.Tensor, inputs: Tensors, options: Options) -> object:
     return state.data_ptr(), state.numel(), inputs["hidden"].shape, inputs["weight"].shape, options
+
+
+def _take_record(state: torch.Tensor, inputs: Tensors, options: Options) -> tuple[int, ...] | None:
+    """None for a hook's copy of a state, even one that lies where another state once did."""
+    storage, record = _records.pop(_record_key(state, inputs, options), (None, None))
+    return record if storage is not None and storage() is state.untyped_storage() else None
 
 
 class _Collective:
@@ -105,7 +112,7 @@ def call(
 
     A backward passes its forward's `state`. Once that is consumed, the scores are computed again.
     """
-    record = None if state is None else _records.pop(_record_key(state, inputs, options), None)
+    record = None if state is None else _take_record(state, inputs, options)
     weight = inputs.get("weight")
     # The weight's alignment decides the route, and with it the workspace.
     kind: list[object] = [
@@ -179,6 +186,7 @@ def call(
     if status is not None:
         _abi.decode_status_word(status.item())
     if saved is not None and new_state is not None:
-        _remember(_records, _record_key(new_state, inputs, options), tuple(saved.contents))
+        entry = weakref.ref(new_state.untyped_storage()), tuple(saved.contents)
+        _remember(_records, _record_key(new_state, inputs, options), entry)
         results.append(new_state)
     return results
