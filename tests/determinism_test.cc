@@ -101,13 +101,19 @@ using Configs = Determinism;
 
 TEST_P(Configs, EachIsRightOnSeveralTiles) { force_each_config(tiled(), true); }
 
-// Small enough for compute-sanitizer, with two tiles each way or a cluster to each row.
+// The first product has steps enough to stagger, and the hidden gradient's tiles are split.
+TEST_P(Configs, EachIsRightOnLongTiles) {
+  if (!is_wgmma()) GTEST_SKIP() << "only the wgmma routes have tiles";
+  force_each_config({.sequences = 2, .positions = 190, .hidden = 648, .vocab = 4701}, true);
+}
+
+// Small enough for compute-sanitizer, with a split tile or a cluster to each row.
 TEST_P(Configs, EachIsRightOnASmallBatch) {
   if (is_linear() && !is_wgmma())
     force_each_config({.positions = 3, .hidden = 32, .vocab = 20001, .dtype = DType::kBFloat16},
                       true);
   if (is_wgmma())
-    force_each_config({.positions = 70, .hidden = 72, .vocab = 300, .bias = true}, true);
+    force_each_config({.positions = 70, .hidden = 72, .vocab = 3100, .bias = true}, true);
   if (!is_linear())
     force_each_config({.positions = 2, .vocab = 50257, .dtype = DType::kBFloat16}, false);
 }

@@ -114,8 +114,15 @@ class HeadLayout {
     if (!wgmma_) return;
     if (!lean_) buffers_.rivals = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
     buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
+    // The rows' sums are spent by the time that the hidden gradient's tiles are split.
+    const size_t before_sums = workspace_.mark();
     buffers_.sums = workspace_.take<abi::BlockSums>(
         rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
+    workspace_.rewind(before_sums);
+    const int64_t tiles = schedule_.split_tiles;
+    buffers_.split = {workspace_.take<float>(tiles * abi::kSplitTileRows * abi::kSplitTileColumns),
+                      workspace_.take<int>(tiles * abi::kSplitTileWarps), schedule_.split_tiles};
+    workspace_.rewind(workspace_.peak());
   }
 
   void take_chunk_backward() {

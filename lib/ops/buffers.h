@@ -15,6 +15,7 @@ struct Schedule {
   // The lean routes' backward takes this many rows, and this many columns of the vocabulary.
   int slab_rows = 0;
   int slab_columns = 0;
+  int split_tiles = 0;  // The room for parts of the fused hidden gradient's tiles.
 };
 
 struct Buffers {
@@ -41,6 +42,7 @@ struct Buffers {
   abi::Field backward_scores;
   abi::RowGradient* row_gradients = nullptr;
   abi::Field hidden_sums;
+  abi::SplitRoom split{};
   abi::Field weight_sums;  // Only if the caller's gradient cannot hold the sums itself.
 
   size_t workspace_bytes = 0;

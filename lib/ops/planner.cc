@@ -22,6 +22,8 @@ constexpr size_t kPortableForwardBytes = size_t{512} << 20;
 // byte.
 constexpr double kBalancedRows = 256;
 constexpr double kAccumulateSteps = 1000;
+// With this many waves of parts, any last wave of tiles can be made nearly full.
+constexpr int64_t kSplitWaves = 4;
 
 // The largest value in [least, most] that `accepts`, given that `least` does.
 template <typename Accepts>
@@ -111,6 +113,23 @@ class Planner {
     }
     if (best) grow_forward(*best);
     return best;
+  }
+
+  // Takes it from what the limit leaves over, so it never changes the route or the chunks.
+  void add_split_room(Schedule& schedule) const {
+    if (!problem_.grad_input || schedule.route != Route::kFused ||
+        !device_.target.has_fused_gradients)
+      return;
+    const int parts = abi::most_parts(ceil_div(problem_.vocab, abi::kBoxSide));
+    if (parts < 2) return;
+    const int64_t tiles = int64_t{ceil_div(schedule.chunk_rows, abi::kSplitTileRows)} *
+                          ceil_div(problem_.hidden, abi::kSplitTileColumns);
+    const auto useful =
+        static_cast<int>(std::min<int64_t>(tiles * parts, kSplitWaves * device_.multiprocessors));
+    schedule.split_tiles = largest(0, useful, [&](int split_tiles) {
+      schedule.split_tiles = split_tiles;
+      return fits(schedule);
+    });
   }
 
   // In products of the whole batch.
@@ -281,6 +300,7 @@ absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::Devi
     schedule = problem.has_gradient() || problem.saved
                    ? choose_backward(planner, shape, routes, wanted)
                    : planner.forward_only(routes.chunked);
+    if (schedule) planner.add_split_room(*schedule);
   }
   if (schedule) return *schedule;
   return too_little_memory(problem, shape, budget, planner.least_bytes(), wanted);

@@ -27,6 +27,7 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .gradients = buffers.row_gradients,
           .row_scales = buffers.selection.scales,
           .rivals = buffers.rivals,
+          .split = buffers.split,
           .transform = steps_.call.transform,
           .outputs = steps_.call.outputs,
           .vocab = steps_.problem.vocab,
@@ -69,9 +70,11 @@ void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int 
   // One stack of tiles shares nothing large.
   args.pace = m > config.tile_rows * cluster ? config.pace : 0;
   args.pace_counters = &steps_.buffers.batch.summary->pace;
-  steps_.launch(kernel,
-                std::min<int64_t>(stacks, steps_.device.info().multiprocessors / cluster) * cluster,
-                args, cluster);
+  const int most = steps_.device.info().multiprocessors / cluster;
+  // Only the device knows how many rows there are, and so how the tiles will be split.
+  const bool may_split = args.split.tiles > 0 && stacks > 0;
+  steps_.launch(kernel, (may_split ? most : std::min<int64_t>(stacks, most)) * cluster, args,
+                cluster);
 }
 
 void WgmmaProducts::forward(const abi::RowList& rows) {
@@ -121,6 +124,7 @@ void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn tur
                    weight_slab(steps_.call, slab));
   args.row_scales = buffers.selection.scales + rows.skip;
   args.partial = buffers.hidden_sums;
+  args.split = buffers.split;
   args.destination = steps_.call.grad_input;
   args.add_partial = !turn.first;
   args.finish = turn.last ? abi::Finish::kAlways : abi::Finish::kNever;

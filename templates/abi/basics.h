@@ -28,6 +28,16 @@ constexpr int element_bytes(Element element) {
   }
 }
 
+// Both pass on a NaN in their first argument.
+template <typename T>
+constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <typename T>
+constexpr T larger(T a, T b) {
+  return b > a ? b : a;
+}
+
 template <typename T>
 constexpr T ceil_div(T value, T divisor) {
   return (value + divisor - 1) / divisor;

@@ -53,6 +53,20 @@ struct alignas(16) RowGradient {
   float log2_sum;
 };
 
+// Where the parts of tiles that are cut along k meet.
+struct SplitRoom {
+  float* sums;
+  int* arrivals;  // Of each warp's rows of each tile. They start at 0.
+  int tiles;      // How many tiles of sums fit.
+};
+
+inline constexpr int kSplitTileRows = 128;
+inline constexpr int kSplitTileColumns = 256;
+inline constexpr int kSplitTileWarps = kSplitTileRows / kStoreBoxRows;
+
+// A shorter part would spend too much of its time on its sums.
+constexpr int most_parts(int steps) { return smaller(steps / 24, 32); }
+
 // When a gradient product writes its destination instead of the fp32 partial sums.
 enum class Finish : int { kNever, kAlways, kOnLastChunk };
 
@@ -67,6 +81,7 @@ struct ProductArgs {
   int group;  // How many row tiles advance together, to share operands in L2.
   int pace;   // The steps along k between the clusters' meetings; 0 for none.
   PaceCounters* pace_counters;
+  SplitRoom split;
   bool store;  // Whether `out` is in use.
 
   Transform transform;
@@ -97,6 +112,7 @@ struct ScoreRowArgs {
   RowGradient* gradients;
   float* row_scales;
   float* rivals;  // With the scores: for each token, its largest but the target's, unrounded.
+  SplitRoom split;
   Transform transform;
   TokenOutputs outputs;
   int vocab;

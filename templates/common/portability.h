@@ -43,16 +43,6 @@ GRPOJIT_INLINE float abs(float x) { return GRPOJIT_MATH(fabsf)(x); }
 GRPOJIT_INLINE float pow(float x, float y) { return GRPOJIT_MATH(powf)(x, y); }
 GRPOJIT_INLINE float fma(float x, float y, float z) { return GRPOJIT_MATH(fmaf)(x, y, z); }
 
-// Both pass on a NaN in their first argument.
-template <typename T>
-GRPOJIT_INLINE T smaller(T a, T b) {
-  return b < a ? b : a;
-}
-template <typename T>
-GRPOJIT_INLINE T larger(T a, T b) {
-  return b > a ? b : a;
-}
-
 struct BFloat16 {
   u16 bits;
 };

@@ -1,8 +1,8 @@
 // One stage of a product's operands in shared memory, and the loads that fill it.
 #pragma once
 
+#include "templates/abi/tile_order.h"
 #include "templates/cuda/tensor_copy.h"
-#include "templates/cuda/tile_schedule.h"
 
 namespace grpojit::kernel {
 
@@ -11,7 +11,15 @@ inline constexpr int kColumnBoxes = spec::kTileColumns / kBoxSide;
 inline constexpr int kStageBytes = (kRowBoxes + kColumnBoxes) * kBoxBytes;
 inline constexpr int kConsumerWarps = kRowBoxes * 4;
 
-using Tiles = TileSchedule<spec::kTileRows, spec::kTileColumns>;
+struct Tiles : TileOrder<spec::kTileRows, spec::kTileColumns> {
+  explicit Tiles(const Extent& extent, int split_room = 0)
+      : TileOrder(extent, static_cast<int>(gridDim.x), cluster_size(), split_room) {}
+
+  template <typename Visit>
+  GRPOJIT_INLINE void for_each(int group, Visit visit) const {
+    TileOrder::for_each(static_cast<int>(blockIdx.x), group, visit);
+  }
+};
 
 // Shared memory holds the stages, the warps' store buffers, and then the barriers.
 struct Stage {

@@ -163,9 +163,13 @@ GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
 
 // Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
 // or a softcap there is none, so the row is rewritten, and keeps its factor of 1. One block takes
-// one row.
+// one row. It also clears the counters of the product after it, which saves a launch.
 GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const int row = team.block();
+  if (row == 0) {
+    for (int i = team.rank(); i < args.split.tiles * kSplitTileWarps; i += spec::kThreads)
+      args.split.arrivals[i] = 0;
+  }
   if (row >= args.rows.count()) return;
   const int index = args.rows.token(row);
   const RowGradient gradient = gradient_of(args, index);

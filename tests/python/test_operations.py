@@ -73,6 +73,14 @@ def test_fp16_takes_the_loss_scale_before_it_rounds(device, operation):
         assert_near(gradient, want * batch.mask.sum() * 65536 / 1e6, 5e-3)
 
 
+@needs_gpu
+@pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
+def test_a_gpu_takes_a_wave_of_whole_tiles_and_then_split_ones(operation):
+    batch = make_batch("cuda", shape=(4, 1100), width=1528, vocab=9001)
+    first, second = (batch.check(operation, batch.loss(operation)) for _ in range(2))
+    assert all(map(torch.equal, first, second))
+
+
 @on_each_device
 @each_operation
 def test_the_gradient_of_a_slice_reaches_its_parent(device, operation):

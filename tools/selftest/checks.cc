@@ -52,6 +52,12 @@ std::vector<SelfCheck> checks_for(const Target& target) {
       }
     }
   }
+  // Its tiles are long enough to be staggered, and split along k.
+  if (target.has_fused_gradients) {
+    checks.push_back({Route::kFused,
+                      {.positions = 50, .hidden = 648, .vocab = 3100, .dtype = DType::kBFloat16},
+                      by_token});
+  }
   checks.push_back({Route::kDirect, {}, {.top_entropy_quantile = 0.5}});
   return checks;
 }

@@ -2,9 +2,9 @@
 // writes those back or writes the finished gradient.
 #pragma once
 
+#include "templates/abi/tile_order.h"
 #include "templates/cuda/team.h"
 #include "templates/cuda/tensor_copy.h"
-#include "templates/cuda/tile_schedule.h"
 
 namespace grpojit::kernel {
 
@@ -127,6 +127,9 @@ template <typename Fragment>
 struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
   using Base = GradientEpilogue<Fragment>;
   static constexpr bool kTransposeA = false;
+  // Its tiles are few and long.
+  static constexpr bool kSplits = true;
+  static_assert(spec::kTileRows == kSplitTileRows);
 
   static Extent extent(const ProductArgs& args) {
     return {args.rows.count(), args.hidden, args.columns};
@@ -164,6 +167,7 @@ template <typename Fragment>
 struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   using Base = GradientEpilogue<Fragment>;
   static constexpr bool kTransposeA = true;
+  static constexpr bool kSplits = false;
 
   static bool finishes(const ProductArgs& args) {
     return args.finish == Finish::kAlways ||

@@ -1,9 +1,9 @@
 // What the epilogues of hidden * weight^T share.
 #pragma once
 
+#include "templates/abi/tile_order.h"
 #include "templates/common/softmax.h"
 #include "templates/cuda/team.h"
-#include "templates/cuda/tile_schedule.h"
 
 namespace grpojit::kernel {
 
@@ -13,6 +13,7 @@ inline constexpr float kImpossible = -1e30F;
 struct LogitsProduct {
   static constexpr bool kTransposeA = false;
   static constexpr bool kTransposeB = false;
+  static constexpr bool kSplits = false;
 
   static Extent extent(const ProductArgs& args) {
     return {args.rows.count(), args.columns, args.hidden};

@@ -2,6 +2,7 @@
 // and one that multiplies for each 64 rows of the tile. The epilogue says what the product is:
 //
 //   static constexpr bool kTransposeA, kTransposeB;  // whether k runs down that operand's rows
+//   static constexpr bool kSplits;                   // whether tiles may be cut along k
 //   static Extent extent(const ProductArgs&);
 //   Epilogue(const ProductArgs&, const Extent&, const Fragment&);  // before the tile's products
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
@@ -10,7 +11,9 @@
 #include "templates/cuda/fragment.h"
 #include "templates/cuda/operand_stage.h"
 #include "templates/cuda/pacer.h"
+#include "templates/cuda/sm90/stagger.h"
 #include "templates/cuda/sm90/wgmma.h"
+#include "templates/cuda/split_sums.h"
 
 namespace grpojit::kernel {
 
@@ -29,13 +32,12 @@ struct Ring : Stage {
 };
 
 template <typename Epilogue>
-GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
-  const Tiles tiles(extent);
-  Pacer pacer(args, tiles.clusters, i64{tiles.full_waves()} * ceil_div(extent.k, kBoxSide),
-              cluster_rank() == 0);
+GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, const Tiles& tiles,
+                            Ring ring) {
+  Pacer pacer(args, tiles.clusters(), tiles.common_steps(), cluster_rank() == 0);
   tiles.for_each(args.group, [&](Tile tile) {
 #pragma unroll 1
-    for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
+    for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
       ring.empty().wait(ring.parity ^ 1);
       load_stage<Epilogue>(args, extent, tile, k, ring, ring.full());
       pacer.step(args);
@@ -45,17 +47,18 @@ GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring 
 }
 
 template <typename Epilogue>
-GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring ring, int warp) {
+GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, const Tiles& tiles,
+                            Ring ring, int warp) {
   const int row_box = warp / 4;
   // Either block of a pair may fill a stage of the other, so both hear that it is free.
   const bool signals = lane_index() < cluster_size();
   const auto release = [&](Barrier empty) {
     if (signals) empty.arrive_in_block(lane_index());
   };
-  Tiles(extent).for_each(args.group, [&](Tile tile) {
+  tiles.for_each(args.group, [&](Tile tile) {
     if (tile.row + row_box * kBoxSide >= extent.m) {
 #pragma unroll 1
-      for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
+      for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
         ring.full().wait(ring.parity);
         __syncwarp();
         release(ring.empty());
@@ -65,10 +68,12 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring 
 
     Fragment fragment{{}, {}, tile.row + warp * kStoreBoxRows, tile.column, ring.staging(warp)};
     Epilogue epilogue(args, extent, fragment);
+    const Stagger stagger(extent, tile);
     Barrier in_use{};
     pin_registers(fragment.values);
 #pragma unroll 1
-    for (int k = 0; k < extent.k; k += kBoxSide, ring.advance()) {
+    for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
+      stagger.before_step(row_box, k);
       ring.full().wait(ring.parity);
       mma_begin();
 #pragma unroll
@@ -79,12 +84,15 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring 
       }
       mma_commit();
       mma_wait<1>();
-      if (k > 0) release(in_use);
+      if (k > tile.k_begin) release(in_use);
       in_use = ring.empty();
     }
+    stagger.after_steps(row_box);
     mma_wait<0>();
     pin_registers(fragment.values);
     if (extent.k > 0) release(in_use);
+    if (Epilogue::kSplits && tile.parts > 1 && !join_parts(args.split, tile, warp, fragment))
+      return;
     epilogue.finish(args, extent, fragment);
   });
   if (lane_index() == 0) wait_for_stores<0>();
@@ -103,6 +111,7 @@ GRPOJIT_KERNEL(product, ProductArgs) {
     publish_barriers();
   }
   const Extent extent = Epilogue::extent(args);
+  const Tiles tiles(extent, Epilogue::kSplits ? args.split.tiles : 0);
   cluster_sync();
 
   // The shuffle tells the compiler that the warp agrees, which keeps descriptors in uniform
@@ -110,10 +119,10 @@ GRPOJIT_KERNEL(product, ProductArgs) {
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   if (warp >= kConsumerWarps) {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (team.rank() == kConsumerWarps * kWarpSize) produce<Epilogue>(args, extent, ring);
+    if (team.rank() == kConsumerWarps * kWarpSize) produce<Epilogue>(args, extent, tiles, ring);
   } else {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<Epilogue>(args, extent, ring, warp);
+    consume<Epilogue>(args, extent, tiles, ring, warp);
   }
   // A block's barriers must outlive its neighbour's last signal.
   __syncwarp();
