@@ -1,10 +1,19 @@
 // The fused route as Blackwell has it, and the gate before it, rehearsed on Hopper.
 
+#include "cache/files.h"
 #include "tests/support/venue.h"
 #include "tools/selftest/rehearsal_device.h"
 
 namespace grpojit::test {
 namespace {
+
+TEST(GateRecord, VersionOneStaysReadable) {
+  const cache::Entry entry =
+      must(cache::decode_entry(must(cache::read_file(test_data("golden/gate-v1.grpojit"), 4096))));
+  EXPECT_EQ(decode_gate_record(entry.payload), true);
+  EXPECT_EQ(decode_gate_record(R"({"gate_version": 2, "fused": true})"), std::nullopt);
+  EXPECT_EQ(decode_gate_record(entry.payload.substr(1)), std::nullopt);
+}
 
 // With no row count read back, as under a graph's capture.
 class CapturingDevice final : public jit::ForwardingDevice {

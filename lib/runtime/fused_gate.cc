@@ -19,13 +19,17 @@ cache::Key gate_key(const std::string& subject) {
 
 }  // namespace
 
+std::optional<bool> decode_gate_record(std::string_view payload) {
+  const absl::StatusOr<llvm::json::Value> value = parse_json(payload);
+  const llvm::json::Object* record = value.ok() ? value->getAsObject() : nullptr;
+  if (record == nullptr || record->getInteger("gate_version") != kGateVersion) return std::nullopt;
+  return record->getBoolean("fused");
+}
+
 std::optional<bool> FusedGate::stored(const std::string& subject) {
   std::optional<bool> fused;
   store_.find(gate_key(subject), [&](const cache::Entry& entry) {
-    const absl::StatusOr<llvm::json::Value> value = parse_json(entry.payload);
-    const llvm::json::Object* record = value.ok() ? value->getAsObject() : nullptr;
-    if (record != nullptr && record->getInteger("gate_version") == kGateVersion)
-      fused = record->getBoolean("fused");
+    fused = decode_gate_record(entry.payload);
     return fused.has_value();
   });
   return fused;

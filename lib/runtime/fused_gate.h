@@ -7,6 +7,9 @@
 
 namespace grpojit {
 
+// Whether the fused route passed or won. Empty if the record cannot be read.
+std::optional<bool> decode_gate_record(std::string_view payload);
+
 // Thread-safe.
 class FusedGate {
  public:
