@@ -69,6 +69,30 @@ def liger_triton(w: Workload) -> Result:
     )[0], None
 
 
+def liger_cute(w: Workload) -> Tensor:
+    from liger_kernel.ops.cutedsl.ops.fused_scaled_cross_entropy_sm90 import (
+        LigerFusedScaledCrossEntropySM90Function,
+    )
+
+    return -LigerFusedScaledCrossEntropySM90Function.apply(
+        w.hidden.flatten(0, 1), w.weight, w.token_ids.flatten()
+    )
+
+
+def quack(w: Workload) -> Tensor:
+    """Its chunked and fused heads give only a mean or a sum, so they cannot weigh the tokens."""
+    from quack.linear_cross_entropy import linear_cross_entropy_func
+
+    return -linear_cross_entropy_func(
+        w.hidden.flatten(0, 1),
+        w.weight,
+        None,
+        w.token_ids.flatten(),
+        reduction="none",
+        inplace_backward=True,
+    )
+
+
 def verl_triton(w: Workload) -> Tensor:
     return import_verl("utils.kernel.linear_cross_entropy").linear_cross_entropy(
         w.hidden, w.weight, w.token_ids
@@ -127,6 +151,8 @@ CONTENDERS: dict[str, Contender] = {
     "grpojit loss, 256 MiB": functools.partial(grpojit_loss, workspace_limit=256 << 20),
     "Liger fused": liger_fused,
     "Liger Triton": liger_triton,
+    "Liger CuTe": _through_logprobs(liger_cute),
+    "quack": _through_logprobs(quack),
     "verl Triton": _through_logprobs(verl_triton),
     "verl chunked": _through_logprobs(verl_chunked),
     "cut-cross-entropy": _through_logprobs(cut_cross_entropy),

@@ -5,9 +5,10 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
-from contenders import grpojit_loss
+from contenders import CONTENDERS, grpojit_loss
 from timing import interleaved
 from workloads import Workload, make_workload
 
@@ -56,6 +57,15 @@ def step(w: Workload) -> object:
     return torch.autograd.grad(grpojit_loss(w)[0], [w.hidden, w.weight])
 
 
+class Bare(torch.autograd.Function):
+    """The least that a differentiable operation in Python can cost: one output and one launch."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(values)
+        return values.neg()
+
+
 def host_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
     """Medians, of interleaved batches that are too short to fill the launch queue."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
@@ -93,6 +103,8 @@ def main() -> None:
         "linear_grpo_loss": lambda: grpojit.linear_grpo_loss(
             w.hidden, w.weight, w.token_ids, w.advantages, **rollout
         ),
+        "a bare autograd function": lambda: Bare.apply(logits),
+        "the same loss in eager PyTorch": lambda: CONTENDERS["eager"](w),
     }
     with torch.no_grad():
         without = host_seconds(calls)

@@ -15,6 +15,7 @@ COLOURS = {
     "verl": "#009e73",
     "cut-cross-entropy": "#cc79a7",
     "TRL": "#e69f00",
+    "quack": "#56b4e9",
 }
 MARKERS = "os^"
 

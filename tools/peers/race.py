@@ -33,9 +33,20 @@ GROUPS: dict[str, list[Shape]] = {
         for width in (896, 1536, 4096, 7168)
     ],
 }
-PACKAGES = ["grpojit", "torch", "triton", "liger-kernel", "verl", "cut-cross-entropy", "trl"]
+PACKAGES = [
+    "grpojit",
+    "torch",
+    "triton",
+    "liger-kernel",
+    "verl",
+    "cut-cross-entropy",
+    "trl",
+    "quack-kernels",
+    "nvidia-cutlass-dsl",
+]
 # Wide enough for logits in bf16, and far below what a wrong formula gives.
 WORST_GRADIENT_ERROR = 0.1
+CLOSE = 1.25
 
 
 def step(contender: Contender, workload: Workload) -> tuple[Tensor | None, Tensor]:
@@ -83,6 +94,15 @@ def examine(
     return found
 
 
+def time_entrants(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """All run one heat, and those near the front then run the rounds."""
+    heat = interleaved(works, 1)
+    entrants = [seconds for name, seconds in heat.items() if name != "floor"]
+    front = max(heat["floor"], min(entrants, default=0))
+    close = {name: work for name, work in works.items() if heat[name] < CLOSE * front}
+    return heat | interleaved(close, rounds)
+
+
 def race(group: str, shape: Shape, names: list[str], rounds: int) -> dict[str, Any]:
     workload = make_workload(*shape, rollout=group == "rollout")
     truth = answers(workload)
@@ -101,7 +121,7 @@ def race(group: str, shape: Shape, names: list[str], rounds: int) -> dict[str, A
     for name, (contender, own, _) in entries.items():
         if "not_timed" not in results[name]:
             works[name] = functools.partial(step, contender, own)
-    for name, seconds in interleaved(works, rounds).items():
+    for name, seconds in time_entrants(works, rounds).items():
         results.setdefault(name, {})["seconds"] = seconds
     torch.cuda.empty_cache()
     return {
@@ -124,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="rewritten after each shape")
     options = parser.parse_args()
     report: dict[str, Any] = {

@@ -1,5 +1,6 @@
 """Times work on the current CUDA stream."""
 
+import random
 import statistics
 from collections.abc import Callable, Mapping
 
@@ -25,7 +26,9 @@ def interleaved(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[
     """Medians. Each timing follows a lead-in of the same work, so none profits from a cool card."""
     repeats = {name: round(_SETTLE_SECONDS / seconds_of(work)) for name, work in works.items()}
     samples: dict[str, list[float]] = {name: [] for name in works}
+    # The work before still tells on a timing, so each round has an order of its own.
+    orders = random.Random(0)
     for _ in range(rounds):
-        for name, work in works.items():
-            samples[name].append(seconds_of(work, repeats[name], max(repeats[name], 1)))
+        for name in orders.sample(list(works), len(works)):
+            samples[name].append(seconds_of(works[name], repeats[name], max(repeats[name], 1)))
     return {name: statistics.median(values) for name, values in samples.items()}
