@@ -81,16 +81,10 @@ def liger_cute(w: Workload) -> Tensor:
 
 def quack(w: Workload) -> Tensor:
     """Its chunked and fused heads give only a mean or a sum, so they cannot weigh the tokens."""
-    from quack.linear_cross_entropy import linear_cross_entropy_func
+    from quack.cross_entropy import cross_entropy
 
-    return -linear_cross_entropy_func(
-        w.hidden.flatten(0, 1),
-        w.weight,
-        None,
-        w.token_ids.flatten(),
-        reduction="none",
-        inplace_backward=True,
-    )
+    logits = w.hidden.flatten(0, 1) @ w.weight.T
+    return -cross_entropy(logits, w.token_ids.flatten(), reduction="none", inplace_backward=True)
 
 
 def verl_triton(w: Workload) -> Tensor:
