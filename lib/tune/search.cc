@@ -18,8 +18,8 @@ constexpr size_t kMostRounds = 15;
 constexpr size_t kRoundsBeforeCut = 3;
 constexpr double kFarBehind = 1.05;
 // As a share of the whole call. A smaller gain is within what two tunings differ by, and may come
-// from drawing more power, which the kernels after it pay for.
-constexpr double kLeastGain = 0.01;
+// from drawing more power, which is paid for once the card throttles.
+constexpr double kLeastGain = 0.015;
 constexpr double kLeastGainSeconds = 1e-6;
 
 double median(std::vector<double> values) {

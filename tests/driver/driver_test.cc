@@ -118,7 +118,7 @@ TEST_F(Driver, EachBucketAndDeviceModelIsTunedOnceAndCompilesNothingNew) {
 }
 
 TEST_F(Driver, TheDefaultStaysInANearTie) {
-  seconds_[256] = seconds_[128] * 0.995;
+  seconds_[256] = seconds_[128] * 0.988;
   EXPECT_EQ(threads_of_a_new_runtime(Autotune::kOn), 128);
   EXPECT_EQ(counters_.tunings, 1);
 }
