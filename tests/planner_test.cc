@@ -2,6 +2,7 @@
 
 #include <random>
 
+#include "lib/ops/explanation.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {

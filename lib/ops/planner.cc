@@ -317,43 +317,9 @@ absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& sh
   return schedule;
 }
 
-std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
-                             const Shape& shape, const Schedule& schedule, size_t limit,
-                             Route wanted) {
-  std::string text = concat(name_of(schedule.route), " route");
-  if (!problem.is_linear()) return text + ", as the operation has no product";
-  const int chunks = chunk_count(problem, shape, schedule);
-  if (is_lean(schedule.route)) {
-    text += concat(", in slabs of ", schedule.slab_rows, " rows by ", schedule.slab_columns,
-                   " columns");
-  } else {
-    text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ",
-                   schedule.chunk_rows, " rows");
-  }
-  if (wanted != Route::kAuto) return text + ", as asked";
-
-  if (const char* obstacle = kernels::wgmma_obstacle(problem, device.target)) {
-    text += concat("; not fused, since ", obstacle);
-  } else if (schedule.route == Route::kPortable && device.target.fused_needs_proof) {
-    text += "; not fused, since that must first pass `grpojit selftest` and win a tuning";
-  }
-  if (!problem.has_gradient() && !problem.saved)
-    return text + "; no gradient is wanted, so no scores are kept";
-  if (chunks == 1 && !is_lean(schedule.route))
-    return concat(text, "; all fits the limit of ", format_bytes(limit));
-  const Route whole = uses_wgmma(schedule.route) ? Route::kFused : Route::kPortable;
-  text +=
-      concat("; one chunk would take ",
-             format_bytes(Planner(problem, device, shape, {}).total_bytes({whole, shape.tokens})),
-             " and the limit is ", format_bytes(limit));
-  if (!is_lean(schedule.route)) return text;
-  if (problem.saved) return text + ", and a saved state cannot be chunked";
-  if (problem.sharded) return text + ", and a shard cannot be chunked";
-  if (problem.objective.entropy_quantile)
-    return text + ", and an entropy quantile cannot be chunked";
-  return concat(text, ", and no chunks ",
-                problem.objective.needs_sequence ? "of whole sequences " : "",
-                "that fit would be faster");
+size_t schedule_bytes(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,
+                      const Schedule& schedule) {
+  return Planner(problem, device, shape, {}).total_bytes(schedule);
 }
 
 std::vector<Route> possible_routes(const Problem& problem, const Target& target) {

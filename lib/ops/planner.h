@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <vector>
 
 #include "lib/jit/device.h"
 #include "lib/ops/buffers.h"
@@ -26,9 +26,9 @@ absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::Devi
 absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,
                                          Schedule schedule);
 
-std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
-                             const Shape& shape, const Schedule& schedule, size_t limit,
-                             Route wanted);
+// What it counts toward the limit.
+size_t schedule_bytes(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,
+                      const Schedule& schedule);
 
 // The routes that `choose_schedule` may take for this problem, whatever the shape and the budget.
 std::vector<Route> possible_routes(const Problem& problem, const Target& target);

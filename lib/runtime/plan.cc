@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "lib/ops/execute.h"
+#include "lib/ops/explanation.h"
 #include "lib/runtime/engine.h"
 
 namespace grpojit {
