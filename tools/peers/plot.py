@@ -39,11 +39,14 @@ def styles(names: list[str]) -> dict[str, dict[str, str]]:
 def time_against_tokens(axes: Any, races: list[Race]) -> None:
     races = sorted(races, key=lambda race: race["tokens"])
     tokens = [race["tokens"] for race in races]
+
+    def microseconds_a_token(name: str) -> list[float]:
+        return [milliseconds(race, name) * 1e3 / race["tokens"] for race in races]
+
     for name, style in reversed(styles(timed(races[0])).items()):
-        axes.plot(tokens, [milliseconds(race, name) for race in races], linewidth=1, **style)
-    floors = [milliseconds(race, "floor") for race in races]
-    axes.plot(tokens, floors, "k--", linewidth=1, label="three bare products")
-    axes.set(xscale="log", xlabel="tokens")
+        axes.plot(tokens, microseconds_a_token(name), linewidth=1, **style)
+    axes.plot(tokens, microseconds_a_token("floor"), "k--", lw=1, label="three bare products")
+    axes.set(xscale="log", xlabel="tokens", ylabel="µs a token for the loss and both gradients")
     axes.set_xticks(tokens, [str(count) for count in tokens])
 
 
@@ -51,11 +54,12 @@ def time_against_memory(axes: Any, race: Race) -> None:
     for name, style in reversed(styles(timed(race)).items()):
         axes.scatter(race["results"][name]["peak_bytes"] / 2**30, milliseconds(race, name), **style)
     axes.axhline(milliseconds(race, "floor"), color="k", ls="--", lw=1, label="three bare products")
+    axes.set(ylabel="ms for the loss and both gradients")
     axes.set(xlim=0, xlabel=f"peak GiB above the inputs, at {race['tokens']} tokens")
 
 
 def save(axes: Any, title: str, path: Path) -> None:
-    axes.set(yscale="log", ylabel="ms for the loss and both gradients", title=title)
+    axes.set(yscale="log", title=title)
     low, high = axes.get_ylim()
     ticks = [step * 10**power for power in range(4) for step in (1, 2, 3, 5)]
     ticks = [tick for tick in ticks if low <= tick <= high]

@@ -81,16 +81,15 @@ def examine(
         "peak_bytes": torch.cuda.max_memory_allocated() - before,
     }
     count = len(truth[0])
-    live = workload.mask.flatten()[:count]
-    found["gradient_error"] = float(
-        (gradient.flatten(0, 1)[:count] - truth[1]).norm() / truth[1].norm()
-    )
+    gradient_error = float((gradient.flatten(0, 1)[:count] - truth[1]).norm() / truth[1].norm())
+    if not gradient_error < WORST_GRADIENT_ERROR:
+        return {"not_timed": f"its gradient is wrong by {gradient_error:.2g}"}
+    found["gradient_error"] = gradient_error
     if logprobs is not None:
+        live = workload.mask.flatten()[:count]
         found["logprob_error"] = float(
             (logprobs.detach().flatten()[:count] - truth[0])[live].abs().max()
         )
-    if not found["gradient_error"] < WORST_GRADIENT_ERROR:
-        found["not_timed"] = "its gradient is wrong"
     return found
 
 
