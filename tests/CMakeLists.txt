@@ -38,6 +38,10 @@ add_executable(grpojit_c_abi_test c_abi_test.c)
 set_target_properties(grpojit_c_abi_test PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 target_compile_options(grpojit_c_abi_test PRIVATE -Wpedantic)
 target_link_libraries(grpojit_c_abi_test PRIVATE grpojit m)
+# A sanitized library needs the C++ half of the sanitizer's runtime.
+if(CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  set_target_properties(grpojit_c_abi_test PROPERTIES LINKER_LANGUAGE CXX)
+endif()
 add_test(NAME CAbi COMMAND grpojit_c_abi_test)
 
 add_library(grpojit_file_faults MODULE support/file_faults.cc)
