@@ -8,8 +8,10 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <latch>
 #include <thread>
 
+#include "lib/core/fork_guard.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -23,6 +25,16 @@ bool compiles(const std::string& source = "#include \"templates/common/fields.h\
 void expect_in_fresh_process(bool (*holds)()) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(std::exit(holds() ? 0 : 1), ::testing::ExitedWithCode(0), "^$");
+}
+
+bool holds_in_child(bool (*holds)()) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    _exit(holds() ? 0 : 1);
+  }
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
 }
 
 void compile_for_ever_in_the_background() {
@@ -60,15 +72,26 @@ TEST(Guest, AChildForkedDuringACompileCanCompile) {
     compile_for_ever_in_the_background();
     for (int i = 0; i < 8; ++i) {
       std::this_thread::sleep_for(std::chrono::milliseconds(7 * i));
-      const pid_t child = fork();
-      if (child == 0) {
-        alarm(60);
-        _exit(compiles() ? 0 : 1);
-      }
-      int status = 0;
-      if (waitpid(child, &status, 0) != child || status != 0) return false;
+      if (!holds_in_child([] { return compiles(); })) return false;
     }
     return true;
+  });
+}
+
+TEST(Guest, AForkWaitsForAStaticThatIsBeingMade) {
+  expect_in_fresh_process([] {
+    static std::latch started(1);
+    static constexpr auto kSlowStatic = [] {
+      return made_once([] {
+        started.count_down();
+        std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        // This one starts while the fork waits.
+        return made_once([] { return true; });
+      });
+    };
+    std::thread(kSlowStatic).detach();
+    started.wait();
+    return holds_in_child(kSlowStatic);
   });
 }
 

@@ -1,4 +1,5 @@
 #include "lib/core/settings.h"
+#include "lib/core/fork_guard.h"
 
 #include <absl/strings/numbers.h>
 
@@ -142,18 +143,17 @@ absl::Status check_settings(const Objective& objective) {
 }
 
 Names option_names() {
-  static const auto* const kNames = [] {
-    auto* names = new std::vector<std::string_view>;
+  return made_once([] {
+    std::vector<std::string_view> names;
     const auto add = [&](std::string_view name, const auto&, const Range&) {
-      names->push_back(name);
+      names.push_back(name);
     };
     const LogitTransform transform;
     const Objective objective;
     for_each_transform_setting(transform, add);
     for_each_objective_setting(objective, add);
     return names;
-  }();
-  return *kNames;
+  });
 }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,

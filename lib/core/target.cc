@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "lib/core/fork_guard.h"
 #include "lib/core/names.h"
 
 namespace grpojit {
@@ -34,25 +35,26 @@ Target blackwell(int capability) {
 
 // From the least capable to the most.
 std::span<const Target> cpu_targets() {
-  static const auto* const kTargets = new std::vector<Target>{
+  return made_once([] {
+    return std::vector<Target>{
 #ifdef __x86_64__
-      {"x86-64-v2", "x86-64-v2"},
-      {"x86-64-v3", "x86-64-v3"},
-      {"x86-64-v4", "x86-64-v4"},
+        {"x86-64-v2", "x86-64-v2"},
+        {"x86-64-v3", "x86-64-v3"},
+        {"x86-64-v4", "x86-64-v4"},
 #else
-      {"aarch64", "generic"},
+        {"aarch64", "generic"},
 #endif
-  };
-  return *kTargets;
+    };
+  });
 }
 
 }  // namespace
 
 std::span<const Target> gpu_targets() {
-  static const auto* const kTargets =
-      new std::vector<Target>{gpu(80, 164),   gpu(86, 100),   gpu(89, 100),       hopper(),
-                              blackwell(100), blackwell(103), gpu(120, 100, true)};
-  return *kTargets;
+  return made_once([] {
+    return std::vector<Target>{gpu(80, 164),   gpu(86, 100),   gpu(89, 100),       hopper(),
+                               blackwell(100), blackwell(103), gpu(120, 100, true)};
+  });
 }
 
 const Target& host_target() {

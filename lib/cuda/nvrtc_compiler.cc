@@ -10,8 +10,8 @@
 #include <mutex>
 
 #include "lib/core/errors.h"
+#include "lib/core/fork_guard.h"
 #include "lib/cuda/toolkit.h"
-#include "lib/jit/compile_guard.h"
 #include "lib/jit/elf.h"
 #include "lib/jit/templates.h"
 
@@ -73,8 +73,7 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
 }
 
 const absl::StatusOr<Nvrtc>& nvrtc() {
-  static const auto* const kApi = new absl::StatusOr<Nvrtc>(open_nvrtc());
-  return *kApi;
+  return made_once([] { return open_nvrtc(); });
 }
 
 absl::StatusOr<jit::Compiled> run_nvrtc(const Nvrtc& api, const std::string& source,
@@ -128,7 +127,7 @@ void first_compile(const Nvrtc& api, const std::vector<std::string>& flags) {
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], nullptr, &handlers[i]);
   run_nvrtc(api, "", flags, false).IgnoreError();
   for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &handlers[i], nullptr);
-  jit::CompileGuard::wait_at_exit();
+  ForkGuard::wait_at_exit();
 }
 
 class NvrtcCompiler final : public jit::Compiler {
@@ -150,7 +149,7 @@ class NvrtcCompiler final : public jit::Compiler {
 
   absl::StatusOr<jit::Compiled> compile(const std::string& source, const Target& target,
                                         bool listing) const override {
-    const jit::CompileGuard guard;
+    const ForkGuard guard;
     if (!guard.admitted()) return absl::UnavailableError("the process is exiting");
     if (!nvrtc().ok()) return nvrtc().status();
     static std::once_flag first;
@@ -168,8 +167,7 @@ class NvrtcCompiler final : public jit::Compiler {
 }  // namespace
 
 const jit::Compiler& nvrtc_compiler() {
-  static const auto* const kCompiler = new NvrtcCompiler;
-  return *kCompiler;
+  return made_once([] { return NvrtcCompiler(); });
 }
 
 absl::StatusOr<std::string> describe_nvrtc() {

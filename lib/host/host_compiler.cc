@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "lib/core/errors.h"
+#include "lib/core/fork_guard.h"
 #include "lib/core/shared_library.h"
-#include "lib/jit/compile_guard.h"
 #include "lib/jit/elf.h"
 
 namespace grpojit::host {
@@ -67,7 +67,7 @@ class HostCompiler final : public jit::Compiler {
 
   absl::StatusOr<jit::Compiled> compile(const std::string& source, const Target& target,
                                         bool listing) const override {
-    const jit::CompileGuard guard;
+    const ForkGuard guard;
     if (!guard.admitted()) return absl::UnavailableError("the process is exiting");
     GRPOJIT_ASSIGN_OR_RETURN(const Plugin* clang, plugin());
     jit::Compiled compiled;
@@ -77,7 +77,7 @@ class HostCompiler final : public jit::Compiler {
     };
     const bool ok = run(false, compiled.binary) && (!listing || run(true, compiled.assembly));
     static std::once_flag first;
-    std::call_once(first, jit::CompileGuard::wait_at_exit);
+    std::call_once(first, ForkGuard::wait_at_exit);
     if (!ok) return absl::InvalidArgumentError(compiled.log);
     return compiled;
   }
@@ -88,13 +88,11 @@ class HostCompiler final : public jit::Compiler {
 }  // namespace
 
 absl::StatusOr<const Plugin*> plugin() {
-  static const auto* const kPlugin = new absl::StatusOr<const Plugin*>(open_plugin());
-  return *kPlugin;
+  return made_once([] { return open_plugin(); });
 }
 
 const jit::Compiler& host_compiler() {
-  static const auto* const kCompiler = new HostCompiler;
-  return *kCompiler;
+  return made_once([] { return HostCompiler(); });
 }
 
 }  // namespace grpojit::host

@@ -7,10 +7,10 @@
 
 #include "grpojit/tensor.h"
 #include "lib/core/errors.h"
+#include "lib/core/fork_guard.h"
 #include "lib/host/host_compiler.h"
 #include "lib/host/host_product.h"
 #include "lib/host/thread_pool.h"
-#include "lib/jit/compile_guard.h"
 #include "lib/jit/parallel.h"
 
 namespace grpojit::host {
@@ -44,7 +44,7 @@ class HostDevice final : public jit::Device {
   absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary,
                                                       std::span<const char* const> names,
                                                       int /*shared_bytes*/) override {
-    const jit::CompileGuard guard;
+    const ForkGuard guard;
     if (!guard.admitted()) return absl::UnavailableError("the process is exiting");
     GRPOJIT_ASSIGN_OR_RETURN(const Plugin* orc, plugin());
     std::vector<jit::KernelHandle> kernels;
@@ -113,8 +113,7 @@ class HostDevice final : public jit::Device {
 }  // namespace
 
 jit::Device& host_device() {
-  static auto* const kDevice = new HostDevice;
-  return *kDevice;
+  return made_once([] { return HostDevice(); });
 }
 
 }  // namespace grpojit::host

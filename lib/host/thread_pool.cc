@@ -11,6 +11,8 @@
 
 #include "lib/jit/parallel.h"
 
+#include "lib/core/fork_guard.h"
+
 namespace grpojit::host {
 namespace {
 
@@ -76,11 +78,10 @@ class ThreadPool {
 };
 
 ThreadPool*& pool() {
-  static ThreadPool* current = [] {
+  return made_once([] {
     pthread_atfork(nullptr, nullptr, [] { pool() = new ThreadPool; });
     return new ThreadPool;
-  }();
-  return current;
+  });
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "lib/core/errors.h"
+#include "lib/core/fork_guard.h"
 #include "lib/jit/templates.h"
 
 namespace grpojit::jit {
@@ -21,14 +22,13 @@ bool is_current(const cache::Entry& entry, const Compiler& compiler) {
 }  // namespace
 
 const std::string& templates_digest() {
-  static const auto* const kDigest = [] {
+  return made_once([] {
     std::string all;
     for (const TemplateFile& file : template_files()) {
       all += cache::to_hex(cache::make_key({file.path, file.text}));
     }
-    return new std::string(cache::to_hex(cache::digest(all)));
-  }();
-  return *kDigest;
+    return cache::to_hex(cache::digest(all));
+  });
 }
 
 cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Target& target) {

@@ -12,7 +12,7 @@ namespace grpojit {
 
 struct Prewarm::State {
   // Its threads do not exist in the child of a fork.
-  bool orphaned() const { return generation != jit::fork_generation(); }
+  bool orphaned() const { return generation != fork_generation(); }
 
   PrewarmProgress progress() const {
     return {static_cast<int64_t>(modules.size()), compiled, cached, failed};
@@ -40,7 +40,7 @@ struct Prewarm::State {
 
   std::vector<TargetModule> modules;
   PrewarmOptions options;
-  int generation = jit::fork_generation();
+  int generation = fork_generation();
   std::atomic<bool> cancelled = false;
   std::atomic<int64_t> compiled = 0;
   std::atomic<int64_t> cached = 0;

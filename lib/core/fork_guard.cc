@@ -1,4 +1,4 @@
-#include "lib/jit/compile_guard.h"
+#include "lib/core/fork_guard.h"
 
 #include <pthread.h>
 
@@ -7,16 +7,19 @@
 #include <cstdlib>
 #include <mutex>
 
-namespace grpojit::jit {
+namespace grpojit {
 namespace {
 
 struct Gate {
   std::mutex mutex;
   std::condition_variable changed;
-  int compiling = 0;
+  int holders = 0;
   int forking = 0;
   bool exiting = false;
 };
+
+std::atomic<int> generation = 0;
+thread_local int held_by_this_thread = 0;
 
 Gate*& gate() {
   static Gate* current = [] {
@@ -24,7 +27,7 @@ Gate*& gate() {
         [] {
           std::unique_lock lock(gate()->mutex);
           ++gate()->forking;
-          gate()->changed.wait(lock, [] { return gate()->compiling == 0; });
+          gate()->changed.wait(lock, [] { return gate()->holders == 0; });
         },
         [] {
           const std::lock_guard lock(gate()->mutex);
@@ -32,41 +35,46 @@ Gate*& gate() {
           gate()->changed.notify_all();
         },
         // The old gate may count waiters that the child does not have.
-        [] { gate() = new Gate; });
+        [] {
+          gate() = new Gate;
+          ++generation;
+        });
     return new Gate;
   }();
   return current;
 }
 
+// A fork could otherwise come while the gate itself is being made.
+[[maybe_unused]] const Gate* const kMadeAtLoad = gate();
+
 }  // namespace
 
-CompileGuard::CompileGuard() {
+ForkGuard::ForkGuard() {
   std::unique_lock lock(gate()->mutex);
-  gate()->changed.wait(lock, [] { return gate()->forking == 0; });
+  // A fork is already waiting for this thread's outer guard.
+  gate()->changed.wait(lock, [] { return gate()->forking == 0 || held_by_this_thread > 0; });
   admitted_ = !gate()->exiting;
-  if (admitted_) ++gate()->compiling;
+  if (!admitted_) return;
+  ++gate()->holders;
+  ++held_by_this_thread;
 }
 
-CompileGuard::~CompileGuard() {
+ForkGuard::~ForkGuard() {
   if (!admitted_) return;
   const std::lock_guard lock(gate()->mutex);
-  --gate()->compiling;
+  --gate()->holders;
+  --held_by_this_thread;
   gate()->changed.notify_all();
 }
 
-void CompileGuard::wait_at_exit() {
+void ForkGuard::wait_at_exit() {
   std::atexit([] {
     std::unique_lock lock(gate()->mutex);
     gate()->exiting = true;
-    gate()->changed.wait(lock, [] { return gate()->compiling == 0; });
+    gate()->changed.wait(lock, [] { return gate()->holders == 0; });
   });
 }
 
-int fork_generation() {
-  static std::atomic<int> generation = 0;
-  [[maybe_unused]] static const int kRegistered =
-      pthread_atfork(nullptr, nullptr, [] { ++generation; });
-  return generation;
-}
+int fork_generation() { return generation; }
 
-}  // namespace grpojit::jit
+}  // namespace grpojit
