@@ -41,7 +41,7 @@ TEST(Arguments, AWrongTensorIsNamedWithWhatWasWanted) {
   EXPECT_REFUSAL(a.rollout.advantages.shape[0] = 7,
                  "advantages has shape [7]; wanted [4], [4, 1] or [4, 7]");
   EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {16, 53}),
-                 "weight has shape [16, 53]; wanted [16, 16]");
+                 "weight has shape [16, 53]; wanted [V, 16]");
   EXPECT_REFUSAL(a.head.weight = shaped(DType::kBFloat16, {53}),
                  "weight has shape [53]; wanted [V, 16]");
   EXPECT_REFUSAL(a.head.weight.dtype = DType::kFloat16, "weight has dtype fp16; wanted bf16");
@@ -106,6 +106,7 @@ TEST(Options, AMistakeSuggestsTheNearestAndChangesNothing) {
   Case source;
   EXPECT_THAT(message_of(source.set("tempreature", "1")), HasSubstr("did you mean 'temperature'?"));
   EXPECT_THAT(message_of(source.set("loss_type", "cisp")), HasSubstr("did you mean 'cispo'?"));
+  EXPECT_THAT(message_of(source.set("loss_type", "GSPO")), HasSubstr("importance_sampling_level"));
   EXPECT_THAT(message_of(source.set("temperature", "0,7")),
               HasSubstr("temperature is '0,7'; wanted a number"));
   EXPECT_FALSE(source.set("temperature", "-1").ok());

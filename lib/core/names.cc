@@ -70,6 +70,11 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
   if (const auto found = std::ranges::find(names, name); found != names.end()) {
     return found - names.begin();
   }
+  // The nearest name, grpo, would train another objective without a word.
+  if (name == "gspo" && names.data() == names_of(LossType{}).data()) {
+    return invalid("unknown ", what, " '", text,
+                   "'; GSPO is loss_type grpo with importance_sampling_level sequence");
+  }
   constexpr size_t kLongestShown = 80;
   const llvm::StringRef typed = llvm::StringRef(name).take_front(kLongestShown);
   const auto distance = [&](std::string_view known) { return typed.edit_distance(known); };

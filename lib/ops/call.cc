@@ -209,7 +209,8 @@ class CallBuilder {
     const Named weight = input("weight", head.weight);
     check_.require(weight);
     const int64_t vocab = head.weight.shape[0];
-    if (head.weight.rank != 2 || vocab < 1 || vocab > kMaxColumns) {
+    if (head.weight.rank != 2 || head.weight.shape[1] != problem_.hidden || vocab < 1 ||
+        vocab > kMaxColumns) {
       return check_.fail_shape(
           weight, concat("[V, ", problem_.hidden, "], with V from 1 to ", kMaxColumns));
     }
