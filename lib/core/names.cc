@@ -70,11 +70,6 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
   if (const auto found = std::ranges::find(names, name); found != names.end()) {
     return found - names.begin();
   }
-  // The nearest name, grpo, would train another objective without a word.
-  if (name == "gspo" && names.data() == names_of(LossType{}).data()) {
-    return invalid("unknown ", what, " '", text,
-                   "'; GSPO is loss_type grpo with importance_sampling_level sequence");
-  }
   constexpr size_t kLongestShown = 80;
   const llvm::StringRef typed = llvm::StringRef(name).take_front(kLongestShown);
   const auto distance = [&](std::string_view known) { return typed.edit_distance(known); };
@@ -88,6 +83,17 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
     message.back() = '.';
   }
   return absl::InvalidArgumentError(message);
+}
+
+template <>
+absl::StatusOr<LossType> parse_name<LossType>(std::string_view what, std::string_view text) {
+  // The nearest name, grpo, would train another objective without a word.
+  if (normalise_name(text) == "gspo") {
+    return invalid("unknown ", what, " '", text,
+                   "'; GSPO is loss_type grpo with importance_sampling_level sequence");
+  }
+  GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name(what, text, names_of(LossType{})));
+  return static_cast<LossType>(index);
 }
 
 absl::StatusOr<DType> parse_model_dtype(std::string_view what, std::string_view text) {

@@ -46,6 +46,9 @@ absl::StatusOr<Enum> parse_name(std::string_view what, std::string_view text) {
   return static_cast<Enum>(index);
 }
 
+template <>
+absl::StatusOr<LossType> parse_name<LossType>(std::string_view what, std::string_view text);
+
 // The dtypes that logits and heads may have, also as PyTorch spells them.
 absl::StatusOr<DType> parse_model_dtype(std::string_view what, std::string_view text);
 
