@@ -7,6 +7,7 @@
 #include "grpojit/grpojit.h"
 #include "grpojit/grpojit_c.h"
 #include "lib/core/errors.h"
+#include "lib/core/fork_guard.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct grpojit_error {
@@ -66,8 +67,7 @@ absl::Status fill(const char* name, Struct* given, Struct value) {
 }
 
 inline const grpojit_settings& or_defaults(const grpojit_settings* settings) {
-  static const auto* const kDefaults = new grpojit_settings;
-  return settings != nullptr ? *settings : *kDefaults;
+  return settings != nullptr ? *settings : made_once([] { return grpojit_settings(); });
 }
 
 inline std::optional<Autotune> to_autotune(int32_t value) {

@@ -1,5 +1,4 @@
 #include "lib/core/settings.h"
-#include "lib/core/fork_guard.h"
 
 #include <absl/strings/numbers.h>
 
@@ -7,6 +6,8 @@
 #include <cmath>
 #include <limits>
 #include <vector>
+
+#include "lib/core/fork_guard.h"
 
 namespace grpojit {
 namespace {

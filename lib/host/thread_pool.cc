@@ -9,9 +9,8 @@
 #include <system_error>
 #include <thread>
 
-#include "lib/jit/parallel.h"
-
 #include "lib/core/fork_guard.h"
+#include "lib/jit/parallel.h"
 
 namespace grpojit::host {
 namespace {

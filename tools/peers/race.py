@@ -46,6 +46,7 @@ PACKAGES = [
 ]
 # Wide enough for logits in bf16, and far below what a wrong formula gives.
 WORST_GRADIENT_ERROR = 0.1
+# Further behind than this, more rounds would change no ranking at the front.
 CLOSE = 1.25
 
 
