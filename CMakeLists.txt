@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-file(STRINGS lib/core/version.h version REGEX kVersion)
+file(STRINGS lib/base/version.h version REGEX kVersion)
 string(REGEX MATCH "[0-9]+[0-9.]+" version "${version}")
 project(grpojit VERSION ${version} LANGUAGES C CXX)
 
@@ -47,8 +47,7 @@ file(GLOB_RECURSE template_files CONFIGURE_DEPENDS templates/*.h)
 grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files})
 
 # The library with its internals in reach, for the command and the tests.
-file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/core/*.cc lib/jit/*.cc lib/cuda/*.cc
-     lib/host/*.cc lib/kernels/*.cc lib/tune/*.cc lib/ops/*.cc lib/runtime/*.cc lib/c/*.cc)
+file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/*/*.cc)
 add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
 target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)
 target_include_directories(grpojit_internal SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${GRPOJIT_CUDA_INCLUDE_DIR})

@@ -18,7 +18,9 @@ function(grpojit_test_program name)
                        DISCOVERY_MODE PRE_TEST TEST_FILTER "-Large.*" PROPERTIES TIMEOUT 600)
 endfunction()
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cc)
+file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
+# It runs against the fake driver, in a program of its own.
+list(FILTER test_sources EXCLUDE REGEX /driver_test.cc$)
 grpojit_test_program(grpojit_tests ${test_sources})
 target_precompile_headers(grpojit_tests PRIVATE <gmock/gmock.h> support/venue.h)
 # These take many gigabytes each.
@@ -26,15 +28,15 @@ gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PR
                      DISCOVERY_MODE PRE_TEST TEST_FILTER "Large.*" PROPERTIES TIMEOUT 600 RESOURCE_LOCK memory)
 
 # Once it is loaded, it is the libcuda.so.1 that the library finds.
-add_library(grpojit_fake_driver SHARED driver/fake_driver.cc)
+add_library(grpojit_fake_driver SHARED cuda/fake_driver.cc)
 target_include_directories(grpojit_fake_driver PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(grpojit_fake_driver SYSTEM PRIVATE ${GRPOJIT_CUDA_INCLUDE_DIR})
 set_target_properties(grpojit_fake_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/fake-driver)
-grpojit_test_program(grpojit_driver_tests driver/driver_test.cc)
+grpojit_test_program(grpojit_driver_tests cuda/driver_test.cc)
 target_link_libraries(grpojit_driver_tests PRIVATE grpojit_fake_driver)
 
-add_executable(grpojit_c_abi_test c_abi_test.c)
+add_executable(grpojit_c_abi_test c/c_abi_test.c)
 set_target_properties(grpojit_c_abi_test PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
 target_compile_options(grpojit_c_abi_test PRIVATE -Wpedantic)
 target_link_libraries(grpojit_c_abi_test PRIVATE grpojit m)

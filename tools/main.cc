@@ -4,8 +4,8 @@
 #include <functional>
 #include <iostream>
 
-#include "lib/core/version.h"
-#include "lib/ops/call.h"
+#include "lib/base/version.h"
+#include "lib/head/call.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {

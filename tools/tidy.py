@@ -45,6 +45,8 @@ def source_units(build: Path, scratch: Path) -> list[Unit]:
         # Programs cannot share a unit with each other.
         alone = source.suffix == ".c" or source.parent.name == "examples"
         group = source if alone else source.parent
+        if source.name.endswith("_test.cc") and source.name != "driver_test.cc":
+            group = ROOT / "tests"
         sources[group].append(source)
         flags[group] += parsing_flags(entry["command"])
     units = []

@@ -6,8 +6,8 @@
 
 #include "grpojit/grpojit.h"
 #include "grpojit/grpojit_c.h"
-#include "lib/core/errors.h"
-#include "lib/core/fork_guard.h"
+#include "lib/base/errors.h"
+#include "lib/base/fork_guard.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct grpojit_error {

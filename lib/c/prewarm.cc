@@ -1,6 +1,6 @@
 #include "lib/c/handles.h"
-#include "lib/core/target.h"
-#include "lib/runtime/manifest.h"
+#include "lib/jit/target.h"
+#include "lib/prewarm/manifest.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct grpojit_manifest {

@@ -1,7 +1,7 @@
 #include <absl/strings/str_split.h>
 
+#include "lib/base/version.h"
 #include "lib/c/arguments.h"
-#include "lib/core/version.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): it is C's name.
 struct grpojit_plan {

@@ -2,7 +2,7 @@
 #include <absl/strings/str_format.h>
 
 #include "lib/c/handles.h"
-#include "lib/core/names.h"
+#include "lib/schema/names.h"
 
 namespace grpojit::c {
 namespace {

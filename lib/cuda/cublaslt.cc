@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 #include "lib/cuda/toolkit.h"
 
 // The `Init` forms fill descriptors on the stack, so a product allocates nothing.

@@ -6,7 +6,7 @@
 #include <limits>
 #include <memory>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 #include "lib/cuda/cublaslt.h"
 #include "lib/cuda/driver.h"
 #include "lib/cuda/event_stopwatch.h"

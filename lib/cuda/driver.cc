@@ -1,7 +1,7 @@
 #include "lib/cuda/driver.h"
 
-#include "lib/core/errors.h"
-#include "lib/core/shared_library.h"
+#include "lib/base/errors.h"
+#include "lib/base/shared_library.h"
 
 namespace grpojit::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #include "lib/cuda/event_stopwatch.h"
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::cuda {
 

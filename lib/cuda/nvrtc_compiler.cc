@@ -9,8 +9,8 @@
 #include <filesystem>
 #include <mutex>
 
-#include "lib/core/errors.h"
-#include "lib/core/fork_guard.h"
+#include "lib/base/errors.h"
+#include "lib/base/fork_guard.h"
 #include "lib/cuda/toolkit.h"
 #include "lib/jit/elf.h"
 #include "lib/jit/templates.h"

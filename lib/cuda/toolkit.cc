@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "lib/core/shared_library.h"
+#include "lib/base/shared_library.h"
 
 namespace grpojit::cuda {
 

@@ -2,9 +2,9 @@
 
 #include <mutex>
 
-#include "lib/core/errors.h"
-#include "lib/core/fork_guard.h"
-#include "lib/core/shared_library.h"
+#include "lib/base/errors.h"
+#include "lib/base/fork_guard.h"
+#include "lib/base/shared_library.h"
 #include "lib/jit/elf.h"
 
 namespace grpojit::host {

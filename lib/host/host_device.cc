@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "grpojit/tensor.h"
-#include "lib/core/errors.h"
-#include "lib/core/fork_guard.h"
+#include "lib/base/errors.h"
+#include "lib/base/fork_guard.h"
 #include "lib/host/host_compiler.h"
 #include "lib/host/host_product.h"
 #include "lib/host/thread_pool.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "lib/core/elements.h"
+#include "lib/base/elements.h"
 #include "lib/host/thread_pool.h"
 
 namespace grpojit::host {

@@ -9,7 +9,7 @@
 #include <system_error>
 #include <thread>
 
-#include "lib/core/fork_guard.h"
+#include "lib/base/fork_guard.h"
 #include "lib/jit/parallel.h"
 
 namespace grpojit::host {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lib/core/target.h"
+#include "lib/jit/target.h"
 
 namespace grpojit::jit {
 

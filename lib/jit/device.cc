@@ -1,6 +1,6 @@
 #include "lib/jit/device.h"
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::jit {
 

@@ -5,8 +5,8 @@
 
 #include <chrono>
 
-#include "lib/core/errors.h"
-#include "lib/core/fork_guard.h"
+#include "lib/base/errors.h"
+#include "lib/base/fork_guard.h"
 #include "lib/jit/templates.h"
 
 namespace grpojit::jit {

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "cache/store.h"
-#include "lib/core/telemetry.h"
 #include "lib/jit/device.h"
 #include "lib/jit/once_map.h"
+#include "lib/jit/telemetry.h"
 
 namespace grpojit::jit {
 

@@ -1,6 +1,6 @@
 #include "lib/jit/memory.h"
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::jit {
 

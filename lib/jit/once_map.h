@@ -9,7 +9,7 @@
 #include <optional>
 #include <shared_mutex>
 
-#include "lib/core/fork_guard.h"
+#include "lib/base/fork_guard.h"
 
 namespace grpojit::jit {
 

@@ -5,7 +5,7 @@
 
 #include <iterator>
 
-#include "lib/core/names.h"
+#include "lib/schema/names.h"
 
 namespace grpojit::kernels {
 namespace {

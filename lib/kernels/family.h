@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "grpojit/plan.h"
-#include "lib/core/problem.h"
-#include "lib/core/target.h"
 #include "lib/jit/kernel_cache.h"
+#include "lib/jit/target.h"
 #include "lib/kernels/config.h"
+#include "lib/schema/problem.h"
 
 namespace grpojit::kernels {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/core/elements.h"
+#include "lib/base/elements.h"
 #include "lib/kernels/source_builder.h"
 
 namespace grpojit::kernels {

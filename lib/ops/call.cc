@@ -1,13 +1,13 @@
-#include "lib/ops/call.h"
+#include "lib/head/call.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
 
-#include "lib/core/elements.h"
-#include "lib/core/settings.h"
+#include "lib/base/elements.h"
 #include "lib/ops/tensor_checker.h"
+#include "lib/schema/settings.h"
 
 namespace grpojit::ops {
 namespace {

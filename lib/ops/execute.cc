@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "lib/ops/mixed_products.h"
-#include "lib/ops/saved_state.h"
-#include "lib/ops/shard_gradients.h"
+#include "lib/head/mixed_products.h"
+#include "lib/head/saved_state.h"
+#include "lib/head/shard_gradients.h"
 
 namespace grpojit::ops {
 namespace {

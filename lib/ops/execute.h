@@ -1,8 +1,8 @@
 #pragma once
 
+#include "lib/head/buffers.h"
 #include "lib/jit/device.h"
 #include "lib/kernels/kernel_set.h"
-#include "lib/ops/buffers.h"
 
 namespace grpojit::ops {
 

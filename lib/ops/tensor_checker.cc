@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lib/core/elements.h"
+#include "lib/base/elements.h"
 
 namespace grpojit::ops {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "lib/ops/call.h"
+#include "lib/head/call.h"
 
 namespace grpojit::ops {
 

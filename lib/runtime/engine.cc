@@ -3,9 +3,9 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
 
+#include "lib/head/saved_state.h"
 #include "lib/ops/execute.h"
-#include "lib/ops/saved_state.h"
-#include "lib/runtime/manifest.h"
+#include "lib/prewarm/manifest.h"
 
 namespace grpojit {
 namespace {

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "grpojit/runtime.h"
-#include "lib/ops/planner.h"
-#include "lib/runtime/devices.h"
+#include "lib/devices/devices.h"
+#include "lib/head/planner.h"
+#include "lib/prewarm/manifest_recorder.h"
+#include "lib/prewarm/prewarmer.h"
 #include "lib/runtime/environment.h"
-#include "lib/runtime/fused_gate.h"
-#include "lib/runtime/kernel_chooser.h"
-#include "lib/runtime/manifest_recorder.h"
-#include "lib/runtime/prewarmer.h"
+#include "lib/tune/fused_gate.h"
+#include "lib/tune/kernel_chooser.h"
 
 namespace grpojit {
 

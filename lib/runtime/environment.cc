@@ -5,8 +5,8 @@
 
 #include <cstdio>
 
-#include "lib/core/names.h"
-#include "lib/core/shared_library.h"
+#include "lib/base/shared_library.h"
+#include "lib/schema/names.h"
 
 namespace grpojit {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "lib/head/explanation.h"
 #include "lib/ops/execute.h"
-#include "lib/ops/explanation.h"
 #include "lib/runtime/engine.h"
 
 namespace grpojit {

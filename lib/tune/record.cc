@@ -1,6 +1,6 @@
 #include "lib/tune/record.h"
 
-#include "lib/core/json.h"
+#include "lib/base/json.h"
 
 namespace grpojit::tune {
 namespace {

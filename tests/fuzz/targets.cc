@@ -2,8 +2,8 @@
 
 #include "cache/bundle.h"
 #include "lib/jit/elf.h"
-#include "lib/runtime/manifest.h"
-#include "lib/runtime/model_config.h"
+#include "lib/prewarm/manifest.h"
+#include "lib/prewarm/model_config.h"
 #include "lib/tune/record.h"
 #include "tools/case/staged_case.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::tools {
 namespace {

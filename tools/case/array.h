@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "lib/core/elements.h"
+#include "lib/base/elements.h"
 
 namespace grpojit::tools {
 

@@ -1,7 +1,7 @@
 #include "tools/case/case_file.h"
 
 #include "cache/files.h"
-#include "lib/core/names.h"
+#include "lib/schema/names.h"
 
 namespace grpojit::tools {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <limits>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 #include "lib/ops/tensor_checker.h"
 
 namespace grpojit::tools {

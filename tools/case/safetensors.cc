@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "lib/core/errors.h"
-#include "lib/core/json.h"
+#include "lib/base/errors.h"
+#include "lib/base/json.h"
 
 namespace grpojit::tools {
 namespace {

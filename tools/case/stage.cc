@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 
 namespace grpojit::tools {
 namespace {

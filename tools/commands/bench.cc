@@ -5,7 +5,7 @@
 #include <cmath>
 #include <set>
 
-#include "lib/core/json.h"
+#include "lib/base/json.h"
 #include "tools/bench/latency.h"
 #include "tools/bench/timing.h"
 #include "tools/bench/trials.h"

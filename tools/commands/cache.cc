@@ -2,9 +2,9 @@
 
 #include "cache/bundle.h"
 #include "cache/files.h"
-#include "lib/core/json.h"
-#include "lib/core/names.h"
+#include "lib/base/json.h"
 #include "lib/runtime/environment.h"
+#include "lib/schema/names.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {

@@ -6,8 +6,8 @@
 #include <iostream>
 
 #include "cache/files.h"
-#include "lib/core/names.h"
-#include "lib/core/shared_library.h"
+#include "lib/base/shared_library.h"
+#include "lib/schema/names.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {

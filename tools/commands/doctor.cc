@@ -3,12 +3,12 @@
 
 #include <filesystem>
 
-#include "lib/core/names.h"
 #include "lib/cuda/cublaslt.h"
 #include "lib/cuda/cuda_device.h"
 #include "lib/cuda/nvrtc_compiler.h"
 #include "lib/host/host_compiler.h"
 #include "lib/runtime/environment.h"
+#include "lib/schema/names.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lib/core/elements.h"
+#include "lib/base/elements.h"
 #include "lib/kernels/resources.h"
 #include "lib/runtime/engine.h"
 #include "tools/commands/commands.h"

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "lib/core/json.h"
+#include "lib/base/json.h"
 #include "lib/runtime/engine.h"
 #include "tools/commands/commands.h"
 

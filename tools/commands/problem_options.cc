@@ -1,5 +1,5 @@
-#include "lib/runtime/manifest.h"
-#include "lib/runtime/model_config.h"
+#include "lib/prewarm/manifest.h"
+#include "lib/prewarm/model_config.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <set>
 
-#include "lib/core/errors.h"
+#include "lib/base/errors.h"
 #include "lib/jit/forwarding_device.h"
 
 namespace grpojit::tools {

@@ -1,0 +1,216 @@
+#include "lib/head/buffers.h"
+
+#include <algorithm>
+
+#include "lib/base/elements.h"
+#include "lib/jit/device.h"
+#include "lib/kernels/family.h"
+
+namespace grpojit::ops {
+namespace {
+
+using kernels::is_lean;
+using kernels::uses_wgmma;
+
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
+
+  template <typename T>
+  T* take(int64_t count) {
+    const size_t offset = used_;
+    used_ += abi::round_up<size_t>(count * sizeof(T), kBufferAlignment);
+    peak_ = std::max(peak_, used_);
+    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
+  }
+
+  // Rows are padded to whole cache lines.
+  abi::Field matrix(int64_t rows, int64_t columns, DType dtype) {
+    const int64_t pitch = abi::round_up<int64_t>(columns, abi::kBoxSide) * size_of(dtype);
+    return {take<char>(rows * pitch), 0, pitch, to_element(dtype)};
+  }
+
+  // What is taken after rewinding shares memory with what was taken since the mark.
+  size_t mark() const { return used_; }
+  void rewind(size_t mark) { used_ = mark; }
+  size_t peak() const { return peak_; }
+
+ private:
+  char* base_;
+  size_t used_ = 0;
+  size_t peak_ = 0;
+};
+
+// Room for a sequence a token, so that a plan takes any split of its tokens.
+int64_t sequence_slots(const Shape& shape) { return std::max(shape.sequences, shape.tokens) + 1; }
+
+abi::Batch take_batch(Arena& arena, const Problem& problem, const Shape& shape) {
+  return {arena.take<abi::Summary>(1),
+          arena.take<abi::Token>(shape.tokens),
+          arena.take<int>(shape.tokens),
+          arena.take<int>(sequence_slots(shape)),
+          arena.take<abi::RowStatistics>(shape.tokens),
+          arena.take<abi::Coefficients>(shape.tokens),
+          arena.take<abi::Terms>(problem.is_loss() ? shape.tokens : 0),
+          shape.tokens,
+          shape.sequences};
+}
+
+class HeadLayout {
+ public:
+  HeadLayout(const Problem& problem, const Target& target, const Shape& shape,
+             const Schedule& schedule, Arena& workspace, Buffers& buffers)
+      : problem_(problem),
+        target_(target),
+        shape_(shape),
+        schedule_(schedule),
+        workspace_(workspace),
+        buffers_(buffers),
+        wgmma_(uses_wgmma(schedule.route)),
+        library_(kernels::uses_library(target, schedule.route)),
+        lean_(is_lean(schedule.route)),
+        operand_(kernels::operand_dtype(problem, target)),
+        score_(wgmma_ ? DType::kBFloat16 : DType::kFloat32) {}
+
+  void take_all(Arena& saved) {
+    take_shared();
+    const size_t shared_end = workspace_.mark();
+    take_chunk(saved);
+    if (!problem_.has_gradient()) return;
+    if (lean_) {
+      workspace_.rewind(shared_end);
+      take_slab();
+    } else {
+      take_chunk_backward();
+    }
+  }
+
+ private:
+  void take_shared() {
+    if (library_) buffers_.product_scratch = workspace_.take<char>(jit::kProductScratchBytes);
+    if (problem_.bias)
+      buffers_.bias =
+          workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
+    if (problem_.grad_bias) buffers_.bias_sums = workspace_.take<float>(problem_.vocab);
+    if (cuts_between_sequences(problem_, shape_, schedule_)) {
+      buffers_.chunk_starts = workspace_.take<int>(sequence_slots(shape_));
+    }
+    if (!problem_.has_gradient()) return;
+    const int rows = lean_ ? shape_.tokens : schedule_.chunk_rows;
+    buffers_.selection = {workspace_.take<int>(rows), workspace_.take<int>(rows),
+                          workspace_.take<int>(rows), workspace_.take<float>(rows)};
+  }
+
+  void take_chunk(Arena& saved) {
+    const int64_t rows = schedule_.chunk_rows;
+    // TMA is slow to fill the part of a box that lies outside its matrix.
+    buffers_.inputs = workspace_.matrix(wgmma_ ? abi::round_up<int64_t>(rows, abi::kBoxSide) : rows,
+                                        problem_.hidden, operand_);
+    if (problem_.saved && !lean_) {
+      buffers_.scores = saved.matrix(shape_.tokens, problem_.vocab, score_);
+    } else if (!wgmma_ || (problem_.has_gradient() && !lean_)) {
+      buffers_.scores = workspace_.matrix(rows, problem_.vocab, score_);
+    }
+    if (!wgmma_) return;
+    if (!lean_) buffers_.rivals = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
+    buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
+    // The rows' sums are spent by the time that the hidden gradient's tiles are split.
+    const size_t before_sums = workspace_.mark();
+    buffers_.sums = workspace_.take<abi::BlockSums>(
+        rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
+    workspace_.rewind(before_sums);
+    const int64_t tiles = schedule_.split_tiles;
+    buffers_.split = {workspace_.take<float>(tiles * abi::kSplitTileRows * abi::kSplitTileColumns),
+                      workspace_.take<int>(tiles * abi::kSplitTileWarps), schedule_.split_tiles};
+    workspace_.rewind(workspace_.peak());
+  }
+
+  void take_chunk_backward() {
+    buffers_.backward_inputs = buffers_.scaled_inputs = buffers_.inputs;
+    buffers_.backward_scores = buffers_.scores;
+    if (library_) take_hidden_sums(schedule_.chunk_rows);
+    if (schedule_.chunk_rows < shape_.tokens) take_weight_sums(problem_.vocab);
+  }
+
+  void take_slab() {
+    const int rows = schedule_.slab_rows;
+    buffers_.backward_inputs = buffers_.scaled_inputs =
+        workspace_.matrix(rows, problem_.hidden, operand_);
+    if (problem_.grad_weight && normalises_rows(problem_, target_)) {
+      buffers_.scaled_inputs = workspace_.matrix(rows, problem_.hidden, operand_);
+    }
+    buffers_.backward_scores = workspace_.matrix(rows, schedule_.slab_columns, score_);
+    if (wgmma_) buffers_.row_gradients = workspace_.take<abi::RowGradient>(rows);
+    // Where there are weight sums, the two gradients have a sweep each.
+    const size_t before_sums = workspace_.mark();
+    take_hidden_sums(rows);
+    workspace_.rewind(before_sums);
+    if (rows < shape_.tokens) take_weight_sums(schedule_.slab_columns);
+  }
+
+  void take_hidden_sums(int rows) {
+    if (problem_.grad_input)
+      buffers_.hidden_sums = workspace_.matrix(rows, problem_.hidden, DType::kFloat32);
+  }
+
+  void take_weight_sums(int rows) {
+    if (!problem_.grad_weight || problem_.grad_weight_fp32) return;
+    buffers_.weight_sums = workspace_.matrix(rows, problem_.hidden, DType::kFloat32);
+  }
+
+  const Problem& problem_;
+  const Target& target_;
+  const Shape& shape_;
+  const Schedule& schedule_;
+  Arena& workspace_;
+  Buffers& buffers_;
+  bool wgmma_;
+  bool library_;
+  bool lean_;
+  DType operand_;
+  DType score_;
+};
+
+}  // namespace
+
+Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape,
+                const Schedule& schedule, void* workspace, void* saved) {
+  Buffers buffers;
+  if (!problem.has_tokens()) return buffers;
+  Arena workspace_arena(workspace);
+  Arena saved_arena(saved);
+  Arena& lasting = problem.saved ? saved_arena : workspace_arena;
+  buffers.batch = take_batch(lasting, problem, shape);
+  buffers.shares = lasting.take<abi::ShardShare>(int64_t{shape.ranks} * shape.tokens);
+  if (problem.sums_grad_hidden) {
+    buffers.hidden_term = {reinterpret_cast<char*>(
+                               workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)),
+                           0, problem.hidden * size_of(DType::kFloat32)};
+  }
+  if (problem.is_linear())
+    HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
+  buffers.workspace_bytes = workspace_arena.peak();
+  buffers.saved_bytes = saved_arena.peak();
+  return buffers;
+}
+
+bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Schedule& schedule) {
+  return problem.objective.needs_sequence && problem.has_gradient() && !is_lean(schedule.route) &&
+         schedule.chunk_rows < shape.tokens;
+}
+
+int chunk_count(const Problem& problem, const Shape& shape, const Schedule& schedule) {
+  if (schedule.chunk_rows >= shape.tokens) return 1;
+  if (!cuts_between_sequences(problem, shape, schedule))
+    return abi::ceil_div(shape.tokens, schedule.chunk_rows);
+  // A chunk ends only when the next sequence does not fit, which bounds both what it holds and
+  // the room that it leaves.
+  return std::min(abi::ceil_div(shape.sequences, schedule.chunk_rows / shape.longest),
+                  abi::ceil_div(shape.tokens, schedule.chunk_rows - shape.longest + 1));
+}
+
+bool normalises_rows(const Problem& problem, const Target& target) {
+  return problem.is_linear() && kernels::operand_dtype(problem, target) == DType::kFloat16;
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,65 @@
+// Where everything lies in the workspace and the saved state. The same function sizes them.
+#pragma once
+
+#include "lib/head/call.h"
+#include "lib/jit/target.h"
+#include "templates/abi/product.h"
+#include "templates/abi/shards.h"
+
+namespace grpojit::ops {
+
+// How a call is cut up.
+struct Schedule {
+  Route route = Route::kDirect;
+  int chunk_rows = 0;  // Tokens that go through the first product together.
+  // The lean routes' backward takes this many rows, and this many columns of the vocabulary.
+  int slab_rows = 0;
+  int slab_columns = 0;
+  int split_tiles = 0;  // The room for parts of the fused hidden gradient's tiles.
+};
+
+struct Buffers {
+  abi::Batch batch{};
+  abi::ShardShare* shares = nullptr;
+  abi::Field hidden_term;  // This rank's term of the hidden gradient, in fp32.
+  int* chunk_starts = nullptr;
+  abi::Selection selection{};
+  float* bias = nullptr;
+  float* bias_sums = nullptr;
+  void* product_scratch = nullptr;
+
+  // For a chunk.
+  abi::Field inputs;
+  abi::Field scores;  // The fp32 logits, or the fused route's exponentials.
+  abi::RowAnchor* anchors = nullptr;
+  abi::BlockSums* sums = nullptr;
+  float* rivals = nullptr;
+
+  // For the gradient products. On the lean routes these reuse the chunk's memory, and on the
+  // others the first three are its `inputs` and `scores`.
+  abi::Field backward_inputs;
+  abi::Field scaled_inputs;
+  abi::Field backward_scores;
+  abi::RowGradient* row_gradients = nullptr;
+  abi::Field hidden_sums;
+  abi::SplitRoom split{};
+  abi::Field weight_sums;  // Only if the caller's gradient cannot hold the sums itself.
+
+  size_t workspace_bytes = 0;
+  size_t saved_bytes = 0;
+};
+
+// The sizes never shrink as the shape or the schedule grows.
+Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape,
+                const Schedule& schedule, void* workspace = nullptr, void* saved = nullptr);
+
+// Whether chunks are cut between sequences, by the device.
+bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Schedule& schedule);
+
+// The most chunks that a call can need; at least 1.
+int chunk_count(const Problem& problem, const Shape& shape, const Schedule& schedule);
+
+// An fp16 logit gradient leaves out each row's scale, which the products apply in fp32.
+bool normalises_rows(const Problem& problem, const Target& target);
+
+}  // namespace grpojit::ops

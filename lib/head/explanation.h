@@ -1,0 +1,14 @@
+// Puts the planner's choice, and its reason, into words.
+#pragma once
+
+#include <string>
+
+#include "lib/head/planner.h"
+
+namespace grpojit::ops {
+
+std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
+                             const Shape& shape, const Schedule& schedule, size_t limit,
+                             Route wanted);
+
+}  // namespace grpojit::ops

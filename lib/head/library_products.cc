@@ -1,0 +1,104 @@
+#include "lib/head/library_products.h"
+
+#include <array>
+
+namespace grpojit::ops {
+
+// The library needs row counts on the host. A capture cannot wait for one, so it runs dense.
+abi::RowList LibraryProducts::narrow(const abi::RowList& rows) {
+  if (!steps_.ok() || steps_.device.is_capturing(steps_.stream)) return rows;
+  std::array<int, 2> bounds{};
+  steps_.keep(steps_.device.copy(bounds.data(), rows.bounds, sizeof(bounds), steps_.stream));
+  steps_.keep(steps_.device.synchronize(steps_.stream));
+  abi::RowList on_host = rows;
+  on_host.bounds = bounds.data();
+  return part_of(rows, 0, on_host.count());
+}
+
+void LibraryProducts::multiply(jit::Product product) {
+  if (!steps_.ok() || product.a.rows == 0) return;
+  product.allow_tf32 = steps_.call.allow_tf32;
+  product.scratch = steps_.buffers.product_scratch;
+  product.scratch_bytes = jit::kProductScratchBytes;
+  steps_.keep(steps_.device.multiply(product, steps_.stream));
+}
+
+void LibraryProducts::logits_product(const abi::Field& inputs, const abi::Field& logits, int rows,
+                                     Slab slab) {
+  multiply({.a = matrix_of(inputs, rows, steps_.problem.hidden),
+            .b = weight_slab(steps_.call, slab),
+            .transpose_b = true,
+            .out = matrix_of(logits, rows, slab.columns),
+            .bias = steps_.problem.bias ? steps_.buffers.bias + slab.first : nullptr});
+}
+
+abi::RowArgs LibraryProducts::row_args(const abi::RowList& rows, const abi::Field& logits) const {
+  abi::RowArgs args = steps_.row_args(logits, logits);
+  args.rows = rows;
+  return args;
+}
+
+void LibraryProducts::forward(const abi::RowList& rows) {
+  const Buffers& buffers = steps_.buffers;
+  logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
+  steps_.launch_rows(kernels::kRowStatistics, row_args(rows, buffers.scores), rows.limit);
+}
+
+bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
+  if (!steps_.problem.is_one_pass()) {
+    forward(rows);
+    steps_.apply_objective(rows);
+    return false;
+  }
+  const Buffers& buffers = steps_.buffers;
+  logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
+  steps_.launch_rows(kernels::kRowOnePass, row_args(rows, buffers.scores), rows.limit);
+  return true;
+}
+
+void LibraryProducts::differentiate_in_place(const abi::RowList& rows) {
+  steps_.launch_rows(kernels::kRowBackward, row_args(rows, steps_.buffers.scores), rows.limit);
+}
+
+void LibraryProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {
+  const Buffers& buffers = steps_.buffers;
+  logits_product(buffers.backward_inputs, buffers.backward_scores, rows.limit, slab);
+  abi::RowArgs args = row_args(rows, buffers.backward_scores);
+  args.first_column = slab.first;
+  args.columns = slab.columns;
+  steps_.launch_rows(kernels::kRowBackward, args, rows.limit);
+}
+
+void LibraryProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn turn) {
+  const Buffers& buffers = steps_.buffers;
+  const int hidden = steps_.problem.hidden;
+  multiply({.a = matrix_of(logit_gradient(buffers), rows.limit, slab.columns),
+            .b = weight_slab(steps_.call, slab),
+            .out = matrix_of(buffers.hidden_sums, rows.limit, hidden),
+            .add = !turn.first});
+  if (!turn.last) return;
+  abi::MatrixArgs scatter =
+      steps_.matrix_args(rows, buffers.hidden_sums, steps_.call.grad_input, hidden);
+  scatter.row_scales = buffers.selection.scales + rows.skip;
+  steps_.launch(kernels::kScatterRows, rows.limit, scatter);
+}
+
+void LibraryProducts::weight_product(const WeightShare& share) {
+  const Buffers& buffers = steps_.buffers;
+  const int hidden = steps_.problem.hidden;
+  const int rows = share.rows.limit;
+  const abi::Field& out = share.turn.first && share.turn.last ? share.destination : share.sums;
+  if (rows == 0 && !share.add) steps_.convert({}, out, share.slab.columns, hidden);
+  const bool normalised = normalises_rows(steps_.problem, steps_.device.info().target);
+  multiply({.a = matrix_of(logit_gradient(buffers), rows, share.slab.columns),
+            .transpose_a = true,
+            .b = matrix_of(buffers.scaled_inputs, rows, hidden),
+            .out = matrix_of(out, share.slab.columns, hidden),
+            .add = share.add,
+            .scalars = normalised ? buffers.batch.summary->product_scalars : nullptr});
+  if (share.turn.last && out.data != share.destination.data) {
+    steps_.convert(out, share.destination, share.slab.columns, hidden);
+  }
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "lib/head/products.h"
+
+namespace grpojit::ops {
+
+// The portable routes: cuBLASLt or the CPU's BLAS writes fp32 logits, and row kernels do the rest.
+class LibraryProducts : public Products {
+ public:
+  using Products::Products;
+
+  abi::RowList narrow(const abi::RowList& rows) override;
+  void forward(const abi::RowList& rows) override;
+  bool forward_to_coefficients(const abi::RowList& rows) override;
+  void differentiate_in_place(const abi::RowList& rows) override;
+  void recompute_gradient(const abi::RowList& rows, Slab slab) override;
+  void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;
+  void weight_product(const WeightShare& share) override;
+
+ private:
+  void multiply(jit::Product product);
+  void logits_product(const abi::Field& inputs, const abi::Field& logits, int rows, Slab slab);
+  abi::RowArgs row_args(const abi::RowList& rows, const abi::Field& logits) const;
+};
+
+}  // namespace grpojit::ops

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "lib/head/products.h"
+
+namespace grpojit::ops {
+
+// What a backward call finds in its saved state.
+enum class Saved : uint8_t { kNothing, kStatistics, kScores };
+
+// Queues the products of a linear operation, once its batch is prepared.
+void run_products(Steps& steps, Products& products, Saved saved);
+
+}  // namespace grpojit::ops

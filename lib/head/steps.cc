@@ -1,0 +1,134 @@
+#include "lib/head/steps.h"
+
+#include <algorithm>
+
+namespace grpojit::ops {
+
+abi::RowList part_of(abi::RowList list, int first, int rows) {
+  list.skip += first;
+  list.limit = std::min(rows, list.limit - first);
+  return list;
+}
+
+abi::RowList Steps::live_rows() const {
+  const int* bounds = buffers.batch.summary->live_bounds;
+  return {buffers.batch.live, bounds, bounds + 1, 0, call.shape.tokens};
+}
+
+void Steps::prepare_batch() {
+  // Each block reads the tokens before its own, so their number is kept small.
+  constexpr int kMostBlocks = 32;
+  const int tokens = std::max(call.shape.tokens, 1);
+  const int threads = kernels[kernels::Family::kBatch].threads;
+  const int per_block =
+      threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
+  launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
+         {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs,
+          call.status, call.shape.longest, call.shard.whole_vocab, per_block, call.shard.first_id,
+          call.shard.columns});
+  if (buffers.chunk_starts == nullptr) return;
+  launch(kernels::kCutChunks, 1,
+         {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
+          schedule.chunk_rows});
+}
+
+void Steps::load_upstream() {
+  launch(kernels::kLoadUpstream,
+         std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
+         {buffers.batch, call.upstream, call.status});
+}
+
+void Steps::all_reduce(void* floats, size_t count) {
+  if (!ok() || count == 0) return;
+  const Status result = (*call.shard.all_reduce)(static_cast<float*>(floats), count, stream);
+  if (!result.ok())
+    keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
+}
+
+void Steps::merge_shards() {
+  const abi::ShardArgs args{
+      buffers.batch,          buffers.shares,
+      call.outputs,           kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
+      call.shape.ranks,       call.shard.rank,
+      call.shard.columns == 0};
+  const int blocks = abi::ceil_div(call.shape.tokens, abi::kShardTokensPerBlock);
+  if (!has_shares) {
+    launch(kernels::kShareStatistics, blocks, args);
+    all_reduce(buffers.shares,
+               sizeof(abi::ShardShare) / sizeof(float) * call.shape.ranks * call.shape.tokens);
+  }
+  launch(kernels::kMergeStatistics, blocks, args);
+}
+
+void Steps::apply_objective(const abi::RowList& rows) {
+  if (problem.sharded) merge_shards();
+  if (!problem.is_loss()) return;
+  if (problem.objective.entropy_quantile) {
+    launch(kernels::kFindEntropyThreshold, 1, {buffers.batch, call.entropy_quantile});
+  }
+  launch(kernels::kApplyObjective, call.shape.sequences, {buffers.batch, rows, call.loss});
+}
+
+abi::RowList Steps::select_active(const abi::RowList& rows) {
+  launch(kernels::kSelectRows, 1,
+         {buffers.batch, rows, buffers.selection, normalises_rows(problem, device.info().target),
+          call.transform.slope});
+  const int* bounds = buffers.batch.summary->active_bounds;
+  return {buffers.selection.tokens, bounds, bounds + 1, 0, rows.limit};
+}
+
+void Steps::publish_loss() {
+  if (!problem.is_loss()) return;
+  abi::PublishArgs args = call.metrics;
+  args.batch = buffers.batch;
+  launch(kernels::kPublishLoss, 1, args);
+}
+
+abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradient) const {
+  return {.batch = buffers.batch,
+          .logits = logits,
+          .gradient = gradient,
+          .transform = call.transform,
+          .outputs = call.outputs,
+          .columns = problem.vocab,
+          .normalised = normalises_rows(problem, device.info().target),
+          .loss = call.loss};
+}
+
+void Steps::launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArgs args, int rows) {
+  const kernels::Config& config = kernels[kernel.family].config;
+  const int64_t row_bytes = int64_t{args.columns} * abi::element_bytes(args.logits.element);
+  args.row_count = rows;
+  args.rows_ahead = static_cast<int>((int64_t{config.prefetch_mib} << 20) / row_bytes);
+  args.segment_columns = args.columns;
+  if (config.segment_kib != 0) {
+    // Even segments, each of which starts on a cache line.
+    const auto segments =
+        static_cast<int>(abi::ceil_div(row_bytes, int64_t{config.segment_kib} << 10));
+    args.segment_columns = abi::round_up(abi::ceil_div(args.columns, segments), abi::kBoxSide);
+  }
+  const int cluster = std::max(config.cluster, 1);
+  launch(kernel, int64_t{rows} * cluster * abi::ceil_div(args.columns, args.segment_columns), args,
+         cluster);
+}
+
+abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,
+                                   const abi::Field& destination, int columns) const {
+  return {.batch = buffers.batch,
+          .rows = rows,
+          .source = source,
+          .destination = destination,
+          .columns = columns,
+          // A wgmma product stops at the end of the last box; the matrix library reads every row.
+          .pad_multiple =
+              kernels::uses_library(device.info().target, schedule.route) ? 0 : abi::kBoxSide};
+}
+
+void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
+                    bool add) {
+  abi::MatrixArgs args = matrix_args({}, source, destination, columns);
+  args.add = add;
+  launch(kernels::kConvertRows, rows, args);
+}
+
+}  // namespace grpojit::ops

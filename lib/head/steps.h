@@ -1,0 +1,77 @@
+// The launches that every route shares, over one call's buffers.
+#pragma once
+
+#include "lib/head/buffers.h"
+#include "lib/jit/device.h"
+#include "lib/kernels/kernel_set.h"
+
+namespace grpojit::ops {
+
+// Keeps the first error, and does nothing after it, so that a route reads as a list of steps.
+class Steps {
+ public:
+  Steps(const Call& call, const Schedule& schedule, const Buffers& buffers,
+        const kernels::KernelSet& kernels, jit::Device& device, jit::Stream stream)
+      : call(call),
+        problem(call.problem),
+        schedule(schedule),
+        buffers(buffers),
+        kernels(kernels),
+        device(device),
+        stream(stream) {}
+
+  const Call& call;
+  const Problem& problem;
+  const Schedule& schedule;
+  const Buffers& buffers;
+  const kernels::KernelSet& kernels;
+  jit::Device& device;
+  jit::Stream stream;
+  // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
+  bool has_shares = false;
+
+  const absl::Status& status() const { return status_; }
+  bool ok() const { return status_.ok(); }
+  void keep(const absl::Status& result) { status_.Update(result); }
+
+  template <typename Args>
+  void launch(const kernels::Kernel<Args>& kernel, int64_t blocks, const Args& args,
+              int cluster = 1) {
+    if (!ok() || blocks == 0) return;
+    const kernels::LoadedFamily& family = kernels[kernel.family];
+    keep(device.launch(family.kernels[kernel.index],
+                       {blocks, family.threads, family.shared_bytes, cluster}, &args, stream));
+  }
+
+  // A list's `limit` is the most rows that it can have, as far as the host knows.
+  abi::RowList live_rows() const;
+
+  void prepare_batch();
+  void load_upstream();
+  // Takes the statistics of `rows` to their coefficients. Those of a backward call are there. A
+  // shard calls it once, for all rows.
+  void apply_objective(const abi::RowList& rows);
+  // The rows that have a gradient.
+  abi::RowList select_active(const abi::RowList& rows);
+  void publish_loss();
+  void all_reduce(void* floats, size_t count);
+
+  abi::RowArgs row_args(const abi::Field& logits, const abi::Field& gradient) const;
+  void launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArgs args, int rows);
+
+  abi::MatrixArgs matrix_args(const abi::RowList& rows, const abi::Field& source,
+                              const abi::Field& destination, int columns) const;
+  // An empty source stands for zeros.
+  void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
+               bool add = false);
+
+ private:
+  void merge_shards();
+
+  absl::Status status_;
+};
+
+// At most `rows` rows of a list, from its `first`.
+abi::RowList part_of(abi::RowList list, int first, int rows);
+
+}  // namespace grpojit::ops

@@ -1,0 +1,153 @@
+#include "lib/head/wgmma_products.h"
+
+#include <algorithm>
+
+namespace grpojit::ops {
+namespace {
+
+using abi::ceil_div;
+
+bool tma_can_store(const abi::Field& field) {
+  return field.element == abi::Element::kBF16 &&
+         (reinterpret_cast<intptr_t>(field.data) | field.position_stride) % abi::kPackBytes == 0;
+}
+
+}  // namespace
+
+abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
+  const Buffers& buffers = steps_.buffers;
+  return {.batch = buffers.batch,
+          .rows = rows,
+          .inputs = buffers.inputs,
+          .weight = steps_.call.weight,
+          .scores = buffers.scores,
+          .bias = buffers.bias,
+          .anchors = buffers.anchors,
+          .sums = buffers.sums,
+          .gradients = buffers.row_gradients,
+          .row_scales = buffers.selection.scales,
+          .rivals = buffers.rivals,
+          .split = buffers.split,
+          .transform = steps_.call.transform,
+          .outputs = steps_.call.outputs,
+          .vocab = steps_.problem.vocab,
+          .hidden = steps_.problem.hidden,
+          .sharded = steps_.problem.sharded};
+}
+
+abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab,
+                                             const jit::Matrix& a, const jit::Matrix& b) {
+  const Buffers& buffers = steps_.buffers;
+  abi::ProductArgs args{.rows = rows,
+                        .columns = slab.columns,
+                        .first_column = slab.first,
+                        .hidden = steps_.problem.hidden,
+                        .transform = steps_.call.transform,
+                        .bias = buffers.bias,
+                        .anchors = buffers.anchors,
+                        .sums = buffers.sums,
+                        .gradients = buffers.row_gradients,
+                        .tokens = buffers.batch.tokens};
+  if (rows.limit == 0) return args;
+  steps_.keep(steps_.device.encode_tensor_map(a, abi::kBoxSide, args.a));
+  steps_.keep(steps_.device.encode_tensor_map(b, abi::kBoxSide, args.b));
+  return args;
+}
+
+void WgmmaProducts::store_through_tma(const jit::Matrix& out, abi::ProductArgs& args) {
+  args.store = true;
+  if (out.rows > 0) steps_.keep(steps_.device.encode_tensor_map(out, abi::kStoreBoxRows, args.out));
+}
+
+void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
+                           abi::ProductArgs& args) {
+  const kernels::Config& config = steps_.kernels[kernel.family].config;
+  // With one row of tiles, the second block of each pair would be idle.
+  const int cluster = m > config.tile_rows ? config.cluster : 1;
+  const int64_t stacks =
+      int64_t{ceil_div(m, config.tile_rows * cluster)} * ceil_div(n, config.tile_columns);
+  args.group = config.group;
+  // One stack of tiles shares nothing large.
+  args.pace = m > config.tile_rows * cluster ? config.pace : 0;
+  args.pace_counters = &steps_.buffers.batch.summary->pace;
+  const int most = steps_.device.info().multiprocessors / cluster;
+  // Only the device knows how many rows there are, and so how the tiles will be split.
+  const bool may_split = args.split.tiles > 0 && stacks > 0;
+  steps_.launch(kernel, (may_split ? most : std::min<int64_t>(stacks, most)) * cluster, args,
+                cluster);
+}
+
+void WgmmaProducts::forward(const abi::RowList& rows) {
+  const Buffers& buffers = steps_.buffers;
+  const Slab all{0, steps_.problem.vocab};
+  const abi::ScoreRowArgs by_row = row_args(rows);
+  const int row_blocks = ceil_div(rows.limit, abi::kScoreRowsPerBlock);
+  steps_.launch(kernels::kAnchorRows, row_blocks, by_row);
+  abi::ProductArgs args = product_args(
+      rows, all,
+      matrix_of(buffers.inputs, abi::round_up(rows.limit, abi::kBoxSide), steps_.problem.hidden),
+      weight_slab(steps_.call, all));
+  if (buffers.scores.data != nullptr)
+    store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
+  launch(kernels::kScores, rows.limit, all.columns, args);
+  steps_.launch(kernels::kFinishRows, row_blocks, by_row);
+}
+
+bool WgmmaProducts::forward_to_coefficients(const abi::RowList& rows) {
+  forward(rows);
+  steps_.apply_objective(rows);
+  return false;
+}
+
+void WgmmaProducts::differentiate_packed(const abi::RowList& active) {
+  steps_.launch(kernels::kScaleRows, active.limit, row_args(active));
+}
+
+void WgmmaProducts::begin_slabs(const abi::RowList& rows) {
+  steps_.launch(kernels::kDescribeRows, ceil_div(rows.limit, abi::kScoreRowThreads),
+                row_args(rows));
+}
+
+void WgmmaProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {
+  const Buffers& buffers = steps_.buffers;
+  abi::ProductArgs args = product_args(
+      rows, slab, matrix_of(buffers.backward_inputs, rows.limit, steps_.problem.hidden),
+      weight_slab(steps_.call, slab));
+  store_through_tma(matrix_of(buffers.backward_scores, rows.limit, slab.columns), args);
+  launch(kernels::kSlabGradient, rows.limit, slab.columns, args);
+}
+
+void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn turn) {
+  const Buffers& buffers = steps_.buffers;
+  abi::ProductArgs args =
+      product_args(rows, slab, matrix_of(buffers.backward_scores, rows.limit, slab.columns),
+                   weight_slab(steps_.call, slab));
+  args.row_scales = buffers.selection.scales + rows.skip;
+  args.partial = buffers.hidden_sums;
+  args.split = buffers.split;
+  args.destination = steps_.call.grad_input;
+  args.add_partial = !turn.first;
+  args.finish = turn.last ? abi::Finish::kAlways : abi::Finish::kNever;
+  launch(kernels::kHiddenGradient, rows.limit, steps_.problem.hidden, args);
+}
+
+void WgmmaProducts::weight_product(const WeightShare& share) {
+  const Buffers& buffers = steps_.buffers;
+  const int hidden = steps_.problem.hidden;
+  const int columns = share.slab.columns;
+  abi::ProductArgs args = product_args(
+      share.rows, share.slab, matrix_of(buffers.backward_scores, share.rows.limit, columns),
+      matrix_of(buffers.scaled_inputs, share.rows.limit, hidden));
+  args.partial = share.sums;
+  args.destination = share.destination;
+  args.chunk = share.chunk;
+  args.add_partial = share.add;
+  args.first_chunk = share.turn.first;
+  args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
+  if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
+  if (tma_can_store(share.destination))
+    store_through_tma(matrix_of(share.destination, columns, hidden), args);
+  launch(kernels::kWeightGradient, columns, hidden, args);
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "lib/head/products.h"
+
+namespace grpojit::ops {
+
+// The fused and lean routes. Their kernels read row counts on the device, so the host never waits.
+class WgmmaProducts final : public Products {
+ public:
+  using Products::Products;
+
+  abi::RowList narrow(const abi::RowList& rows) override { return rows; }
+  void forward(const abi::RowList& rows) override;
+  bool forward_to_coefficients(const abi::RowList& rows) override;
+  void differentiate_packed(const abi::RowList& active) override;
+  void begin_slabs(const abi::RowList& rows) override;
+  void recompute_gradient(const abi::RowList& rows, Slab slab) override;
+  void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;
+  void weight_product(const WeightShare& share) override;
+
+ private:
+  abi::ScoreRowArgs row_args(const abi::RowList& rows) const;
+  abi::ProductArgs product_args(const abi::RowList& rows, Slab slab, const jit::Matrix& a,
+                                const jit::Matrix& b);
+  void store_through_tma(const jit::Matrix& out, abi::ProductArgs& args);
+  // The product's result has at most `m` rows, and `n` columns.
+  void launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
+              abi::ProductArgs& args);
+};
+
+}  // namespace grpojit::ops

@@ -1,0 +1,49 @@
+#include "lib/prewarm/manifest_recorder.h"
+
+#include "cache/files.h"
+#include "lib/base/json.h"
+#include "lib/prewarm/manifest.h"
+
+namespace grpojit {
+
+void ManifestRecorder::record(const Problem& problem, const Target& target) {
+  if (path_.empty()) return;
+  const std::lock_guard lock(mutex_);
+  bool is_new = archs_.insert(target.name).second;
+  if (problem.has_tokens()) is_new |= entries_.insert(format_json(manifest_entry(problem))).second;
+  if (!is_new) return;
+  if (const absl::Status status = merge_into_file(); !status.ok() && !std::exchange(warned_, true))
+    telemetry_.log(LogLevel::kWarning,
+                   concat("no manifest is recorded in ", path_, ": ", status.message()));
+}
+
+// All of this process's problems go in each time, in case another's write has replaced its last.
+absl::Status ManifestRecorder::merge_into_file() const {
+  absl::StatusOr<std::string> text = cache::read_file(path_, kMaxManifestBytes);
+  if (absl::IsNotFound(text.status()) || (text.ok() && text->empty())) text = R"({"problems": []})";
+  if (!text.ok()) return text.status();
+  GRPOJIT_ASSIGN_OR_RETURN(const Manifest stored, decode_manifest(*text));
+  GRPOJIT_ASSIGN_OR_RETURN(const llvm::json::Value root, parse_json(*text));
+
+  llvm::json::Array problems;
+  for (const auto& [name, value] : *root.getAsObject()) {
+    if (normalise_name(name.str()) == "problems") problems = *value.getAsArray();
+  }
+  for (const std::string& entry_text : entries_) {
+    GRPOJIT_ASSIGN_OR_RETURN(llvm::json::Value entry, parse_json(entry_text));
+    if (std::find(problems.begin(), problems.end(), entry) == problems.end())
+      problems.push_back(std::move(entry));
+  }
+  std::set<std::string> archs = archs_;
+  archs.insert(stored.archs.begin(), stored.archs.end());
+  const std::string merged = format_json(llvm::json::Object{{"manifest_version", kManifestVersion},
+                                                            {"arch", llvm::json::Array(archs)},
+                                                            {"problems", std::move(problems)}},
+                                         2) +
+                             "\n";
+  // Past a limit, the file would no longer open.
+  GRPOJIT_RETURN_IF_ERROR(decode_manifest(merged).status());
+  return cache::write_file_atomically(path_, merged);
+}
+
+}  // namespace grpojit

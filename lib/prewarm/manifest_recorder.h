@@ -1,0 +1,33 @@
+#pragma once
+
+#include <mutex>
+#include <set>
+
+#include "lib/jit/target.h"
+#include "lib/jit/telemetry.h"
+#include "lib/schema/problem.h"
+
+namespace grpojit {
+
+// Adds the problems that a runtime meets to a manifest file, and keeps what the file had. Trouble
+// with the file is only a warning. Thread-safe.
+class ManifestRecorder {
+ public:
+  // With an empty path it does nothing.
+  ManifestRecorder(std::string path, Telemetry& telemetry)
+      : path_(std::move(path)), telemetry_(telemetry) {}
+
+  void record(const Problem& problem, const Target& target);
+
+ private:
+  absl::Status merge_into_file() const;
+
+  std::string path_;
+  Telemetry& telemetry_;
+  std::mutex mutex_;
+  std::set<std::string> archs_;
+  std::set<std::string> entries_;  // As JSON.
+  bool warned_ = false;
+};
+
+}  // namespace grpojit

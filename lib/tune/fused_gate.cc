@@ -1,0 +1,98 @@
+#include "lib/tune/fused_gate.h"
+
+#include "lib/base/json.h"
+#include "lib/tune/scratch_call.h"
+
+namespace grpojit {
+namespace {
+
+constexpr int kGateVersion = 1;
+
+std::string subject_on(const jit::Device& device, const std::string& question) {
+  return concat("fused route on ", device.info().model, "/", device.info().multiprocessors, ": ",
+                question);
+}
+
+cache::Key gate_key(const std::string& subject) {
+  return cache::make_key({"gate", jit::templates_digest(), subject});
+}
+
+}  // namespace
+
+std::optional<bool> decode_gate_record(std::string_view payload) {
+  const absl::StatusOr<llvm::json::Value> value = parse_json(payload);
+  const llvm::json::Object* record = value.ok() ? value->getAsObject() : nullptr;
+  if (record == nullptr || record->getInteger("gate_version") != kGateVersion) return std::nullopt;
+  return record->getBoolean("fused");
+}
+
+std::optional<bool> FusedGate::stored(const std::string& subject) {
+  std::optional<bool> fused;
+  store_.find(gate_key(subject), [&](const cache::Entry& entry) {
+    fused = decode_gate_record(entry.payload);
+    return fused.has_value();
+  });
+  return fused;
+}
+
+absl::Status FusedGate::store(const std::string& subject, bool fused) {
+  return store_.put(
+      {gate_key(subject), subject, "", true,
+       format_json(llvm::json::Object{{"gate_version", kGateVersion}, {"fused", fused}})});
+}
+
+absl::Status FusedGate::record_self_test(const jit::Device& device, bool passed) {
+  return store(subject_on(device, "self-test"), passed);
+}
+
+absl::StatusOr<bool> FusedGate::is_faster(const ops::Call& call, const ops::Budget& budget,
+                                          jit::Device& device, jit::Stream stream) {
+  // Each may have its own chunks, so they are compared by the token.
+  const auto seconds_a_token = [&](Route route) -> absl::StatusOr<double> {
+    GRPOJIT_ASSIGN_OR_RETURN(
+        const ops::Schedule schedule,
+        ops::choose_schedule(call.problem, device.info(), call.shape, budget, route));
+    GRPOJIT_ASSIGN_OR_RETURN(const double seconds,
+                             chooser_.time({call, schedule, Autotune::kOn, device, stream}));
+    return seconds / ops::trial_tokens(call, schedule);
+  };
+  GRPOJIT_ASSIGN_OR_RETURN(const double fused, seconds_a_token(Route::kFused));
+  const absl::StatusOr<double> portable = seconds_a_token(Route::kPortable);
+  // The portable route's fp32 logits take twice the memory.
+  if (absl::IsResourceExhausted(portable.status())) return true;
+  if (!portable.ok()) return portable.status();
+  return fused < *portable;
+}
+
+FusedGate::Verdict FusedGate::decide(const ops::Call& call, const ops::Budget& budget, Route wanted,
+                                     Autotune autotune, jit::Device& device, jit::Stream stream) {
+  const Problem& problem = call.problem;
+  const Target& target = device.info().target;
+  if (!target.fused_needs_proof || trusts_all_ || !problem.is_linear() ||
+      kernels::wgmma_obstacle(problem, target) != nullptr)
+    return {true};
+  const std::string tested = subject_on(device, "self-test");
+  const bool passed = **answers_.get(tested, [&] { return stored(tested).value_or(false); });
+  if (!passed || wanted != Route::kAuto) return {passed};
+  if (autotune == Autotune::kOff) return {false};
+
+  // One answer serves every operation and token count, so that a row's bits do not depend on them.
+  const std::string subject =
+      subject_on(device, concat("vocab=", problem.vocab, " hidden=", problem.hidden));
+  if (const bool* known = answers_.find(subject)) return {*known};
+  const std::optional<bool> recorded = stored(subject);
+  if (!recorded && autotune == Autotune::kCached) return {false};
+  if (!recorded && (call.shape.tokens == 0 || device.is_capturing(stream))) return {false, false};
+  return {**answers_.get(subject, [&] {
+    if (recorded) return *recorded;
+    const absl::StatusOr<bool> faster = is_faster(call, budget, device, stream);
+    if (faster.ok()) store(subject, *faster).IgnoreError();
+    telemetry_.log(
+        LogLevel::kInfo,
+        concat(subject, faster.ok() ? (*faster ? " wins" : " loses")
+                                    : concat(" cannot be timed: ", faster.status().message())));
+    return faster.value_or(false);
+  })};
+}
+
+}  // namespace grpojit

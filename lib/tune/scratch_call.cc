@@ -1,0 +1,251 @@
+#include "lib/tune/scratch_call.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "lib/base/elements.h"
+#include "lib/jit/forwarding_device.h"
+#include "lib/jit/memory.h"
+#include "lib/ops/execute.h"
+
+namespace grpojit::ops {
+namespace {
+
+// More tokens than these only repeat the same waves of blocks.
+constexpr int kMostTrialTokens = 16384;
+constexpr int64_t kMostTrialLogitBytes = int64_t{1} << 30;
+constexpr size_t kGuardBytes = 4096;
+constexpr uint8_t kNanByte = 0xff;
+
+using FamilySeconds = std::array<double, kernels::kFamilyCount>;
+
+// Puts a mark on each side of every launch.
+class LapDevice final : public jit::ForwardingDevice {
+ public:
+  LapDevice(jit::Device& inner, const kernels::KernelSet& kernels, jit::Stream stream)
+      : ForwardingDevice(inner), kernels_(kernels), watch_(inner.stopwatch(stream)) {}
+
+  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
+                      jit::Stream stream) override {
+    const auto owner = std::ranges::find_if(kernels_.families, [&](const auto& family) {
+      return std::ranges::count(family.kernels, kernel) > 0;
+    });
+    return timed(owner - kernels_.families.begin(),
+                 [&] { return inner_.launch(kernel, shape, args, stream); });
+  }
+
+  // The library's products count as the matrix family's, which has nothing to tune.
+  absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
+    return timed(static_cast<size_t>(kernels::Family::kMatrix),
+                 [&] { return inner_.multiply(product, stream); });
+  }
+
+  absl::StatusOr<FamilySeconds> totals() {
+    GRPOJIT_ASSIGN_OR_RETURN(const std::vector<double> laps, watch_->laps());
+    FamilySeconds seconds{};
+    for (size_t i = 0; i < launched_.size(); ++i) seconds.at(launched_[i]) += laps.at(2 * i);
+    return seconds;
+  }
+
+ private:
+  absl::Status timed(size_t family, absl::FunctionRef<absl::Status()> work) {
+    launched_.push_back(family);
+    GRPOJIT_RETURN_IF_ERROR(watch_->mark());
+    GRPOJIT_RETURN_IF_ERROR(work());
+    return watch_->mark();
+  }
+
+  const kernels::KernelSet& kernels_;
+  std::unique_ptr<jit::Stopwatch> watch_;
+  std::vector<size_t> launched_;
+};
+
+class ScratchCall final : public tune::Trial {
+ public:
+  ScratchCall(const Call& like, const Schedule& schedule, const kernels::KernelSet& defaults,
+              jit::Device& device, jit::Stream stream)
+      : schedule_(schedule), defaults_(defaults), device_(device), stream_(stream) {
+    const int tokens = trial_tokens(like, schedule);
+    schedule_.chunk_rows = std::min(schedule.chunk_rows, tokens);
+    schedule_.slab_rows = std::min(schedule.slab_rows, tokens);
+    call_.problem = like.problem;
+    call_.shape = {tokens, 1, tokens, like.problem.sharded ? 1 : 0};
+    call_.shard = {.whole_vocab = like.problem.vocab,
+                   .columns = like.problem.vocab,
+                   .all_reduce = &no_other_rank_};
+    call_.transform = like.transform;
+    call_.allow_tf32 = like.allow_tf32;
+    call_.entropy_quantile = like.entropy_quantile;
+    call_.loss.settings = like.loss.settings;
+    call_.loss.normalisers = {1, 1, abi::Aggregation::kTokenMean};
+    for (abi::Operand& operand : call_.loss.operands) operand.otherwise = 1;
+    call_.saved = like.problem.saved ? &saved_ : nullptr;
+  }
+
+  absl::Status prepare() {
+    place_all();
+    GRPOJIT_ASSIGN_OR_RETURN(memory_,
+                             jit::Memory::allocate(device_, std::exchange(used_, 0), stream_));
+    GRPOJIT_RETURN_IF_ERROR(memory_.fill(kNanByte));
+    place_all();
+    GRPOJIT_RETURN_IF_ERROR(status_);
+    if (!call_.problem.saved || !call_.problem.is_backward()) return absl::OkStatus();
+    // After a forward and one backward, each later backward computes the scores again.
+    Call forward = call_;
+    forward.upstream = {};
+    forward.problem.op = Op::kLinearLogprobs;
+    forward.problem.grad_input = forward.problem.grad_weight = forward.problem.grad_bias = false;
+    forward.problem.sums_grad_hidden = false;
+    GRPOJIT_RETURN_IF_ERROR(execute(forward, schedule_, defaults_, device_, {stream_, workspace_}));
+    return run(defaults_, device_);
+  }
+
+  absl::StatusOr<cache::Key> check(const kernels::KernelSet& kernels) override {
+    // The workspace lies just before the outputs, and the guard after it is theirs.
+    char* end = outputs_ + output_bytes_;
+    char* workspace = static_cast<char*>(workspace_.data);
+    GRPOJIT_RETURN_IF_ERROR(device_.fill(workspace, kNanByte, end - workspace, stream_));
+    GRPOJIT_RETURN_IF_ERROR(run(kernels, device_));
+    std::string hashes(abi::kScratchBlocks * sizeof(abi::u64), '\0');
+    GRPOJIT_RETURN_IF_ERROR(launch(
+        kernels::kHashScratch, {reinterpret_cast<abi::u64*>(outputs_),
+                                static_cast<abi::i64>(output_bytes_ / sizeof(abi::u64)), hashes_}));
+    GRPOJIT_RETURN_IF_ERROR(device_.copy(hashes.data(), hashes_, hashes.size(), stream_));
+    GRPOJIT_RETURN_IF_ERROR(device_.synchronize(stream_));
+    return cache::digest(hashes);
+  }
+
+  absl::StatusOr<FamilySeconds> time(const kernels::KernelSet& kernels) override {
+    // Reading, unlike writing, leaves L2 nothing to write back during the call.
+    GRPOJIT_RETURN_IF_ERROR(launch(kernels::kHashScratch, {evictor_, evictor_words(), hashes_}));
+    LapDevice timed(device_, kernels, stream_);
+    GRPOJIT_RETURN_IF_ERROR(run(kernels, timed));
+    return timed.totals();
+  }
+
+ private:
+  absl::Status run(const kernels::KernelSet& kernels, jit::Device& device) {
+    return execute(call_, schedule_, kernels, device, {stream_, workspace_});
+  }
+
+  template <typename Args>
+  absl::Status launch(const kernels::Kernel<Args>& kernel, const Args& args) {
+    const kernels::LoadedFamily& family = defaults_[kernel.family];
+    return device_.launch(family.kernels[kernel.index], {abi::kScratchBlocks, family.threads},
+                          &args, stream_);
+  }
+
+  abi::i64 evictor_words() const {
+    return static_cast<abi::i64>(2 * device_.info().cache_bytes / sizeof(abi::u64));
+  }
+
+  // Until the memory exists, this only counts it.
+  char* take(size_t bytes) {
+    const size_t offset = used_;
+    used_ += abi::round_up(bytes, kBufferAlignment) + kGuardBytes;
+    return memory_.data() == nullptr ? nullptr : memory_.data() + offset;
+  }
+
+  abi::Field matrix(int64_t rows, int64_t columns, DType dtype) {
+    return {take(rows * columns * size_of(dtype)), 0, columns * size_of(dtype), to_element(dtype)};
+  }
+
+  abi::Field random(int64_t rows, int64_t columns, DType dtype, float low, float high) {
+    const abi::Field field = matrix(rows, columns, dtype);
+    if (field.data != nullptr) {
+      status_.Update(launch(kernels::kFillScratch, {field.data, rows * columns, field.element, low,
+                                                    high, static_cast<abi::u32>(used_)}));
+    }
+    return field;
+  }
+
+  void place_inputs() {
+    const Problem& problem = call_.problem;
+    const int tokens = call_.shape.tokens;
+    call_.token_ids =
+        random(tokens, 1, DType::kInt32, 0, static_cast<float>(problem.vocab) * 0.99F);
+    call_.input =
+        random(tokens, problem.is_linear() ? problem.hidden : problem.vocab, problem.dtype, -4, 4);
+    if (problem.is_backward())
+      call_.upstream.logprobs = random(tokens, 1, DType::kFloat32, 0.5F, 1);
+    if (!problem.is_linear()) return;
+    const float bound = std::sqrt(3 / static_cast<float>(problem.hidden));
+    call_.weight = random(problem.vocab, problem.hidden, problem.dtype, -bound, bound);
+    if (problem.bias) call_.bias = random(1, problem.vocab, problem.dtype, -1, 1);
+  }
+
+  void place_outputs() {
+    const Problem& problem = call_.problem;
+    const int tokens = call_.shape.tokens;
+    call_.outputs = {matrix(tokens, 1, DType::kFloat32), matrix(tokens, 1, DType::kFloat32)};
+    call_.metrics.loss_scale.otherwise = 1;
+    call_.metrics.loss = reinterpret_cast<float*>(take(sizeof(float)));
+    if (problem.grad_input)
+      call_.grad_input =
+          matrix(tokens, problem.is_linear() ? problem.hidden : problem.vocab, problem.dtype);
+    if (problem.grad_weight) {
+      call_.grad_weight = matrix(problem.vocab, problem.hidden,
+                                 problem.grad_weight_fp32 ? DType::kFloat32 : problem.dtype);
+    }
+    if (problem.grad_bias) call_.grad_bias = matrix(1, problem.vocab, DType::kFloat32);
+  }
+
+  void place_all() {
+    const Buffers sizes = lay_out(call_.problem, device_.info().target, call_.shape, schedule_);
+    hashes_ = reinterpret_cast<abi::u64*>(take(abi::kScratchBlocks * sizeof(abi::u64)));
+    evictor_ = reinterpret_cast<abi::u64*>(take(evictor_words() * sizeof(abi::u64)));
+    place_inputs();
+    const bool reads_saved = call_.problem.is_backward();
+    if (reads_saved) saved_.buffer = {take(sizes.saved_bytes), sizes.saved_bytes};
+    workspace_ = {take(sizes.workspace_bytes), sizes.workspace_bytes};
+    const size_t outputs_begin = used_ - kGuardBytes;
+    if (!reads_saved) saved_.buffer = {take(sizes.saved_bytes), sizes.saved_bytes};
+    place_outputs();
+    output_bytes_ = used_ - outputs_begin;
+    if (memory_.data() != nullptr) outputs_ = memory_.data() + outputs_begin;
+  }
+
+  const AllReduce no_other_rank_ = [](float* /*data*/, size_t /*count*/, void* /*stream*/) {
+    return Status();
+  };
+  Call call_;
+  Schedule schedule_;
+  const kernels::KernelSet& defaults_;
+  jit::Device& device_;
+  jit::Stream stream_;
+
+  jit::Memory memory_;
+  size_t used_ = 0;
+  absl::Status status_;
+  SavedState saved_;
+  Buffer workspace_;
+  abi::u64* hashes_ = nullptr;
+  abi::u64* evictor_ = nullptr;
+  char* outputs_ = nullptr;
+  size_t output_bytes_ = 0;
+};
+
+}  // namespace
+
+int rows_at_once(const Call& call, const Schedule& schedule) {
+  return kernels::is_lean(schedule.route) ? call.shape.tokens : schedule.chunk_rows;
+}
+
+int trial_tokens(const Call& call, const Schedule& schedule) {
+  const int tokens = std::min(rows_at_once(call, schedule), kMostTrialTokens);
+  if (call.problem.is_linear()) return tokens;
+  const int64_t rows = kMostTrialLogitBytes / (call.problem.vocab * size_of(call.problem.dtype));
+  return static_cast<int>(std::clamp<int64_t>(rows, 1, tokens));
+}
+
+absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,
+                                                               const Schedule& schedule,
+                                                               const kernels::KernelSet& defaults,
+                                                               jit::Device& device,
+                                                               jit::Stream stream) {
+  auto trial = std::make_unique<ScratchCall>(call, schedule, defaults, device, stream);
+  GRPOJIT_RETURN_IF_ERROR(trial->prepare());
+  return trial;
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,25 @@
+// A call like the caller's, on made-up data in memory of its own, for the tuner to run.
+#pragma once
+
+#include <memory>
+
+#include "lib/head/buffers.h"
+#include "lib/tune/search.h"
+
+namespace grpojit::ops {
+
+// The tokens that go through the call's heavy kernels together.
+int rows_at_once(const Call& call, const Schedule& schedule);
+
+// How many of those a trial takes.
+int trial_tokens(const Call& call, const Schedule& schedule);
+
+// It reads only the settings of `call`. `defaults` must also hold the scratch family. Use the
+// trial only inside the device's `aside`, which gives `stream`.
+absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,
+                                                               const Schedule& schedule,
+                                                               const kernels::KernelSet& defaults,
+                                                               jit::Device& device,
+                                                               jit::Stream stream);
+
+}  // namespace grpojit::ops

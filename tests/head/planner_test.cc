@@ -1,0 +1,156 @@
+// The planner is arithmetic, so these plan for an H100 on any machine.
+
+#include <random>
+
+#include "lib/head/explanation.h"
+#include "tests/support/venue.h"
+
+namespace grpojit::test {
+namespace {
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kDefaultLimit = 8000 * kMiB;
+constexpr ops::Shape kDense{8192, 8, 1024};
+
+jit::DeviceInfo hopper() { return {"H100", must(parse_target("sm_90")), 132}; }
+
+Problem dense_loss() {
+  return {.op = Op::kLinearGrpoLoss,
+          .vocab = 128256,
+          .hidden = 4096,
+          .dtype = DType::kBFloat16,
+          .grad_input = true,
+          .grad_weight = true,
+          .objective = must(form_of({}, false))};
+}
+
+ops::Schedule schedule_for(const Problem& problem, const ops::Shape& shape, size_t limit) {
+  return must(ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto));
+}
+
+size_t bytes_of(const Problem& problem, const ops::Shape& shape, const ops::Schedule& schedule) {
+  const ops::Buffers buffers = ops::lay_out(problem, hopper().target, shape, schedule);
+  return buffers.workspace_bytes + buffers.saved_bytes;
+}
+
+TEST(Planner, TakesTheFastestRouteThatFitsAndSaysWhy) {
+  const auto explained = [](const Problem& problem, const ops::Shape& shape, size_t limit) {
+    return explain_schedule(problem, hopper(), shape, schedule_for(problem, shape, limit), limit,
+                            Route::kAuto);
+  };
+  Problem problem = dense_loss();
+  EXPECT_THAT(explained(problem, kDense, kDefaultLimit), HasSubstr("fused route, in 1 chunk"));
+  EXPECT_THAT(explained(problem, {81920, 80, 1024}, kDefaultLimit),
+              HasSubstr("fused route, in 4 chunks"));
+  EXPECT_THAT(explained(problem, kDense, 256 * kMiB),
+              ::testing::ContainsRegex("lean route, in slabs of 8192 rows.*limit is 256.0 MiB"));
+  EXPECT_LT(schedule_for(problem, kDense, 64 * kMiB).slab_rows, 8192);
+  problem.dtype = DType::kFloat16;
+  EXPECT_THAT(explained(problem, kDense, kDefaultLimit),
+              ::testing::ContainsRegex("portable route.*the inputs are not bf16"));
+}
+
+TEST(Planner, SequenceObjectivesKeepThreeProductsWhileASequenceFits) {
+  Problem problem = dense_loss();
+  problem.objective.needs_sequence = true;
+  EXPECT_EQ(schedule_for(problem, {81920, 10, 8192}, kDefaultLimit).route, Route::kFused);
+  EXPECT_EQ(schedule_for(problem, {81920, 2, 40960}, kDefaultLimit).route, Route::kLean);
+  problem.objective.entropy_quantile = true;
+  EXPECT_EQ(schedule_for(problem, {81920, 10, 8192}, kDefaultLimit).route, Route::kLean);
+}
+
+TEST(Planner, LogprobsKeepScoresOnlyForABackwardThatTheyFit) {
+  Problem problem{
+      .op = Op::kLinearLogprobs, .vocab = 128256, .hidden = 4096, .dtype = DType::kBFloat16};
+  EXPECT_LT(bytes_of(problem, kDense, schedule_for(problem, kDense, kDefaultLimit)), 64 * kMiB);
+  problem.saved = true;
+  EXPECT_EQ(schedule_for(problem, kDense, kDefaultLimit).route, Route::kFused);
+  EXPECT_EQ(schedule_for(problem, kDense, 1000 * kMiB).route, Route::kLean);
+}
+
+TEST(Planner, AFrozenHeadCostsNoWeightProductOrMemory) {
+  Problem problem = dense_loss();
+  problem.grad_weight = false;
+  const ops::Schedule schedule = schedule_for(problem, kDense, 600 * kMiB);
+  EXPECT_EQ(schedule.route, Route::kFused);
+  EXPECT_THAT(kernels::families_for(problem, must(parse_target("sm_90")), schedule.route),
+              ::testing::Not(::testing::Contains(kernels::Family::kWeightGradient)));
+}
+
+TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
+  std::mt19937 random(7);
+  const auto below = [&](int bits) {
+    return 1 + static_cast<int>(random() % (1U << random() % bits));
+  };
+  for (int i = 0; i < 2000; ++i) {
+    Problem problem = dense_loss();
+    problem.vocab = below(19);
+    problem.hidden = 8 * below(11);
+    problem.dtype = static_cast<DType>(random() % 3);
+    for (bool* flag : {&problem.grad_input, &problem.grad_weight, &problem.grad_weight_fp32,
+                       &problem.bias, &problem.objective.needs_sequence}) {
+      *flag = random() % 2 == 0;
+    }
+    const int sequences = below(7);
+    const int positions = below(13);
+    const ops::Shape shape{sequences * positions, sequences, positions};
+    SCOPED_TRACE(concat(problem.text(), " over ", sequences, " by ", positions));
+    const auto plan = [&](size_t limit) {
+      return ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto);
+    };
+    const size_t least = least_in(plan(0).status());
+    ASSERT_FALSE(plan(least - 1).ok());
+    for (const size_t limit : {least, least + below(31), least * below(8)}) {
+      const ops::Schedule schedule = must(plan(limit));
+      ASSERT_LE(bytes_of(problem, shape, schedule), limit);
+      const int shorter = 1 + static_cast<int>(random() % positions);
+      const ops::Shape smaller{sequences * shorter, sequences, shorter};
+      ASSERT_LE(bytes_of(problem, smaller, must(shrink_schedule(problem, smaller, schedule))),
+                bytes_of(problem, shape, schedule));
+    }
+  }
+}
+
+using Plans = VenueTest;
+
+TEST_P(Plans, OneServesEverySmallerCallAndOutlivesItsRuntime) {
+  const auto with_args = [](const Case& source, Stage& stage, auto use) {
+    StagedCase staged(source, stage);
+    return is_linear() ? use(staged.linear_grpo_loss()) : use(staged.grpo_loss());
+  };
+  const Case largest = random_case(fitted({.sequences = 4, .positions = 50}), 1);
+  Stage first(device());
+  const Plan plan = with_args(largest, first, [&](ArgsRef args) {
+    return *Runtime(runtime_options()).plan(args, squeezed(largest, 0.5));
+  });
+  EXPECT_EQ(plan.max_tokens(), 200);
+  EXPECT_EQ(plan.route(), GetParam().route);
+
+  const auto run = [&](const Case& source, size_t workspace_bytes) {
+    Stage stage(device());
+    const Status status = with_args(source, stage, [&](ArgsRef args) {
+      return plan.run(args, {nullptr, stage.scratch("workspace", workspace_bytes)});
+    });
+    if (status.ok())
+      expect_close(must(collect_results(stage)), reference::loss(source), source.rows().dtype);
+    return status.message();
+  };
+  for (const auto& [sequences, positions] :
+       {std::pair(4, 50), std::pair(1, 3), std::pair(100, 2), std::pair(1, 190)}) {
+    EXPECT_EQ(run(random_case(fitted({.sequences = sequences, .positions = positions}), 2),
+                  plan.workspace_bytes()),
+              "");
+  }
+  EXPECT_THAT(run(largest, plan.workspace_bytes() - 1),
+              HasSubstr(concat("the call needs ", plan.workspace_bytes())));
+  EXPECT_THAT(
+      run(random_case(fitted({.sequences = 4, .positions = 51}), 3), plan.workspace_bytes()),
+      HasSubstr("up to 200 tokens"));
+  EXPECT_THAT(run(random_case(fitted({.vocab = 54}), 4), plan.workspace_bytes()),
+              ::testing::ContainsRegex("vocab=53.*vocab=54"));
+}
+
+GRPOJIT_TEST_ON(Plans, all_venues());
+
+}  // namespace
+}  // namespace grpojit::test
