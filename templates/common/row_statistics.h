@@ -10,7 +10,8 @@ GRPOJIT_KERNEL(row_statistics, RowArgs) {
   if (!job.live()) return;
   const RowStatistics statistics = sum_row(args, job);
   if (team.rank() != 0) return;
-  publish_statistics(args.batch, args.outputs, job.index, job.token, statistics);
+  // Reading the token again frees its registers for the sums.
+  publish_statistics(args.batch, args.outputs, job.index, args.batch.tokens[job.index], statistics);
 }
 
 }  // namespace grpojit::kernel

@@ -41,8 +41,9 @@ GRPOJIT_KERNEL(select_rows, SelectArgs) {
   enumerate(team, 0, active, is_hole, [&](int row, bool hole, int order) {
     const int source = hole ? selection.movers[order] : row;
     const int token = tokens[source];
-    const float scale =
-        args.normalised ? gradient_scale(args.batch.coefficients[token], args.slope) : 1.0F;
+    const float scale = args.normalised ? gradient_scale(args.batch.statistics[token],
+                                                         args.batch.coefficients[token], args.slope)
+                                        : 1.0F;
     selection.source_rows[row] = source;
     selection.tokens[row] = token;
     selection.scales[row] = scale;

@@ -21,18 +21,56 @@ GRPOJIT_INLINE Value through_cap(Value gradient, Value capped_logit) {
   return gradient;
 }
 
-// With v = (y - maximum) k over a row, `sum` adds 2^v and `weighted` adds v 2^v.
-GRPOJIT_INLINE RowStatistics finish_statistics(float maximum, float sum, float weighted,
-                                               float target_logit, const Transform& transform) {
-  const float log2_sum = log2(sum);
-  const float log2_probability = fma(target_logit - maximum, transform.exponent, -log2_sum);
-  return {smaller(log2_probability * kLn2, 0.0F), larger((log2_sum - weighted / sum) * kLn2, 0.0F),
-          maximum, log2_sum};
+// Every route sums a row without its target. Under a confident policy the other columns add up to
+// less than the rounding of the target's term, and they are all that 1 - p is made of.
+//
+// With v the base-2 exponent of a column, measured from `anchor`, `sum` adds 2^v and `weighted`
+// adds v 2^v over those other columns.
+GRPOJIT_INLINE RowStatistics add_target(float anchor, float sum, float weighted, float target_v) {
+  const float target_power = fast_exp2(target_v);
+  const float total = target_power + sum;
+  const float log2_total = log2(total);
+  const float per_total = 1 / total;
+  const float logprob =
+      sum < target_power ? log1p(0.0F - sum * per_total) : (target_v - log2_total) * kLn2;
+  const float surprise =
+      fma(sum, log2_total, -weighted) * kLn2 - target_power * at_least(logprob, kExponentFloor);
+  return {logprob, larger(surprise * per_total, 0.0F), anchor, log2_total};
+}
+
+// Over some columns of a row, less its target, with y a capped logit and v = (y - maximum) k.
+struct PartialSums {
+  float maximum = -kLargestFloat;
+  float sum = 0;       // Of 2^v.
+  float weighted = 0;  // Of v 2^v.
+};
+
+// `total` has a maximum no lower than that of `part`.
+GRPOJIT_INLINE void absorb(PartialSums& total, const PartialSums& part, float exponent) {
+  const float drop = at_least((part.maximum - total.maximum) * exponent, kExponentFloor);
+  const float factor = fast_exp2(drop);
+  total.sum = fma(factor, part.sum, total.sum);
+  total.weighted = fma(factor, fma(drop, part.sum, part.weighted), total.weighted);
+}
+
+// `target_logit` is capped, and is -inf if the target is in another shard.
+GRPOJIT_INLINE RowStatistics finish_statistics(const PartialSums& others, float target_logit,
+                                               const Transform& transform) {
+  PartialSums row{at_least(target_logit, others.maximum)};
+  absorb(row, others, transform.exponent);
+  return add_target(row.maximum, row.sum, row.weighted,
+                    (target_logit - row.maximum) * transform.exponent);
 }
 
 // A power of two that brings a row's largest possible gradient to the upper part of fp16's range.
-GRPOJIT_INLINE float gradient_scale(const Coefficients& coefficients, float slope) {
-  const float bound = larger(abs(coefficients.logprob), abs(coefficients.entropy)) * slope;
+GRPOJIT_INLINE float gradient_scale(const RowStatistics& row, const Coefficients& coefficients,
+                                    float slope) {
+  // No column of the log-prob's gradient passes 1 - p, and none of the entropy's passes the
+  // entropy.
+  const float doubt = smaller(at_least(-row.logprob, 0x1p-60F), 1.0F);
+  const float bound = larger(abs(coefficients.logprob) * doubt,
+                             abs(coefficients.entropy) * at_least(row.entropy, doubt)) *
+                      slope;
   const float power_below = bit_cast<float>(bit_cast<u32>(bound) & 0x7f800000U);
   return larger(power_below * 0x1p-9F, 0x1p-100F);
 }
@@ -40,7 +78,7 @@ GRPOJIT_INLINE float gradient_scale(const Coefficients& coefficients, float slop
 GRPOJIT_INLINE RowGradient row_gradient(int target, const RowStatistics& row,
                                         const Coefficients& coefficients, float slope,
                                         bool normalised) {
-  const float unit = normalised ? gradient_scale(coefficients, slope) : 1.0F;
+  const float unit = normalised ? gradient_scale(row, coefficients, slope) : 1.0F;
   const float c = coefficients.logprob / unit * slope;
   const float g = coefficients.entropy / unit * slope;
   const float surprise = at_least(row.logprob, kExponentFloor) + row.entropy;

@@ -48,15 +48,13 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
     __syncwarp();
     if constexpr (kShared) cluster_wait();
 
-    const int target_span = job.token.target / kSpanColumns;
 #pragma unroll 1
     for (int span = own.begin / kSpanColumns + warp; span * kSpanColumns < own.end;
          span += Team::kWarps) {
       // A shifted load touches the column after its own.
       slice.wait_for(span * kSpanColumns, (span + 1) * kSpanColumns + (spec::kAligned ? 0 : 1));
       __syncwarp();
-      SpanSums sums = sum_span<true>(slice.row(), span, args.transform);
-      if (span == target_span) sums.target_logit = to_float(slice.row()[job.token.target]);
+      const SpanSums sums = sum_span<true>(slice.row(), span, job.token.target, args.transform);
       share_with_cluster(&spans[span], sums, sums_arrived);
     }
     if constexpr (!kShared) team.sync();
@@ -65,8 +63,7 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
     if (warp == Team::kWarps - 1) {
       if constexpr (kShared) sums_arrived.wait(0);
       __syncwarp();
-      const RowStatistics statistics =
-          combine_spans(spans, spans[target_span].target_logit, args.transform);
+      const RowStatistics statistics = combine_spans(spans, job.token.target, args.transform);
       if (finishes) {
         const bool publish = own.begin == 0;
         if (publish) publish_statistics(args.batch, args.outputs, job.index, job.token, statistics);

@@ -67,8 +67,8 @@ GRPOJIT_INLINE void share_with_cluster(SpanSums* slot, const SpanSums& sums, Bar
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
         "[%5];" ::"r"(in_block(shared_address(slot), lane_index())),
-        "f"(sums.maximum), "f"(sums.sum), "f"(sums.weighted), "f"(sums.target_logit),
-        "r"(in_block(arrived.address, lane_index()))
+        "f"(sums.others.maximum), "f"(sums.others.sum), "f"(sums.others.weighted),
+        "f"(sums.target_logit), "r"(in_block(arrived.address, lane_index()))
         : "memory");
   }
 }

@@ -1,5 +1,5 @@
-// Sums a row in a fixed order: lanes within a step, steps within a span, then the spans. Which
-// warp or block takes a span, and where the row lies in memory, never changes a bit.
+// Sums a row, less its target, in a fixed order: lanes within a step, steps within a span, then the
+// spans. Which warp or block takes a span, and where the row lies in memory, never changes a bit.
 #pragma once
 
 #include "templates/cuda/packs.h"
@@ -12,21 +12,10 @@ inline constexpr int kSpans = span_count(kRowBytes);
 inline constexpr int kStepColumns = kStepBytes / sizeof(Logit);
 inline constexpr int kSpanColumns = steps_per_span(kRowBytes) * kStepColumns;
 
-// With v = (y - maximum) k: the sums of 2^v and of v 2^v.
 struct alignas(16) SpanSums {
-  float maximum;
-  float sum;
-  float weighted;
-  float target_logit;  // Only of the span that holds it, and only in a cluster.
+  PartialSums others;
+  float target_logit;  // Only of the span that holds it.
 };
-
-// `total` has a maximum no lower than that of `part`.
-GRPOJIT_INLINE void absorb(SpanSums& total, const SpanSums& part, float exponent) {
-  const float drop = at_least((part.maximum - total.maximum) * exponent, kExponentFloor);
-  const float factor = fast_exp2(drop);
-  total.sum = fma(factor, part.sum, total.sum);
-  total.weighted = fma(factor, fma(drop, part.sum, part.weighted), total.weighted);
-}
 
 // Columns past the row's end read as -inf. Unless kOverread, no byte outside the row is touched.
 template <bool kOverread>
@@ -59,10 +48,54 @@ GRPOJIT_INLINE void load_step(const Logit* row, int first, Pack (&packs)[kPacksP
   }
 }
 
+GRPOJIT_INLINE bool step_holds(int first, int column) {
+  return static_cast<u32>(column - first) < kStepColumns;
+}
+
+// Stops the compiler from moving work on `value` out of a rare branch, where it would hold
+// registers throughout the loop around it.
+GRPOJIT_INLINE void keep_in_branch(int& value) { asm volatile("" : "+r"(value)); }
+
+// Makes the target read as -inf, if it is in the step that starts at column `first`.
+GRPOJIT_INLINE void drop_target(Pack (&packs)[kPacksPerLane], int first, int target) {
+  // One step of a row holds the target, so the whole warp nearly always skips this.
+  if (__builtin_expect(!step_holds(first, target), 1)) return;
+  keep_in_branch(target);
+  constexpr int kPerWord = kPack / 4;
+  const int word = (target - first) / kPerWord - lane_index() * 4;
+  const u32 bits = kPerWord == 1 ? ~0U : 0xffffU << (target % 2 * 16);
+#pragma unroll
+  for (int i = 0; i < kPacksPerLane; ++i) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (word == i * kWarpSize * 4 + j)
+        packs[i].words[j] = (packs[i].words[j] & ~bits) | (minus_infinity_word(Logit{}) & bits);
+    }
+  }
+}
+
+// Bit i kPack + j is set if element j of this lane's pack i is the target or past the row's end.
+GRPOJIT_INLINE u64 dropped_elements(int first, int target) {
+  u64 dropped = 0;
+  if (!step_holds(first, target) && !step_holds(first, spec::kVocab)) return dropped;
+  keep_in_branch(first);
+#pragma unroll 1
+  for (int i = 0; i < kPacksPerLane; ++i) {
+    const int column = first + (i * kWarpSize + lane_index()) * kPack;
+    u32 bits = ~0U << smaller(larger(spec::kVocab - column, 0), kPack);
+    if (static_cast<u32>(target - column) < kPack) bits |= 1U << (target - column);
+    dropped |= u64{bits % (1U << kPack)} << (i * kPack);
+  }
+  return dropped;
+}
+
 template <bool kOverread>
-GRPOJIT_INLINE SpanSums sum_step(const Logit* row, int first, const Transform& transform) {
+GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
+                                    const Transform& transform) {
   Pack packs[kPacksPerLane];
   load_step<kOverread>(row, first, packs);
+  drop_target(packs, first, target);
+  const u64 dropped = spec::kSoftcap ? dropped_elements(first, target) : 0;
 
   Pack maxima = packs[0];
 #pragma unroll
@@ -80,12 +113,11 @@ GRPOJIT_INLINE SpanSums sum_step(const Logit* row, int first, const Transform& t
   float weighted[2] = {};
 #pragma unroll
   for (int i = 0; i < kPacksPerLane; ++i) {
-    const int left = spec::kVocab - first - (i * kWarpSize + lane_index()) * kPack;
 #pragma unroll
     for (int j = 0; j < kPack; ++j) {
       float y = capped<spec::kSoftcap>(element_of(packs[i], j, Logit{}), transform);
-      // The cap has made the padding finite.
-      if (spec::kSoftcap && j >= left) y = -infinity();
+      // The cap has made their -inf finite.
+      if (spec::kSoftcap && (dropped >> (i * kPack + j) & 1) != 0) y = -infinity();
       // Subtracting first stays exact for the huge values that callers mask logits with.
       const float exponent = (y - maximum) * transform.exponent;
       const float power = fast_exp2(exponent);
@@ -98,37 +130,47 @@ GRPOJIT_INLINE SpanSums sum_step(const Logit* row, int first, const Transform& t
 
 // Called by a warp. `row[c]` must be column c throughout the span.
 template <bool kOverread>
-GRPOJIT_INLINE SpanSums sum_span(const Logit* row, int span, const Transform& transform) {
+GRPOJIT_INLINE SpanSums sum_span(const Logit* row, int span, int target,
+                                 const Transform& transform) {
   const int begin = span * kSpanColumns;
-  if constexpr (kSpanColumns == kStepColumns) return sum_step<kOverread>(row, begin, transform);
-  SpanSums total{-kLargestFloat, 0, 0};
-  const int end = smaller(begin + kSpanColumns, spec::kVocab);
+  PartialSums total;
+  if constexpr (kSpanColumns == kStepColumns) {
+    total = sum_step<kOverread>(row, begin, target, transform);
+  } else {
+    const int end = smaller(begin + kSpanColumns, spec::kVocab);
 #pragma unroll 1
-  for (int first = begin; first < end; first += kStepColumns) {
-    const SpanSums step = sum_step<kOverread>(row, first, transform);
-    SpanSums merged{at_least(total.maximum, step.maximum), 0, 0};
-    absorb(merged, total, transform.exponent);
-    absorb(merged, step, transform.exponent);
-    total = merged;
+    for (int first = begin; first < end; first += kStepColumns) {
+      const PartialSums step = sum_step<kOverread>(row, first, target, transform);
+      PartialSums merged{at_least(total.maximum, step.maximum)};
+      absorb(merged, total, transform.exponent);
+      absorb(merged, step, transform.exponent);
+      total = merged;
+    }
   }
-  return total;
+  if (static_cast<u32>(target - begin) >= kSpanColumns) return {total};
+  keep_in_branch(target);
+  return {total, to_float(row[target])};
 }
 
 // Called by a warp.
-GRPOJIT_INLINE RowStatistics combine_spans(const SpanSums* spans, float target_logit,
+GRPOJIT_INLINE RowStatistics combine_spans(const SpanSums* spans, int target,
                                            const Transform& transform) {
-  SpanSums total{-kLargestFloat, 0, 0};
+  const float target_logit =
+      target == kForeign
+          ? -infinity()
+          : capped<spec::kSoftcap>(spans[target / kSpanColumns].target_logit, transform);
+  PartialSums total;
 #pragma unroll 1
   for (int span = lane_index(); span < kSpans; span += kWarpSize) {
-    total.maximum = at_least(total.maximum, spans[span].maximum);
+    total.maximum = at_least(total.maximum, spans[span].others.maximum);
   }
   total.maximum = warp_max(total.maximum);
 #pragma unroll 1
   for (int span = lane_index(); span < kSpans; span += kWarpSize) {
-    absorb(total, spans[span], transform.exponent);
+    absorb(total, spans[span].others, transform.exponent);
   }
-  return finish_statistics(total.maximum, warp_sum(total.sum), warp_sum(total.weighted),
-                           capped<spec::kSoftcap>(target_logit, transform), transform);
+  return finish_statistics({total.maximum, warp_sum(total.sum), warp_sum(total.weighted)},
+                           target_logit, transform);
 }
 
 }  // namespace grpojit::kernel

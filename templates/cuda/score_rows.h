@@ -94,15 +94,8 @@ GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
 
 GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others,
                                            const Transform& transform) {
-  const float v = fma(row.target_logit, transform.exponent, -others.anchor);
-  const float target_power = exp2(v);
-  const float sum = target_power + others.sum;
-  const float log2_sum = log2(sum);
-  // The first form stays exact as the target's probability nears 1.
-  const float logprob = v >= 0 ? -log1p(others.sum / target_power) : (v - log2_sum) * kLn2;
-  const float entropy = (others.sum * log2_sum - others.weighted) / sum * kLn2 -
-                        target_power / sum * at_least(logprob, kExponentFloor);
-  return {logprob, larger(entropy, 0.0F), others.anchor, log2_sum};
+  return add_target(others.anchor, others.sum, others.weighted,
+                    fma(row.target_logit, transform.exponent, -others.anchor));
 }
 
 // Adds up each row's blocks, and finishes its stored scores.

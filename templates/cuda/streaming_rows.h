@@ -8,16 +8,13 @@ namespace grpojit::kernel {
 
 GRPOJIT_INLINE RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
   __shared__ SpanSums spans[kSpans];
-  __shared__ float target_logit;
-  const Logit target = threadIdx.x == 0 ? job.logits[job.token.readable_target()] : Logit{};
 #pragma unroll 1
   for (int span = warp_index(); span < kSpans; span += Team::kWarps) {
-    const SpanSums sums = sum_span<false>(job.logits, span, args.transform);
+    const SpanSums sums = sum_span<false>(job.logits, span, job.token.target, args.transform);
     if (lane_index() == 0) spans[span] = sums;
   }
-  if (threadIdx.x == 0) target_logit = to_float(target);
   __syncthreads();
-  return combine_spans(spans, target_logit, args.transform);
+  return combine_spans(spans, job.token.target, args.transform);
 }
 
 GRPOJIT_INLINE void write_gradient(const RowArgs& args, const RowJob& job,

@@ -9,9 +9,14 @@
 namespace grpojit::kernel {
 
 inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
+  const int target = job.token.target;
+  const auto load_capped = [&](int column, int count) {
+    return capped<spec::kSoftcap>(load_lanes(job.logits + column, count), args.transform);
+  };
+  // The target, and lanes past the row's end, read as -inf.
   const auto load = [&](int column, int count) {
-    const Lanes y = capped<spec::kSoftcap>(load_lanes(job.logits + column, count), args.transform);
-    return lane_numbers() < count ? y : Lanes(-infinity());
+    const auto counted = lane_numbers() < count && lane_numbers() != target - column;
+    return counted ? load_capped(column, count) : Lanes(-infinity());
   };
   Lanes maxima = -kLargestFloat;
   for_each_lanes(0, spec::kVocab,
@@ -40,8 +45,9 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
     sum += sums[lane];
     weighted += weighted_sums[lane];
   }
-  return finish_statistics(maximum, static_cast<float>(sum), static_cast<float>(weighted),
-                           load(job.token.readable_target(), 1)[0], args.transform);
+  return finish_statistics({maximum, static_cast<float>(sum), static_cast<float>(weighted)},
+                           target == kForeign ? -infinity() : load_capped(target, 1)[0],
+                           args.transform);
 }
 
 inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,

@@ -181,6 +181,15 @@ TEST_P(Shards, LogprobsAndTwoBackwardsMatchTheWholeWhateverEachRanksRoute) {
   check(source, reference::logprobs(source), kWidths, logprobs);
 }
 
+TEST_P(Shards, ConfidentTokensKeepTheirGradient) {
+  for (const DType dtype : dtypes()) {
+    Case source = random_case(
+        fitted({.sequences = 2, .positions = 24, .hidden = 256, .vocab = 811, .dtype = dtype}), 5);
+    reference::make_confident(source);
+    check(source, reference::logprobs(source), kWidths, logprobs);
+  }
+}
+
 TEST_P(Shards, AShardMayHoldAlmostNoneOfTheMassOrNone) {
   for (const double shift : {-30.0, -500.0, -std::numeric_limits<double>::infinity()}) {
     SCOPED_TRACE(shift);

@@ -95,6 +95,42 @@ TEST_P(Numbers, ImprobableTokensKeepTheirGradient) {
   }
 }
 
+TEST_P(Numbers, ConfidentTokensKeepTheirRelativeAccuracy) {
+  for (const DType dtype : dtypes()) {
+    for (const LogitTransform& transform :
+         {LogitTransform{}, LogitTransform{.temperature = 0.6, .logit_softcap = 30}}) {
+      SCOPED_TRACE(concat(name_of(dtype), " at temperature ", transform.temperature));
+      Case source = random_case(fitted({.sequences = 2,
+                                        .positions = 24,
+                                        .hidden = 256,
+                                        .vocab = is_linear() ? 301 : 5003,
+                                        .dtype = dtype,
+                                        .masked = 0,
+                                        .transform = transform}),
+                                11);
+      reference::make_confident(source);
+      if (!transform.logit_softcap) source.inputs.erase("grad_entropy");
+      const Arrays expected = reference::logprobs(source);
+      const Arrays results = run_logprobs(source);
+      expect_close(results, expected, dtype);
+      double least_doubt = 1;
+      for (int64_t i = 0; i < 48; ++i) {
+        least_doubt = std::min(least_doubt, -expected.at("logprobs").get(i));
+        for (const char* name : {"logprobs", "entropy"})
+          EXPECT_NEAR(results.at(name).get(i) / expected.at(name).get(i), 1, 2e-4) << name;
+      }
+      EXPECT_LT(least_doubt, 1e-13);
+
+      // A loss takes the one-pass kernels.
+      source.inputs["advantages"] = source.inputs.extract("grad_logprobs").mapped();
+      source.inputs.erase("grad_entropy");
+      source.inputs.erase("old_logprobs");
+      source.objective.loss_type = LossType::kReinforce;
+      check_loss(source);
+    }
+  }
+}
+
 TEST_P(Numbers, GarbageUnderTheMaskChangesNoBit) {
   Case source = random_case(tiled(), 4);
   reference::add_per_token(source, "importance_weights", 0.5, 1.5, 4);
@@ -220,6 +256,17 @@ TEST_P(Numbers, NewLengthsAndSettingsCompileNothing) {
 }
 
 GRPOJIT_TEST_ON(Numbers, all_venues());
+
+TEST(Reference, KeepsItsRelativeAccuracyOnAConfidentToken) {
+  Case source = random_case({.sequences = 1, .positions = 1, .vocab = 2, .masked = 0}, 1);
+  source.inputs.at("token_ids").set(0, 0);
+  source.inputs.at("logits").set(0, 50);
+  source.inputs.at("logits").set(1, 0);
+  reference::add_per_token(source, "grad_logprobs", 1, 1, 1);
+  const Arrays results = reference::logprobs(source);
+  EXPECT_DOUBLE_EQ(results.at("logprobs").get(0), -std::exp(-50.0));
+  EXPECT_DOUBLE_EQ(results.at("grad_logits").get(0), std::exp(-50.0));
+}
 
 using Logits = VenueTest;
 

@@ -68,10 +68,12 @@ Model::Row Model::row(int64_t token) const {
     }
     z[j] /= transform.temperature;
   }
-  const double maximum = std::ranges::max(z);
-  double sum = 0;
-  for (const double value : z) sum += std::exp(value - maximum);
-  for (double& value : z) value = value - maximum - std::log(sum);
+  // The peak's own term is left out, or it would swallow the rest of a confident row.
+  const auto peak = std::ranges::max_element(z);
+  const double maximum = *peak;
+  double others = 0;
+  for (const double& value : z) others += &value == &*peak ? 0 : std::exp(value - maximum);
+  for (double& value : z) value = value - maximum - std::log1p(others);
   return result;
 }
 
@@ -92,9 +94,9 @@ void Model::add_gradients(const std::vector<double>& by_logprob,
     for (int64_t j = 0; j < vocab_; ++j) {
       const double p = std::exp(log_p[j]);
       const double of_entropy = p == 0 ? 0 : -p * (log_p[j] + entropy_[token]);
+      const double of_logprob = j == target ? -std::expm1(log_p[j]) : -p;
       const double by_logit =
-          (by_logprob[token] * ((j == target ? 1 : 0) - p) + by_entropy[token] * of_entropy) *
-          slopes[j];
+          (by_logprob[token] * of_logprob + by_entropy[token] * of_entropy) * slopes[j];
       by_bias[j] += by_logit;
       if (weight_.empty()) by_rows[token * width_ + j] = by_logit;
       if (weight_.empty()) continue;

@@ -97,6 +97,31 @@ void draw_rollout_logprobs(tools::Case& source, unsigned seed) {
   source.inputs["ref_logprobs"] = filled(DType::kFloat32, shape, near);
 }
 
+void make_confident(tools::Case& source) {
+  Array& ids = source.inputs.at("token_ids");
+  Array& rows = source.inputs.at(source.is_linear() ? "hidden" : "logits");
+  const int64_t width = rows.shape.back();
+  const Array* weight = source.is_linear() ? &source.inputs.at("weight") : nullptr;
+  const int64_t vocab = weight == nullptr ? width : weight->shape[0];
+  Draws draws(1);
+  for (int64_t token = 0; token < ids.size(); ++token) {
+    if (token < 18) ids.set(token, static_cast<double>((vocab + token - 9) % vocab));
+    const auto id = static_cast<int64_t>(ids.get(token));
+    const double height = draws.uniform(12, 44);
+    for (int64_t j = 0; j < width; ++j) {
+      const double direction =
+          weight == nullptr ? static_cast<double>(j == id) : weight->get(id * width + j);
+      rows.set(token * width + j, draws.normal() + height * direction);
+    }
+  }
+  const Model model(source);
+  for (const auto& [name, size] : {std::pair{"grad_logprobs", 1.0}, {"grad_entropy", 0.01}}) {
+    source.inputs[name] = filled(DType::kFloat32, ids.shape, [&](int64_t i) {
+      return model.live(i) ? size / std::expm1(model.logprobs()[i]) : 0;
+    });
+  }
+}
+
 void add_per_token(tools::Case& source, const std::string& name, double low, double high,
                    unsigned seed) {
   Draws draws(seed);

@@ -25,6 +25,11 @@ tools::Case random_case(const CaseShape& shape, unsigned seed);
 // The ratios keep clear of the usual clip bounds, where rounding would decide the gradient.
 void draw_rollout_logprobs(tools::Case& source, unsigned seed);
 
+// Raises each token's own logit until 1 - p runs from about 1e-2 to below 1e-13 over the batch. The
+// first ids move to the two ends of the vocabulary. The upstream gradients that it adds grow as
+// 1/(1 - p), so that every row counts alike in a gradient's norm.
+void make_confident(tools::Case& source);
+
 // Adds an input of one value for each token, uniform in [low, high).
 void add_per_token(tools::Case& source, const std::string& name, double low, double high,
                    unsigned seed);
