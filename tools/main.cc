@@ -103,9 +103,9 @@ void add_emit(CLI::App& app, Action& action) {
       app, "emit", "Show a problem's kernels, for any architecture", emit_command, action);
   parser->add_option("--op", options->op, "An operation, such as linear_grpo_loss")
       ->capture_default_str();
-  parser->add_option("--vocab", options->vocab, "V")->check(up_to(ops::kMaxColumns));
+  parser->add_option("--vocab", options->vocab, "V")->check(up_to(kMaxColumns));
   parser->add_option("--hidden", options->hidden, "H, for the linear operations")
-      ->check(up_to(ops::kMaxColumns));
+      ->check(up_to(kMaxColumns));
   parser->add_option("--dtype", options->dtype, "bf16, fp16 or fp32")->capture_default_str();
   parser->add_flag("--bias", options->bias, "The head has a bias");
   parser->add_option("--arch", options->arch, "sm_80 or later, or host")->capture_default_str();
@@ -128,10 +128,10 @@ CLI::Option* add_list(CLI::App& parser, const char* name, std::vector<Value>& va
 void add_problems(CLI::App& parser, ProblemOptions& options) {
   parser.add_option("manifest,--manifest", options.manifest, "A JSON manifest of problems");
   add_list(parser, "--model", options.models, "Hugging Face config.json files, or their folders");
-  add_list(parser, "--vocab", options.vocabs, "Values of V")->check(up_to(ops::kMaxColumns));
+  add_list(parser, "--vocab", options.vocabs, "Values of V")->check(up_to(kMaxColumns));
   add_list(parser, "--hidden", options.hiddens,
            "Values of H; without one, only the operations on logits")
-      ->check(up_to(ops::kMaxColumns));
+      ->check(up_to(kMaxColumns));
   add_list(parser, "--dtype", options.dtypes, "bf16 (the default), fp16 or fp32");
   add_list(parser, "--loss-type", options.loss_types, "dapo (the default), grpo, cispo and so on");
   add_settings(parser, options.settings);
@@ -159,7 +159,7 @@ void add_tune(CLI::App& app, Action& action) {
   add_problems(*parser, *options);
   add_list(*parser, "--op", options->ops, "Operations, such as linear_grpo_loss; by default all");
   add_list(*parser, "--tokens", options->tokens, "Token counts")
-      ->check(up_to(ops::kMaxTokens))
+      ->check(up_to(kMaxTokens))
       ->capture_default_str();
   add_route(*parser, options->route);
   parser->add_option("--workspace-limit", options->workspace_limit, "A size, such as 256MiB");

@@ -6,27 +6,28 @@ namespace {
 static_assert(GRPOJIT_INT64 == static_cast<int>(DType::kInt64) &&
               std::size(grpojit_tensor{}.shape) == kMaxRank);
 
-Tensor view(const grpojit_tensor& tensor) {
-  if (tensor.data == nullptr && tensor.rank == 0) return {};
+ConstTensor view(const grpojit_tensor& tensor) {
   // Calls refuse a view with too many axes by its rank, and read none of them.
   const size_t rank = std::min<uint32_t>(tensor.rank, kMaxRank + 1);
   return {tensor.data, static_cast<DType>(tensor.dtype), std::span(tensor.shape, rank),
           std::span(tensor.strides, tensor.has_strides != 0 ? rank : 0)};
 }
 
-Objective objective_of(const grpojit_args& args) {
-  Objective objective = or_defaults(args.settings).objective;
-  if (const Tensor given = view(args.loss_scale); given.present()) objective.loss_scale = given;
-  if (const Tensor given = view(args.num_items_in_batch); given.present())
-    objective.num_items_in_batch = given;
-  if (const Tensor given = view(args.num_sequences); given.present())
-    objective.num_sequences = given;
-  return objective;
+void read_tensors(const grpojit_args& args, const TensorSet& taken, Arguments& flat) {
+  for (const TensorInfo& info : kTensors) {
+    if (!taken.contains(info.id)) continue;
+    const auto& tensor = *reinterpret_cast<const grpojit_tensor*>(
+        reinterpret_cast<const char*>(&args) + kTensorOffsets[info.id]);
+    if (tensor.data != nullptr || tensor.rank != 0) flat.tensors[info.id] = view(tensor);
+  }
 }
 
 VocabShard shard_of(const grpojit_args& args) {
-  VocabShard shard{args.ranks,      args.rank, args.vocab_offset,
-                   args.vocab_size, nullptr,   args.keep_grad_hidden_local == 0};
+  VocabShard shard{.ranks = args.ranks,
+                   .rank = args.rank,
+                   .vocab_offset = args.vocab_offset,
+                   .vocab_size = args.vocab_size,
+                   .sum_grad_hidden = args.keep_grad_hidden_local == 0};
   if (args.all_reduce == nullptr) return shard;
   shard.all_reduce = [&args](float* data, size_t count, void* stream) {
     const int32_t code = args.all_reduce(args.all_reduce_context, data, count, stream);
@@ -35,69 +36,33 @@ VocabShard shard_of(const grpojit_args& args) {
   return shard;
 }
 
-Status dispatch(int32_t operation, const grpojit_args& a, SavedState* saved,
-                absl::FunctionRef<Status(ArgsRef)> use) {
-  const grpojit_settings& settings = or_defaults(a.settings);
-  const LogitTransform& transform = settings.transform;
-  const Tokens tokens{view(a.token_ids), view(a.mask), view(a.cu_seqlens), a.max_seqlen};
-  const Tensor status = view(a.status);
-  const auto head = [&] { return Head{view(a.hidden), view(a.weight), view(a.bias)}; };
-  const auto upstream = [&] { return Upstream{view(a.grad_logprobs), view(a.grad_entropy)}; };
-  const auto gradients = [&] {
-    return HeadGradients{view(a.grad_hidden), view(a.grad_weight), view(a.grad_bias),
-                         a.accumulate != 0};
-  };
-  const auto rollout = [&] {
-    return Rollout{view(a.advantages),         view(a.old_logprobs),      view(a.ref_logprobs),
-                   view(a.importance_weights), view(a.sampling_logprobs), view(a.token_weights)};
-  };
-  const auto outputs = [&] {
-    return LossOutputs{
-        view(a.loss),         view(a.logprobs),   view(a.entropy),        view(a.kl),
-        view(a.mean_entropy), view(a.clip_ratio), view(a.clip_ratio_low), view(a.clip_ratio_high)};
-  };
-  switch (operation) {
-    case GRPOJIT_LOGPROBS:
-      return use(LogprobsArgs{view(a.logits), tokens, transform, view(a.logprobs), view(a.entropy),
-                              status, shard_of(a)});
-    case GRPOJIT_LOGPROBS_BACKWARD:
-      return use(LogprobsBackwardArgs{view(a.logits), tokens, transform, upstream(),
-                                      view(a.grad_logits), status, shard_of(a)});
-    case GRPOJIT_GRPO_LOSS:
-      return use(GrpoLossArgs{view(a.logits), tokens, rollout(), transform, objective_of(a),
-                              outputs(), view(a.grad_logits), status, shard_of(a)});
-    case GRPOJIT_LINEAR_LOGPROBS:
-      return use(LinearLogprobsArgs{head(), tokens, transform, view(a.logprobs), view(a.entropy),
-                                    saved, status, shard_of(a)});
-    case GRPOJIT_LINEAR_LOGPROBS_BACKWARD:
-      return use(LinearLogprobsBackwardArgs{head(), tokens, transform, upstream(), gradients(),
-                                            saved, status, shard_of(a)});
-    case GRPOJIT_LINEAR_GRPO_LOSS:
-      return use(LinearGrpoLossArgs{head(), tokens, rollout(), transform, objective_of(a),
-                                    outputs(), gradients(), status, shard_of(a)});
-    case GRPOJIT_GROUP_ADVANTAGES:
-      return use(GroupAdvantagesArgs{view(a.rewards), settings.advantages.group_size,
-                                     view(a.group_offsets), settings.advantages.estimator,
-                                     settings.advantages.epsilon, view(a.advantages), status});
-    case GRPOJIT_SCALE_GRADIENT:
-      return use(ScaleGradientArgs{view(a.gradient), view(a.factor)});
-    default:
-      return {StatusCode::kInvalidArgument,
-              concat("operation is ", operation, ", which is none of its values")};
-  }
-}
-
 }  // namespace
 
-absl::Status with_arguments(int32_t operation, const grpojit_args* args,
-                            absl::FunctionRef<Status(ArgsRef)> use) {
-  GRPOJIT_RETURN_IF_ERROR(check_size("args", args));
-  if (args->saved == nullptr) return from_public(dispatch(operation, *args, nullptr, use));
-  SavedState saved{{args->saved->data, args->saved->bytes}};
-  std::ranges::copy(args->saved->contents, saved.contents);
-  const Status status = dispatch(operation, *args, &saved, use);
-  std::ranges::copy(saved.contents, args->saved->contents);
-  return from_public(status);
+absl::Status with_arguments(int32_t operation, const grpojit_args* given,
+                            absl::FunctionRef<absl::Status(const Arguments&)> use) {
+  grpojit_args args;
+  GRPOJIT_RETURN_IF_ERROR(read_struct("args", given, args));
+  if (operation < 0 || operation >= std::ssize(ops::kOperations))
+    return invalid("operation is ", operation, ", which is none of its values");
+  const ops::Signature& signature = ops::kOperations[operation]->signature;
+  const SettingSet& settings = or_defaults(args.settings);
+  const VocabShard shard = shard_of(args);
+  Arguments flat{.operation = static_cast<Operation>(operation),
+                 .transform = &settings.transform,
+                 .objective = &settings.objective,
+                 .advantages = &settings.advantages,
+                 .shard = &shard,
+                 .max_seqlen = args.max_seqlen,
+                 .accumulate = args.accumulate != 0};
+  read_tensors(args, signature.tensors.all, flat);
+  if (args.saved == nullptr || !signature.has_saved_state) return use(flat);
+
+  SavedState saved{.buffer = {.data = args.saved->data, .bytes = args.saved->bytes}};
+  std::ranges::copy(args.saved->contents, saved.contents);
+  flat.saved = &saved;
+  const absl::Status status = use(flat);
+  std::ranges::copy(saved.contents, args.saved->contents);
+  return status;
 }
 
 }  // namespace grpojit::c

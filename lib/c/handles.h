@@ -1,27 +1,20 @@
 // What the C ABI's handles hold, and how its functions report.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
-
-#include "grpojit/grpojit.h"
 #include "grpojit/grpojit_c.h"
-#include "lib/base/errors.h"
 #include "lib/base/fork_guard.h"
+#include "lib/c/struct_size.h"
+#include "lib/runtime/engine.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct grpojit_error {
   grpojit::Status status;
 };
 
-struct grpojit_settings {
-  grpojit::Objective objective;
-  grpojit::LogitTransform transform;
-  grpojit::GroupAdvantagesArgs advantages;  // With no tensors.
-};
+struct grpojit_settings : grpojit::SettingSet {};
 
-struct grpojit_runtime {
-  grpojit::Runtime runtime;
+struct grpojit_runtime : grpojit::Engine {
+  using Engine::Engine;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -39,30 +32,6 @@ inline absl::Status require(std::initializer_list<std::pair<const char*, const v
   for (const auto& [name, pointer] : pointers) {
     if (pointer == nullptr) return invalid(name, " is NULL");
   }
-  return absl::OkStatus();
-}
-
-// A struct from a later release is taken, as long as it leaves the fields that it adds at zero.
-// When a struct grows, this must also take its earlier sizes.
-template <typename Struct>
-absl::Status check_size(const char* name, const Struct* given) {
-  constexpr size_t kLargest = size_t{1} << 16;
-  if (given == nullptr) return invalid(name, " is NULL");
-  if (given->struct_size < sizeof(Struct) || given->struct_size > kLargest)
-    return invalid(name, "->struct_size is ", given->struct_size, "; wanted its sizeof, ",
-                   sizeof(Struct));
-  const auto* bytes = reinterpret_cast<const char*>(given);
-  if (std::any_of(bytes + sizeof(Struct), bytes + given->struct_size,
-                  [](char byte) { return byte != 0; }))
-    return invalid(name, " sets a field that this release of the library does not have");
-  return absl::OkStatus();
-}
-
-template <typename Struct>
-absl::Status fill(const char* name, Struct* given, Struct value) {
-  GRPOJIT_RETURN_IF_ERROR(check_size(name, given));
-  value.struct_size = given->struct_size;
-  *given = value;
   return absl::OkStatus();
 }
 

@@ -67,8 +67,10 @@ grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t 
                                             const grpojit_settings* settings) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}}));
-    return grpojit::c::add_problem(manifest->manifest,
-                                   {vocab, hidden, static_cast<DType>(dtype), bias != 0}, settings);
+    return grpojit::c::add_problem(
+        manifest->manifest,
+        {.vocab = vocab, .hidden = hidden, .dtype = static_cast<DType>(dtype), .bias = bias != 0},
+        settings);
   });
 }
 
@@ -89,7 +91,7 @@ grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_man
     GRPOJIT_RETURN_IF_ERROR(require(
         {{"runtime", runtime}, {"manifest", manifest}, {"prewarm", static_cast<void*>(prewarm)}}));
     GRPOJIT_ASSIGN_OR_RETURN(grpojit::Prewarm started,
-                             from_public(runtime->runtime.prewarm(manifest->manifest, {jobs})));
+                             runtime->prewarm(manifest->manifest, {.jobs = jobs}));
     *prewarm = new grpojit_prewarm{std::move(started)};
     return absl::OkStatus();
   });
@@ -103,8 +105,12 @@ grpojit_error* grpojit_prewarm_poll(const grpojit_prewarm* prewarm,
     GRPOJIT_RETURN_IF_ERROR(require({{"prewarm", prewarm}}));
     const bool done = prewarm->prewarm.done();
     const grpojit::PrewarmProgress now = prewarm->prewarm.progress();
-    return grpojit::c::fill("progress", progress,
-                            {0, now.total, now.compiled, now.cached, now.failed, done ? 1 : 0});
+    return grpojit::c::write_struct("progress", progress,
+                                    {.total = now.total,
+                                     .compiled = now.compiled,
+                                     .cached = now.cached,
+                                     .failed = now.failed,
+                                     .done = done ? 1 : 0});
   });
 }
 

@@ -5,8 +5,7 @@
 
 // NOLINTNEXTLINE(readability-identifier-naming): it is C's name.
 struct grpojit_plan {
-  grpojit::Plan plan;
-  int32_t operation;
+  std::shared_ptr<const grpojit::Plan::State> state;
   std::string explanation;
 };
 
@@ -37,27 +36,44 @@ struct CallOptions {
   Launch launch;
 };
 
-absl::StatusOr<CallOptions> call_options_of(const grpojit_call_options* given) {
-  if (given == nullptr) return CallOptions{};
-  GRPOJIT_RETURN_IF_ERROR(check_size("options", given));
+absl::StatusOr<CallOptions> call_options_of(const grpojit_call_options* pointer) {
+  if (pointer == nullptr) return CallOptions{};
+  grpojit_call_options given;
+  GRPOJIT_RETURN_IF_ERROR(read_struct("options", pointer, given));
   return CallOptions{
-      {{static_cast<DeviceKind>(given->device_kind), given->device_index},
-       given->workspace_limit != 0 ? std::optional(given->workspace_limit) : std::nullopt,
-       static_cast<Route>(given->route),
-       given->allow_tf32 != 0,
-       to_autotune(given->autotune),
-       given->stream},
-      {given->stream, {given->workspace, given->workspace_bytes}}};
+      .plan = {.device = {.kind = static_cast<DeviceKind>(given.device_kind),
+                          .index = given.device_index},
+               .workspace_limit =
+                   given.workspace_limit != 0 ? std::optional(given.workspace_limit) : std::nullopt,
+               .route = static_cast<Route>(given.route),
+               .allow_tf32 = given.allow_tf32 != 0,
+               .autotune = to_autotune(given.autotune),
+               .stream = given.stream},
+      .launch = {.stream = given.stream,
+                 .workspace = {.data = given.workspace, .bytes = given.workspace_bytes}}};
+}
+
+// Calls `use(arguments, options, device)`.
+template <typename Use>
+absl::Status with_call(const grpojit_runtime* runtime, int32_t operation, const grpojit_args* args,
+                       const grpojit_call_options* options, Use use) {
+  GRPOJIT_RETURN_IF_ERROR(require({{"runtime", runtime}}));
+  GRPOJIT_ASSIGN_OR_RETURN(const CallOptions call, call_options_of(options));
+  return with_arguments(operation, args, [&](const Arguments& flat) -> absl::Status {
+    GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(call.plan.device));
+    return use(flat, call, *device);
+  });
 }
 
 }  // namespace
 }  // namespace grpojit::c
 
-using grpojit::ArgsRef;
+using grpojit::Arguments;
 using grpojit::c::call_options_of;
 using grpojit::c::guarded;
 using grpojit::c::require;
-using grpojit::c::with_arguments;
+using grpojit::c::with_call;
+using grpojit::c::write_struct;
 
 const char* grpojit_version(void) { return grpojit::kVersion; }
 
@@ -67,9 +83,10 @@ grpojit_error* grpojit_runtime_create(const grpojit_runtime_options* options,
                                       grpojit_runtime** runtime) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"runtime", static_cast<void*>(runtime)}}));
-    if (options != nullptr) GRPOJIT_RETURN_IF_ERROR(grpojit::c::check_size("options", options));
-    *runtime = new grpojit_runtime{grpojit::Runtime(
-        grpojit::c::runtime_options_of(options != nullptr ? *options : grpojit_runtime_options{}))};
+    grpojit_runtime_options given{};
+    if (options != nullptr)
+      GRPOJIT_RETURN_IF_ERROR(grpojit::c::read_struct("options", options, given));
+    *runtime = new grpojit_runtime(grpojit::c::runtime_options_of(given));
     return absl::OkStatus();
   });
 }
@@ -80,37 +97,37 @@ grpojit_error* grpojit_runtime_counters(const grpojit_runtime* runtime,
                                         grpojit_counters* counters) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"runtime", runtime}}));
-    const grpojit::Counters now = runtime->runtime.counters();
-    grpojit_counters copy{0,           now.compiles,    now.disk_hits,       now.memory_hits,
-                          now.tunings, now.tuning_hits, now.compile_seconds, now.tuning_seconds};
+    const grpojit::Counters now = runtime->counters();
+    grpojit_counters copy{.compiles = now.compiles,
+                          .disk_hits = now.disk_hits,
+                          .memory_hits = now.memory_hits,
+                          .tunings = now.tunings,
+                          .tuning_hits = now.tuning_hits,
+                          .compile_seconds = now.compile_seconds,
+                          .tuning_seconds = now.tuning_seconds};
     std::ranges::copy(now.calls_by_route, copy.calls_by_route);
-    return grpojit::c::fill("counters", counters, copy);
+    return write_struct("counters", counters, copy);
   });
 }
 
 grpojit_error* grpojit_run(grpojit_runtime* runtime, int32_t operation, const grpojit_args* args,
                            const grpojit_call_options* options) {
-  return guarded([&] {
-    GRPOJIT_RETURN_IF_ERROR(require({{"runtime", runtime}}));
-    GRPOJIT_ASSIGN_OR_RETURN(const auto call, call_options_of(options));
-    return with_arguments(operation, args, [&](ArgsRef own) {
-      return runtime->runtime.run(own, call.plan, call.launch);
-    });
-  });
+  const auto run = [&](const Arguments& flat, const auto& call, auto& device) {
+    return runtime->run(flat, call.plan, call.launch, device);
+  };
+  return guarded([&] { return with_call(runtime, operation, args, options, run); });
 }
 
 grpojit_error* grpojit_plan_create(grpojit_runtime* runtime, int32_t operation,
                                    const grpojit_args* args, const grpojit_call_options* options,
                                    grpojit_plan** plan) {
-  return guarded([&] {
-    GRPOJIT_RETURN_IF_ERROR(require({{"runtime", runtime}, {"plan", static_cast<void*>(plan)}}));
-    GRPOJIT_ASSIGN_OR_RETURN(const auto call, call_options_of(options));
-    return with_arguments(operation, args, [&](ArgsRef own) {
-      const grpojit::Result<grpojit::Plan> made = runtime->runtime.plan(own, call.plan);
-      if (made.ok()) *plan = new grpojit_plan{*made, operation, made->explain()};
-      return made.status();
-    });
-  });
+  const auto create = [&](const Arguments& flat, const auto& call, auto& device) -> absl::Status {
+    GRPOJIT_RETURN_IF_ERROR(require({{"plan", static_cast<void*>(plan)}}));
+    GRPOJIT_ASSIGN_OR_RETURN(const auto state, runtime->plan(flat, call.plan, device));
+    *plan = new grpojit_plan{.state = state, .explanation = grpojit::Plan(state).explain()};
+    return absl::OkStatus();
+  };
+  return guarded([&] { return with_call(runtime, operation, args, options, create); });
 }
 
 void grpojit_plan_destroy(grpojit_plan* plan) { delete plan; }
@@ -118,10 +135,14 @@ void grpojit_plan_destroy(grpojit_plan* plan) { delete plan; }
 grpojit_error* grpojit_plan_describe(const grpojit_plan* plan, grpojit_plan_info* info) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"plan", plan}}));
-    const grpojit::Plan& own = plan->plan;
-    return grpojit::c::fill("info", info,
-                            {0, own.workspace_bytes(), own.saved_bytes(), own.max_tokens(),
-                             static_cast<int64_t>(own.route()), plan->explanation.c_str()});
+    const grpojit::Plan own(plan->state);
+    return write_struct("info", info,
+                        {.workspace_bytes = own.workspace_bytes(),
+                         .saved_bytes = own.saved_bytes(),
+                         .max_tokens = own.max_tokens(),
+                         .route = static_cast<int64_t>(own.route()),
+                         .explanation = plan->explanation.c_str(),
+                         .workspace_limit = own.workspace_limit()});
   });
 }
 
@@ -130,7 +151,24 @@ grpojit_error* grpojit_plan_run(const grpojit_plan* plan, const grpojit_args* ar
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"plan", plan}}));
     GRPOJIT_ASSIGN_OR_RETURN(const auto call, call_options_of(options));
-    return with_arguments(plan->operation, args,
-                          [&](ArgsRef own) { return plan->plan.run(own, call.launch); });
+    return grpojit::c::with_arguments(
+        static_cast<int32_t>(plan->state->problem.op->id), args,
+        [&](const Arguments& flat) { return plan->state->run(flat, call.launch); });
   });
+}
+
+grpojit_error* grpojit_saved_state_bound(grpojit_runtime* runtime, int32_t operation,
+                                         const grpojit_args* args,
+                                         const grpojit_call_options* options,
+                                         grpojit_saved_bound* bound) {
+  const auto find = [&](const Arguments& flat, const auto& call, auto& device) -> absl::Status {
+    GRPOJIT_ASSIGN_OR_RETURN(const auto own,
+                             grpojit::bound_saved_state(flat, call.plan, device.info()));
+    return write_struct("bound", bound,
+                        {.min_tokens = own.min_tokens,
+                         .max_tokens = own.max_tokens,
+                         .fixed_bytes = own.fixed_bytes,
+                         .bytes_per_token = own.bytes_per_token});
+  };
+  return guarded([&] { return with_call(runtime, operation, args, options, find); });
 }

@@ -1,32 +1,6 @@
-#include <absl/strings/numbers.h>
-#include <absl/strings/str_format.h>
+#include <algorithm>
 
 #include "lib/c/handles.h"
-#include "lib/schema/names.h"
-
-namespace grpojit::c {
-namespace {
-
-absl::Status set_setting(grpojit_settings& settings, std::string_view name,
-                         const std::string& value) {
-  GroupAdvantagesArgs& advantages = settings.advantages;
-  const std::string plain = normalise_name(name);
-  if (plain == "advantage_estimator") {
-    GRPOJIT_ASSIGN_OR_RETURN(advantages.estimator, parse_name<AdvantageEstimator>(plain, value));
-  } else if (plain == "group_size") {
-    if (!absl::SimpleAtoi(value, &advantages.group_size))
-      return invalid("group_size is '", value, "'; wanted a whole number");
-  } else if (plain == "advantage_epsilon") {
-    if (!absl::SimpleAtod(value, &advantages.epsilon))
-      return invalid("advantage_epsilon is '", value, "'; wanted a number");
-  } else {
-    return from_public(set_option(name, value, settings.objective, settings.transform));
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
-}  // namespace grpojit::c
 
 using grpojit::c::guarded;
 using grpojit::c::require;
@@ -45,7 +19,7 @@ grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name
                                     const char* value) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"settings", settings}, {"name", name}, {"value", value}}));
-    return grpojit::c::set_setting(*settings, name, value);
+    return settings->set(name, value);
   });
 }
 
@@ -53,7 +27,7 @@ grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const cha
                                            double value) {
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"settings", settings}, {"name", name}}));
-    return grpojit::c::set_setting(*settings, name, absl::StrFormat("%.17g", value));
+    return settings->set(name, value);
   });
 }
 
@@ -61,7 +35,7 @@ grpojit_error* grpojit_settings_set_surrogate(grpojit_settings* settings, const 
   return guarded([&] {
     GRPOJIT_RETURN_IF_ERROR(require({{"settings", settings}}));
     settings->objective.surrogate.reset();
-    if (source != nullptr) settings->objective.surrogate = grpojit::UserSurrogate{source};
+    if (source != nullptr) settings->objective.surrogate = grpojit::UserSurrogate{.source = source};
     return absl::OkStatus();
   });
 }
@@ -75,7 +49,8 @@ grpojit_error* grpojit_settings_set_parameter(grpojit_settings* settings, const 
     std::vector<grpojit::SurrogateParameter>& parameters =
         settings->objective.surrogate->parameters;
     const auto found = std::ranges::find(parameters, name, &grpojit::SurrogateParameter::name);
-    (found != parameters.end() ? *found : parameters.emplace_back()) = {name, value};
+    (found != parameters.end() ? *found : parameters.emplace_back()) = {.name = name,
+                                                                        .value = value};
     return absl::OkStatus();
   });
 }

@@ -6,7 +6,7 @@
 #include "lib/jit/device.h"
 #include "lib/kernels/family.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 using kernels::is_lean;
@@ -27,7 +27,8 @@ class Arena {
   // Rows are padded to whole cache lines.
   abi::Field matrix(int64_t rows, int64_t columns, DType dtype) {
     const int64_t pitch = abi::round_up<int64_t>(columns, abi::kBoxSide) * size_of(dtype);
-    return {take<char>(rows * pitch), 0, pitch, to_element(dtype)};
+    return {
+        .data = take<char>(rows * pitch), .position_stride = pitch, .element = to_element(dtype)};
   }
 
   // What is taken after rewinding shares memory with what was taken since the mark.
@@ -45,15 +46,15 @@ class Arena {
 int64_t sequence_slots(const Shape& shape) { return std::max(shape.sequences, shape.tokens) + 1; }
 
 abi::Batch take_batch(Arena& arena, const Problem& problem, const Shape& shape) {
-  return {arena.take<abi::Summary>(1),
-          arena.take<abi::Token>(shape.tokens),
-          arena.take<int>(shape.tokens),
-          arena.take<int>(sequence_slots(shape)),
-          arena.take<abi::RowStatistics>(shape.tokens),
-          arena.take<abi::Coefficients>(shape.tokens),
-          arena.take<abi::Terms>(problem.is_loss() ? shape.tokens : 0),
-          shape.tokens,
-          shape.sequences};
+  return {.summary = arena.take<abi::Summary>(1),
+          .tokens = arena.take<abi::Token>(shape.tokens),
+          .live = arena.take<int>(shape.tokens),
+          .sequence_starts = arena.take<int>(sequence_slots(shape)),
+          .statistics = arena.take<abi::RowStatistics>(shape.tokens),
+          .coefficients = arena.take<abi::Coefficients>(shape.tokens),
+          .terms = arena.take<abi::Terms>(problem.is_loss() ? shape.tokens : 0),
+          .token_count = shape.tokens,
+          .sequence_count = shape.sequences};
 }
 
 class HeadLayout {
@@ -97,8 +98,10 @@ class HeadLayout {
     }
     if (!problem_.has_gradient()) return;
     const int rows = lean_ ? shape_.tokens : schedule_.chunk_rows;
-    buffers_.selection = {workspace_.take<int>(rows), workspace_.take<int>(rows),
-                          workspace_.take<int>(rows), workspace_.take<float>(rows)};
+    buffers_.selection = {.tokens = workspace_.take<int>(rows),
+                          .source_rows = workspace_.take<int>(rows),
+                          .movers = workspace_.take<int>(rows),
+                          .scales = workspace_.take<float>(rows)};
   }
 
   void take_chunk(Arena& saved) {
@@ -120,8 +123,10 @@ class HeadLayout {
         rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
     workspace_.rewind(before_sums);
     const int64_t tiles = schedule_.split_tiles;
-    buffers_.split = {workspace_.take<float>(tiles * abi::kSplitTileRows * abi::kSplitTileColumns),
-                      workspace_.take<int>(tiles * abi::kSplitTileWarps), schedule_.split_tiles};
+    buffers_.split = {
+        .sums = workspace_.take<float>(tiles * abi::kSplitTileRows * abi::kSplitTileColumns),
+        .arrivals = workspace_.take<int>(tiles * abi::kSplitTileWarps),
+        .tiles = schedule_.split_tiles};
     workspace_.rewind(workspace_.peak());
   }
 
@@ -183,9 +188,9 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   buffers.batch = take_batch(lasting, problem, shape);
   buffers.shares = lasting.take<abi::ShardShare>(int64_t{shape.ranks} * shape.tokens);
   if (problem.sums_grad_hidden) {
-    buffers.hidden_term = {reinterpret_cast<char*>(
+    buffers.hidden_term = {.data = reinterpret_cast<char*>(
                                workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)),
-                           0, problem.hidden * size_of(DType::kFloat32)};
+                           .position_stride = problem.hidden * size_of(DType::kFloat32)};
   }
   if (problem.is_linear())
     HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
@@ -213,4 +218,4 @@ bool normalises_rows(const Problem& problem, const Target& target) {
   return problem.is_linear() && kernels::operand_dtype(problem, target) == DType::kFloat16;
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -6,7 +6,7 @@
 #include "templates/abi/product.h"
 #include "templates/abi/shards.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // How a call is cut up.
 struct Schedule {
@@ -15,7 +15,7 @@ struct Schedule {
   // The lean routes' backward takes this many rows, and this many columns of the vocabulary.
   int slab_rows = 0;
   int slab_columns = 0;
-  int split_tiles = 0;  // The room for parts of the fused hidden gradient's tiles.
+  int split_tiles = 0;  // The room for the hidden gradient's split-K partial sums.
 };
 
 struct Buffers {
@@ -62,4 +62,4 @@ int chunk_count(const Problem& problem, const Shape& shape, const Schedule& sche
 // An fp16 logit gradient leaves out each row's scale, which the products apply in fp32.
 bool normalises_rows(const Problem& problem, const Target& target);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

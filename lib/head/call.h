@@ -1,18 +1,15 @@
 // A call after its arguments have been checked, in the form that the kernels take.
 #pragma once
 
-#include <absl/status/statusor.h>
+#include <array>
 
 #include "grpojit/plan.h"
 #include "lib/schema/problem.h"
+#include "lib/schema/tensors.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/rows.h"
 
-namespace grpojit::ops {
-
-// Kernels index tokens, blocks and columns with 32 bits.
-inline constexpr int64_t kMaxTokens = int64_t{1} << 27;
-inline constexpr int64_t kMaxColumns = int64_t{1} << 30;
+namespace grpojit::head {
 
 struct Shape {
   int tokens = 0;
@@ -39,35 +36,37 @@ struct Call {
   Problem problem;
   Shape shape;
   Shard shard;
+  std::array<abi::Field, tensor::kCount> fields;  // Those of absent tensors have no data.
 
-  abi::Field token_ids;
-  abi::Field mask;
-  abi::Field offsets;
-  abi::Field input;  // The logits, or the hidden states.
-  abi::Field weight;
-  abi::Field bias;
   abi::Transform transform{};
-  abi::Upstream upstream;
   abi::Loss loss{};
   double entropy_quantile = 1;
   bool allow_tf32 = false;
-
-  abi::TokenOutputs outputs;
-  abi::PublishArgs metrics{};
-  abi::Field grad_input;
-  abi::Field grad_weight;
-  abi::Field grad_bias;
   bool accumulate = false;
-  abi::i64* status = nullptr;
   SavedState* saved = nullptr;
 
+  // For the operations without tokens.
   abi::AdvantagesArgs advantages{};
   abi::ScaleArgs scale{};
+
+  abi::Field& operator[](tensor::Id id) { return fields[id]; }
+  const abi::Field& operator[](tensor::Id id) const { return fields[id]; }
+
+  // The logits or the hidden states, and their gradient.
+  tensor::Id input_id() const { return problem.is_linear() ? tensor::kHidden : tensor::kLogits; }
+  tensor::Id grad_input_id() const {
+    return problem.is_linear() ? tensor::kGradHidden : tensor::kGradLogits;
+  }
+  const abi::Field& input() const { return fields[input_id()]; }
+  const abi::Field& grad_input() const { return fields[grad_input_id()]; }
+
+  abi::TokenOutputs outputs() const {
+    return {.logprobs = fields[tensor::kLogprobs], .entropy = fields[tensor::kEntropy]};
+  }
+  abi::Upstream upstream() const {
+    return {.logprobs = fields[tensor::kGradLogprobs], .entropy = fields[tensor::kGradEntropy]};
+  }
+  abi::i64* status() const { return reinterpret_cast<abi::i64*>(fields[tensor::kStatus].data); }
 };
 
-// A plan needs no data, so its tensors may have null pointers.
-enum class Purpose : uint8_t { kPlan, kRun };
-
-absl::Status describe_call(ArgsRef args, Purpose purpose, Call& call);
-
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -2,7 +2,7 @@
 
 #include "lib/kernels/family.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 using kernels::is_lean;
 using kernels::uses_wgmma;
@@ -33,7 +33,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
     return concat(text, "; all fits the limit of ", format_bytes(limit));
   const Route whole = uses_wgmma(schedule.route) ? Route::kFused : Route::kPortable;
   text += concat("; one chunk would take ",
-                 format_bytes(schedule_bytes(problem, device, shape, {whole, shape.tokens})),
+                 format_bytes(schedule_bytes(problem, device, shape,
+                                             {.route = whole, .chunk_rows = shape.tokens})),
                  " and the limit is ", format_bytes(limit));
   if (!is_lean(schedule.route)) return text;
   if (problem.saved) return text + ", and a saved state cannot be chunked";
@@ -45,4 +46,4 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
                 "that fit would be faster");
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -5,10 +5,10 @@
 
 #include "lib/head/planner.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& device,
                              const Shape& shape, const Schedule& schedule, size_t limit,
                              Route wanted);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

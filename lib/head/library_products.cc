@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // The library needs row counts on the host. A capture cannot wait for one, so it runs dense.
 abi::RowList LibraryProducts::narrow(const abi::RowList& rows) {
@@ -40,7 +40,7 @@ abi::RowArgs LibraryProducts::row_args(const abi::RowList& rows, const abi::Fiel
 
 void LibraryProducts::forward(const abi::RowList& rows) {
   const Buffers& buffers = steps_.buffers;
-  logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
+  logits_product(buffers.inputs, buffers.scores, rows.limit, {.columns = steps_.problem.vocab});
   steps_.launch_rows(kernels::kRowStatistics, row_args(rows, buffers.scores), rows.limit);
 }
 
@@ -51,7 +51,7 @@ bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
     return false;
   }
   const Buffers& buffers = steps_.buffers;
-  logits_product(buffers.inputs, buffers.scores, rows.limit, {0, steps_.problem.vocab});
+  logits_product(buffers.inputs, buffers.scores, rows.limit, {.columns = steps_.problem.vocab});
   steps_.launch_rows(kernels::kRowOnePass, row_args(rows, buffers.scores), rows.limit);
   return true;
 }
@@ -78,7 +78,7 @@ void LibraryProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn t
             .add = !turn.first});
   if (!turn.last) return;
   abi::MatrixArgs scatter =
-      steps_.matrix_args(rows, buffers.hidden_sums, steps_.call.grad_input, hidden);
+      steps_.matrix_args(rows, buffers.hidden_sums, steps_.grad_input, hidden);
   scatter.row_scales = buffers.selection.scales + rows.skip;
   steps_.launch(kernels::kScatterRows, rows.limit, scatter);
 }
@@ -101,4 +101,4 @@ void LibraryProducts::weight_product(const WeightShare& share) {
   }
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

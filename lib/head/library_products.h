@@ -2,7 +2,7 @@
 
 #include "lib/head/products.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // The portable routes: cuBLASLt or the CPU's BLAS writes fp32 logits, and row kernels do the rest.
 class LibraryProducts : public Products {
@@ -23,4 +23,4 @@ class LibraryProducts : public Products {
   abi::RowArgs row_args(const abi::RowList& rows, const abi::Field& logits) const;
 };
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

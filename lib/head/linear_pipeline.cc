@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 // Calls `visit(first, count, turn)` for each part of `total`, and once if that is 0, since even no
@@ -12,7 +12,7 @@ void for_each_part(int total, int most, Visit visit) {
   int first = 0;
   do {
     const int count = std::min(most, total - first);
-    visit(first, count, Turn{first == 0, first + count == total});
+    visit(first, count, Turn{.first = first == 0, .last = first + count == total});
     first += count;
   } while (first < total);
 }
@@ -23,7 +23,7 @@ void for_each_part(const abi::RowList& rows, int most, Visit visit) {
                 [&](int first, int count, Turn turn) { visit(part_of(rows, first, count), turn); });
 }
 
-abi::Field floats_at(float* data) { return {reinterpret_cast<char*>(data)}; }
+abi::Field floats_at(float* data) { return {.data = reinterpret_cast<char*>(data)}; }
 
 class LinearPipeline {
  public:
@@ -36,7 +36,8 @@ class LinearPipeline {
         schedule_(steps.schedule) {}
 
   void run(Saved saved) {
-    if (problem_.bias) steps_.convert(call_.bias, floats_at(buffers_.bias), 1, problem_.vocab);
+    if (problem_.bias)
+      steps_.convert(call_[tensor::kBias], floats_at(buffers_.bias), 1, problem_.vocab);
     if (!problem_.has_gradient()) return forward_everything();
     if (kernels::is_lean(schedule_.route)) {
       if (saved == Saved::kNothing) forward_everything();
@@ -46,17 +47,17 @@ class LinearPipeline {
     }
     if (problem_.grad_input) {
       steps_.launch(kernels::kClearInactiveRows, call_.shape.tokens,
-                    steps_.matrix_args({}, {}, call_.grad_input, problem_.hidden));
+                    steps_.matrix_args({}, {}, steps_.grad_input, problem_.hidden));
     }
     if (problem_.grad_bias) {
-      steps_.convert(floats_at(buffers_.bias_sums), call_.grad_bias, 1, problem_.vocab,
+      steps_.convert(floats_at(buffers_.bias_sums), call_[tensor::kGradBias], 1, problem_.vocab,
                      call_.accumulate);
     }
   }
 
  private:
   abi::RowList live_rows() {
-    const bool may_skip = call_.mask.data != nullptr || problem_.is_backward();
+    const bool may_skip = call_[tensor::kMask].data != nullptr || problem_.is_backward();
     return may_skip ? products_.narrow(steps_.live_rows()) : steps_.live_rows();
   }
 
@@ -68,12 +69,12 @@ class LinearPipeline {
     abi::RowList chunk = part_of(steps_.live_rows(), 0, schedule_.chunk_rows);
     for (int i = 0; i < count; ++i) {
       chunk.bounds = buffers_.chunk_starts + i;
-      visit(products_.narrow(chunk), Turn{i == 0, i + 1 == count});
+      visit(products_.narrow(chunk), Turn{.first = i == 0, .last = i + 1 == count});
     }
   }
 
   void gather(const abi::RowList& rows, const abi::Field& destination, bool scaled) {
-    abi::MatrixArgs args = steps_.matrix_args(rows, call_.input, destination, problem_.hidden);
+    abi::MatrixArgs args = steps_.matrix_args(rows, call_.input(), destination, problem_.hidden);
     if (scaled) {
       args.row_scales = buffers_.selection.scales + rows.skip;
       args.common_scale = buffers_.batch.summary->product_scalars;
@@ -106,7 +107,7 @@ class LinearPipeline {
     const abi::RowList active = scores.rows = products_.narrow(selected);
     products_.differentiate_packed(active);
 
-    const Slab all{0, problem_.vocab};
+    const Slab all{.columns = problem_.vocab};
     if (problem_.grad_input) products_.hidden_product(active, all, {});
     if (problem_.grad_weight) {
       steps_.launch(kernels::kClearPaddingRows, active.limit, scores);
@@ -118,10 +119,15 @@ class LinearPipeline {
   void parameter_gradients(const abi::RowList& rows, const abi::RowList& chunk, Slab slab,
                            Turn turn) {
     if (problem_.grad_weight) {
-      const abi::Field destination = from_row(call_.grad_weight, slab.first);
-      products_.weight_product({rows, chunk, slab, turn, destination,
-                                problem_.grad_weight_fp32 ? destination : buffers_.weight_sums,
-                                !turn.first || call_.accumulate});
+      const abi::Field destination = from_row(call_[tensor::kGradWeight], slab.first);
+      products_.weight_product(
+          {.rows = rows,
+           .chunk = chunk,
+           .slab = slab,
+           .turn = turn,
+           .destination = destination,
+           .sums = problem_.grad_weight_fp32 ? destination : buffers_.weight_sums,
+           .add = !turn.first || call_.accumulate});
     }
     if (!problem_.grad_bias) return;
     abi::MatrixArgs args = steps_.matrix_args(
@@ -140,8 +146,9 @@ class LinearPipeline {
 
   template <typename Visit>
   void for_each_slab(Visit visit) {
-    for_each_part(problem_.vocab, schedule_.slab_columns,
-                  [&](int first, int count, Turn turn) { visit(Slab{first, count}, turn); });
+    for_each_part(problem_.vocab, schedule_.slab_columns, [&](int first, int count, Turn turn) {
+      visit(Slab{.first = first, .columns = count}, turn);
+    });
   }
 
   // With all rows at once, one sweep serves both gradients. Otherwise each has a sweep of its own,
@@ -183,4 +190,4 @@ void run_products(Steps& steps, Products& products, Saved saved) {
   LinearPipeline(steps, products).run(saved);
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

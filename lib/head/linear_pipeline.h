@@ -2,7 +2,7 @@
 
 #include "lib/head/products.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // What a backward call finds in its saved state.
 enum class Saved : uint8_t { kNothing, kStatistics, kScores };
@@ -10,4 +10,4 @@ enum class Saved : uint8_t { kNothing, kStatistics, kScores };
 // Queues the products of a linear operation, once its batch is prepared.
 void run_products(Steps& steps, Products& products, Saved saved);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

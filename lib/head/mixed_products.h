@@ -3,7 +3,7 @@
 #include "lib/head/library_products.h"
 #include "lib/head/wgmma_products.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // The fused route on a GPU for which it has only the first product: that one stores the
 // exponentials, and cuBLASLt takes them to the gradients.
@@ -24,4 +24,4 @@ class MixedProducts final : public LibraryProducts {
   WgmmaProducts fused_;
 };
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -5,7 +5,7 @@
 
 #include "lib/kernels/family.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 using abi::ceil_div;
@@ -22,7 +22,7 @@ constexpr size_t kPortableForwardBytes = size_t{512} << 20;
 // byte.
 constexpr double kBalancedRows = 256;
 constexpr double kAccumulateSteps = 1000;
-// With this many waves of parts, any last wave of tiles can be made nearly full.
+// With this many waves of split-K slices, any last wave of tiles can be made nearly full.
 constexpr int64_t kSplitWaves = 4;
 
 // The largest value in [least, most] that `accepts`, given that `least` does.
@@ -45,7 +45,6 @@ int even_part(int total, int most) {
 
 // A forward that saves its state must leave room for any backward, and both must take one route.
 Problem with_every_gradient(Problem problem) {
-  problem.op = Op::kLinearLogprobsBackward;
   problem.grad_input = problem.grad_weight = true;
   problem.grad_weight_fp32 = problem.dtype == DType::kFloat32;
   problem.grad_bias = problem.bias;
@@ -78,35 +77,44 @@ class Planner {
   // The least memory of any schedule that was tried.
   size_t least_bytes() const { return least_bytes_; }
 
-  std::optional<Schedule> direct() { return if_fits({Route::kDirect, shape_.tokens}); }
+  std::optional<Schedule> direct() {
+    return if_fits({.route = Route::kDirect, .chunk_rows = shape_.tokens});
+  }
 
   std::optional<Schedule> forward_only(Route route) {
-    std::optional<Schedule> schedule = if_fits({route, least_rows_});
+    std::optional<Schedule> schedule = if_fits({.route = route, .chunk_rows = least_rows_});
     if (schedule) grow_forward(*schedule);
     return schedule;
   }
 
   std::optional<Schedule> chunked(Route route) {
-    if (const auto whole = if_fits({route, shape_.tokens})) return whole;
+    if (const auto whole = if_fits({.route = route, .chunk_rows = shape_.tokens})) return whole;
     const bool by_sequence = problem_.objective.needs_sequence;
     const int least = by_sequence ? shape_.longest : least_rows_;
-    if (needs_one_chunk(problem_) || least >= shape_.tokens || !if_fits({route, least}))
+    if (needs_one_chunk(problem_) || least >= shape_.tokens ||
+        !if_fits({.route = route, .chunk_rows = least}))
       return std::nullopt;
-    const int most =
-        largest(least, shape_.tokens - 1, [&](int rows) { return fits({route, rows}); });
-    if (!by_sequence) return Schedule{route, even_part(shape_.tokens, most)};
-    const int chunks = chunk_count(problem_, shape_, {route, most});
+    const int most = largest(least, shape_.tokens - 1,
+                             [&](int rows) { return fits({.route = route, .chunk_rows = rows}); });
+    if (!by_sequence) return Schedule{.route = route, .chunk_rows = even_part(shape_.tokens, most)};
+    const int chunks = chunk_count(problem_, shape_, {.route = route, .chunk_rows = most});
     const int excess = largest(0, most - least, [&](int fewer) {
-      return chunk_count(problem_, shape_, {route, most - fewer}) == chunks;
+      return chunk_count(problem_, shape_, {.route = route, .chunk_rows = most - fewer}) == chunks;
     });
-    return Schedule{route, most - excess};
+    return Schedule{.route = route, .chunk_rows = most - excess};
   }
 
   std::optional<Schedule> lean(Route route) {
     const int least_columns = std::min(problem_.vocab, kTileSide);
-    std::optional<Schedule> best = if_fits({route, least_rows_, shape_.tokens, least_columns});
+    std::optional<Schedule> best = if_fits({.route = route,
+                                            .chunk_rows = least_rows_,
+                                            .slab_rows = shape_.tokens,
+                                            .slab_columns = least_columns});
     if (best) grow_slab(*best);
-    if (auto by_rows = if_fits({route, least_rows_, least_rows_, least_columns});
+    if (auto by_rows = if_fits({.route = route,
+                                .chunk_rows = least_rows_,
+                                .slab_rows = least_rows_,
+                                .slab_columns = least_columns});
         by_rows && least_rows_ < shape_.tokens) {
       grow_square(*by_rows);
       if (!best || cost(*by_rows) < cost(*best)) best = by_rows;
@@ -169,7 +177,8 @@ class Planner {
     const auto bytes = [&](int rows) {
       Problem forward = problem_;
       forward.grad_input = forward.grad_weight = forward.grad_bias = false;
-      return lay_out(forward, device_.target, {}, {schedule.route, rows}).workspace_bytes;
+      return lay_out(forward, device_.target, {}, {.route = schedule.route, .chunk_rows = rows})
+          .workspace_bytes;
     };
     const size_t useful = uses_wgmma(schedule.route) ? kWgmmaForwardBytes : kPortableForwardBytes;
     const int most = largest(least_rows_, shape_.tokens, [&](int rows) {
@@ -243,7 +252,7 @@ struct RoutePair {
 absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& target, Route wanted,
                                      bool may_fuse) {
   if (!is_named(wanted) || wanted == Route::kDirect) {
-    return invalid(name_of(problem.op), " has no route '", name_of(wanted), "'");
+    return invalid(problem.op->name, " has no route '", name_of(wanted), "'");
   }
   const char* obstacle = kernels::wgmma_obstacle(problem, target);
   if (obstacle == nullptr && wanted == Route::kLean && !target.has_fused_gradients)
@@ -254,10 +263,10 @@ absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& targe
     return invalid("the ", name_of(wanted), " route cannot run, since ", obstacle);
   }
   if (obstacle == nullptr && (wanted == Route::kAuto || uses_wgmma(wanted))) {
-    return RoutePair{Route::kFused,
-                     target.has_fused_gradients ? Route::kLean : Route::kPortableLean};
+    return RoutePair{.chunked = Route::kFused,
+                     .lean = target.has_fused_gradients ? Route::kLean : Route::kPortableLean};
   }
-  return RoutePair{Route::kPortable, Route::kPortableLean};
+  return RoutePair{.chunked = Route::kPortable, .lean = Route::kPortableLean};
 }
 
 std::optional<Schedule> choose_backward(Planner& planner, const Shape& shape, RoutePair routes,
@@ -280,30 +289,62 @@ absl::Status too_little_memory(const Problem& problem, const Shape& shape, const
     }
   }
   return absl::ResourceExhaustedError(
-      concat(given, ", but ", name_of(problem.op), " of ", shape.tokens, " tokens needs at least ",
+      concat(given, ", but ", problem.op->name, " of ", shape.tokens, " tokens needs at least ",
              least, " (", format_bytes(least), ")",
              wanted == Route::kAuto ? "" : concat(" on the ", name_of(wanted), " route")));
 }
 
 }  // namespace
 
-absl::StatusOr<Schedule> choose_schedule(const Problem& problem, const jit::DeviceInfo& device,
-                                         const Shape& shape, const Budget& budget, Route wanted) {
+absl::StatusOr<Schedule> plan_direct(const Problem& problem, const jit::DeviceInfo& device,
+                                     const Shape& shape, const Budget& budget, Route /*wanted*/) {
   Planner planner(problem, device, shape, budget);
-  std::optional<Schedule> schedule;
-  if (!problem.is_linear()) {
-    wanted = Route::kAuto;
-    schedule = planner.direct();
-  } else {
-    GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes,
-                             routes_for(problem, device.target, wanted, budget.may_fuse));
-    schedule = problem.has_gradient() || problem.saved
-                   ? choose_backward(planner, shape, routes, wanted)
-                   : planner.forward_only(routes.chunked);
-    if (schedule) planner.add_split_room(*schedule);
-  }
-  if (schedule) return *schedule;
-  return too_little_memory(problem, shape, budget, planner.least_bytes(), wanted);
+  if (const std::optional<Schedule> schedule = planner.direct()) return *schedule;
+  return too_little_memory(problem, shape, budget, planner.least_bytes(), Route::kAuto);
+}
+
+absl::StatusOr<Schedule> plan_linear(const Problem& problem, const jit::DeviceInfo& device,
+                                     const Shape& shape, const Budget& budget, Route wanted) {
+  GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes,
+                           routes_for(problem, device.target, wanted, budget.may_fuse));
+  Planner planner(problem, device, shape, budget);
+  std::optional<Schedule> schedule = problem.has_gradient() || problem.saved
+                                         ? choose_backward(planner, shape, routes, wanted)
+                                         : planner.forward_only(routes.chunked);
+  if (!schedule) return too_little_memory(problem, shape, budget, planner.least_bytes(), wanted);
+  planner.add_split_room(*schedule);
+  return *schedule;
+}
+
+absl::StatusOr<SavedBound> bound_saved_state(const Problem& problem, const jit::DeviceInfo& device,
+                                             const Shape& shape, const Budget& budget,
+                                             Route wanted) {
+  if (!problem.saved) return SavedBound{.max_tokens = kMaxTokens};
+  GRPOJIT_ASSIGN_OR_RETURN(const Schedule schedule,
+                           plan_linear(problem, device, shape, budget, wanted));
+  const auto of_tokens = [&](int tokens) {
+    Shape sized = shape;
+    sized.tokens = sized.longest = tokens;
+    sized.sequences = 1;
+    return sized;
+  };
+  // The route changes once as the tokens grow: where the scores stop fitting.
+  const auto takes_route = [&](int tokens) {
+    const auto other = plan_linear(problem, device, of_tokens(tokens), budget, wanted);
+    return other.ok() ? other->route == schedule.route : is_lean(schedule.route);
+  };
+  const auto bytes = [&](int tokens) {
+    return lay_out(problem, device.target, of_tokens(tokens), schedule).saved_bytes;
+  };
+  // Each array is rounded up to the alignment, which this many tokens fill exactly.
+  constexpr int kWhole = kBufferAlignment;
+  return SavedBound{.min_tokens = shape.tokens - largest(0, shape.tokens,
+                                                         [&](int fewer) {
+                                                           return takes_route(shape.tokens - fewer);
+                                                         }),
+                    .max_tokens = largest(shape.tokens, kMaxTokens, takes_route),
+                    .fixed_bytes = bytes(1) + sizeof(int) * shape.sequences,
+                    .bytes_per_token = (bytes(2 * kWhole) - bytes(kWhole)) / kWhole};
 }
 
 absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,
@@ -329,4 +370,4 @@ std::vector<Route> possible_routes(const Problem& problem, const Target& target)
   return {routes.chunked, routes.lean};
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -4,7 +4,7 @@
 
 #include "lib/head/steps.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // Columns of the vocabulary.
 struct Slab {
@@ -62,8 +62,11 @@ class Products {
 };
 
 inline jit::Matrix matrix_of(const abi::Field& field, int rows, int columns) {
-  return {field.data, field.element, rows, columns,
-          field.position_stride / abi::element_bytes(field.element)};
+  return {.data = field.data,
+          .element = field.element,
+          .rows = rows,
+          .columns = columns,
+          .pitch = field.position_stride / abi::element_bytes(field.element)};
 }
 
 inline abi::Field from_row(abi::Field field, int row) {
@@ -72,7 +75,7 @@ inline abi::Field from_row(abi::Field field, int row) {
 }
 
 inline jit::Matrix weight_slab(const Call& call, Slab slab) {
-  return matrix_of(from_row(call.weight, slab.first), slab.columns, call.problem.hidden);
+  return matrix_of(from_row(call[tensor::kWeight], slab.first), slab.columns, call.problem.hidden);
 }
 
 // On the portable routes the gradient replaces the start of each row of fp32 logits.
@@ -82,4 +85,4 @@ inline abi::Field logit_gradient(const Buffers& buffers) {
   return gradient;
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

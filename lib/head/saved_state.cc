@@ -4,7 +4,7 @@
 
 #include <tuple>
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 enum Slot : uint8_t { kHeld, kRoute, kFingerprint };
@@ -46,4 +46,4 @@ void write_saved(const Call& call, Route route, Saved held) {
   call.saved->contents[kFingerprint] = fingerprint(call);
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -5,7 +5,7 @@
 
 #include "lib/head/linear_pipeline.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // The route of the forward that filled a backward call's saved state, if one has.
 std::optional<Route> saved_route(const Call& call);
@@ -15,4 +15,4 @@ absl::StatusOr<Saved> read_saved(const Call& call, Route route);
 
 void write_saved(const Call& call, Route route, Saved held);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -2,7 +2,7 @@
 
 #include "lib/head/products.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 abi::Field from_column(abi::Field field, int column) {
@@ -19,17 +19,16 @@ void spread(Steps& steps, const abi::Field& source, const abi::Field& destinatio
 
 }  // namespace
 
-Call with_hidden_term(const Call& call, const Buffers& buffers) {
-  Call redirected = call;
-  redirected.grad_input = buffers.hidden_term;
-  if (call.offsets.data == nullptr)
-    redirected.grad_input.sequence_stride =
-        call.shape.longest * buffers.hidden_term.position_stride;
-  return redirected;
+abi::Field hidden_term_by_token(const Call& call, const Buffers& buffers) {
+  abi::Field term = buffers.hidden_term;
+  if (call[tensor::kCuSeqlens].data == nullptr)
+    term.sequence_stride = call.shape.longest * term.position_stride;
+  return term;
 }
 
-void finish_shard_gradients(Steps& steps, const abi::Field& grad_input) {
+void finish_shard_gradients(Steps& steps) {
   const Call& call = steps.call;
+  const abi::Field& grad_input = call.grad_input();
   const Problem& problem = steps.problem;
   const Shard& shard = call.shard;
   if (!problem.is_linear()) {
@@ -39,14 +38,15 @@ void finish_shard_gradients(Steps& steps, const abi::Field& grad_input) {
   }
   if (shard.padding > 0 && !call.accumulate) {
     if (problem.grad_weight)
-      steps.convert({}, from_row(call.grad_weight, shard.columns), shard.padding, problem.hidden);
+      steps.convert({}, from_row(call[tensor::kGradWeight], shard.columns), shard.padding,
+                    problem.hidden);
     if (problem.grad_bias)
-      steps.convert({}, from_column(call.grad_bias, shard.columns), 1, shard.padding);
+      steps.convert({}, from_column(call[tensor::kGradBias], shard.columns), 1, shard.padding);
   }
-  if (problem.grad_input && shard.columns == 0) spread(steps, {}, call.grad_input, problem.hidden);
+  if (problem.grad_input && shard.columns == 0) spread(steps, {}, steps.grad_input, problem.hidden);
   if (!problem.sums_grad_hidden) return;
   steps.all_reduce(steps.buffers.hidden_term.data, size_t{1} * call.shape.tokens * problem.hidden);
   spread(steps, steps.buffers.hidden_term, grad_input, problem.hidden);
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -3,12 +3,12 @@
 
 #include "lib/head/steps.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
-// The same call, with its hidden gradient going to the buffer that the ranks will sum.
-Call with_hidden_term(const Call& call, const Buffers& buffers);
+// The buffer that the ranks will sum, addressed like the caller's hidden gradient.
+abi::Field hidden_term_by_token(const Call& call, const Buffers& buffers);
 
-// Zeroes the gradients of the padding, and sums the hidden gradient into `grad_input`.
-void finish_shard_gradients(Steps& steps, const abi::Field& grad_input);
+// Zeroes the gradients of the padding, and sums the hidden gradient into the caller's.
+void finish_shard_gradients(Steps& steps);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

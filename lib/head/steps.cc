@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 abi::RowList part_of(abi::RowList list, int first, int rows) {
   list.skip += first;
@@ -12,7 +12,10 @@ abi::RowList part_of(abi::RowList list, int first, int rows) {
 
 abi::RowList Steps::live_rows() const {
   const int* bounds = buffers.batch.summary->live_bounds;
-  return {buffers.batch.live, bounds, bounds + 1, 0, call.shape.tokens};
+  return {.tokens = buffers.batch.live,
+          .bounds = bounds,
+          .total = bounds + 1,
+          .limit = call.shape.tokens};
 }
 
 void Steps::prepare_batch() {
@@ -23,19 +26,30 @@ void Steps::prepare_batch() {
   const int per_block =
       threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
   launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
-         {buffers.batch, call.token_ids, call.mask, call.offsets, call.upstream, call.outputs,
-          call.status, call.shape.longest, call.shard.whole_vocab, per_block, call.shard.first_id,
-          call.shard.columns});
+         {.batch = buffers.batch,
+          .token_ids = call[tensor::kTokenIds],
+          .mask = call[tensor::kMask],
+          .offsets = call[tensor::kCuSeqlens],
+          .upstream = call.upstream(),
+          .outputs = call.outputs(),
+          .status = call.status(),
+          .positions = call.shape.longest,
+          .vocab = call.shard.whole_vocab,
+          .tokens_per_block = per_block,
+          .first_id = call.shard.first_id,
+          .columns = call.shard.columns});
   if (buffers.chunk_starts == nullptr) return;
   launch(kernels::kCutChunks, 1,
-         {buffers.batch, buffers.chunk_starts, chunk_count(problem, call.shape, schedule),
-          schedule.chunk_rows});
+         {.batch = buffers.batch,
+          .chunk_starts = buffers.chunk_starts,
+          .chunk_count = chunk_count(problem, call.shape, schedule),
+          .chunk_rows = schedule.chunk_rows});
 }
 
 void Steps::load_upstream() {
   launch(kernels::kLoadUpstream,
          std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
-         {buffers.batch, call.upstream, call.status});
+         {.batch = buffers.batch, .upstream = call.upstream(), .status = call.status()});
 }
 
 void Steps::all_reduce(void* floats, size_t count) {
@@ -47,10 +61,13 @@ void Steps::all_reduce(void* floats, size_t count) {
 
 void Steps::merge_shards() {
   const abi::ShardArgs args{
-      buffers.batch,          buffers.shares,
-      call.outputs,           kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
-      call.shape.ranks,       call.shard.rank,
-      call.shard.columns == 0};
+      .batch = buffers.batch,
+      .shares = buffers.shares,
+      .outputs = call.outputs(),
+      .anchor_unit = kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
+      .ranks = call.shape.ranks,
+      .rank = call.shard.rank,
+      .empty = call.shard.columns == 0};
   const int blocks = abi::ceil_div(call.shape.tokens, abi::kShardTokensPerBlock);
   if (!has_shares) {
     launch(kernels::kShareStatistics, blocks, args);
@@ -64,23 +81,35 @@ void Steps::apply_objective(const abi::RowList& rows) {
   if (problem.sharded) merge_shards();
   if (!problem.is_loss()) return;
   if (problem.objective.entropy_quantile) {
-    launch(kernels::kFindEntropyThreshold, 1, {buffers.batch, call.entropy_quantile});
+    launch(kernels::kFindEntropyThreshold, 1,
+           {.batch = buffers.batch, .quantile = call.entropy_quantile});
   }
-  launch(kernels::kApplyObjective, call.shape.sequences, {buffers.batch, rows, call.loss});
+  launch(kernels::kApplyObjective, call.shape.sequences,
+         {.batch = buffers.batch, .rows = rows, .loss = call.loss});
 }
 
 abi::RowList Steps::select_active(const abi::RowList& rows) {
   launch(kernels::kSelectRows, 1,
-         {buffers.batch, rows, buffers.selection, normalises_rows(problem, device.info().target),
-          call.transform.slope});
+         {.batch = buffers.batch,
+          .rows = rows,
+          .selection = buffers.selection,
+          .normalised = normalises_rows(problem, device.info().target),
+          .slope = call.transform.slope});
   const int* bounds = buffers.batch.summary->active_bounds;
-  return {buffers.selection.tokens, bounds, bounds + 1, 0, rows.limit};
+  return {.tokens = buffers.selection.tokens,
+          .bounds = bounds,
+          .total = bounds + 1,
+          .limit = rows.limit};
 }
 
 void Steps::publish_loss() {
   if (!problem.is_loss()) return;
-  abi::PublishArgs args = call.metrics;
-  args.batch = buffers.batch;
+  const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(call[id].data); };
+  abi::PublishArgs args{.batch = buffers.batch,
+                        .loss_scale = call.loss.operands[abi::Loss::kLossScale],
+                        .loss = number(tensor::kLoss)};
+  for (int metric = 0; metric < abi::metric::kCount; ++metric)
+    args.metrics[metric] = number(tensor::of_metric(metric));
   launch(kernels::kPublishLoss, 1, args);
 }
 
@@ -89,7 +118,7 @@ abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradien
           .logits = logits,
           .gradient = gradient,
           .transform = call.transform,
-          .outputs = call.outputs,
+          .outputs = call.outputs(),
           .columns = problem.vocab,
           .normalised = normalises_rows(problem, device.info().target),
           .loss = call.loss};
@@ -131,4 +160,4 @@ void Steps::convert(const abi::Field& source, const abi::Field& destination, int
   launch(kernels::kConvertRows, rows, args);
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -5,7 +5,7 @@
 #include "lib/jit/device.h"
 #include "lib/kernels/kernel_set.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // Keeps the first error, and does nothing after it, so that a route reads as a list of steps.
 class Steps {
@@ -18,7 +18,8 @@ class Steps {
         buffers(buffers),
         kernels(kernels),
         device(device),
-        stream(stream) {}
+        stream(stream),
+        grad_input(call.grad_input()) {}
 
   const Call& call;
   const Problem& problem;
@@ -27,6 +28,8 @@ class Steps {
   const kernels::KernelSet& kernels;
   jit::Device& device;
   jit::Stream stream;
+  // Where the kernels write it: the caller's tensor, or a buffer that the ranks will sum.
+  abi::Field grad_input;
   // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
   bool has_shares = false;
 
@@ -40,7 +43,11 @@ class Steps {
     if (!ok() || blocks == 0) return;
     const kernels::LoadedFamily& family = kernels[kernel.family];
     keep(device.launch(family.kernels[kernel.index],
-                       {blocks, family.threads, family.shared_bytes, cluster}, &args, stream));
+                       {.blocks = blocks,
+                        .threads = family.threads,
+                        .shared_bytes = family.shared_bytes,
+                        .cluster = cluster},
+                       &args, stream));
   }
 
   // A list's `limit` is the most rows that it can have, as far as the host knows.
@@ -74,4 +81,4 @@ class Steps {
 // At most `rows` rows of a list, from its `first`.
 abi::RowList part_of(abi::RowList list, int first, int rows);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace grpojit::ops {
+namespace grpojit::head {
 namespace {
 
 using abi::ceil_div;
@@ -19,7 +19,7 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
   return {.batch = buffers.batch,
           .rows = rows,
           .inputs = buffers.inputs,
-          .weight = steps_.call.weight,
+          .weight = steps_.call[tensor::kWeight],
           .scores = buffers.scores,
           .bias = buffers.bias,
           .anchors = buffers.anchors,
@@ -29,7 +29,7 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .rivals = buffers.rivals,
           .split = buffers.split,
           .transform = steps_.call.transform,
-          .outputs = steps_.call.outputs,
+          .outputs = steps_.call.outputs(),
           .vocab = steps_.problem.vocab,
           .hidden = steps_.problem.hidden,
           .sharded = steps_.problem.sharded};
@@ -79,7 +79,7 @@ void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int 
 
 void WgmmaProducts::forward(const abi::RowList& rows) {
   const Buffers& buffers = steps_.buffers;
-  const Slab all{0, steps_.problem.vocab};
+  const Slab all{.columns = steps_.problem.vocab};
   const abi::ScoreRowArgs by_row = row_args(rows);
   const int row_blocks = ceil_div(rows.limit, abi::kScoreRowsPerBlock);
   steps_.launch(kernels::kAnchorRows, row_blocks, by_row);
@@ -125,7 +125,7 @@ void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn tur
   args.row_scales = buffers.selection.scales + rows.skip;
   args.partial = buffers.hidden_sums;
   args.split = buffers.split;
-  args.destination = steps_.call.grad_input;
+  args.destination = steps_.grad_input;
   args.add_partial = !turn.first;
   args.finish = turn.last ? abi::Finish::kAlways : abi::Finish::kNever;
   launch(kernels::kHiddenGradient, rows.limit, steps_.problem.hidden, args);
@@ -150,4 +150,4 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   launch(kernels::kWeightGradient, columns, hidden, args);
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

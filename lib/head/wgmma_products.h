@@ -2,7 +2,7 @@
 
 #include "lib/head/products.h"
 
-namespace grpojit::ops {
+namespace grpojit::head {
 
 // The fused and lean routes. Their kernels read row counts on the device, so the host never waits.
 class WgmmaProducts final : public Products {
@@ -28,4 +28,4 @@ class WgmmaProducts final : public Products {
               abi::ProductArgs& args);
 };
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::head

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lib/base/fork_guard.h"
-#include "lib/schema/names.h"
+#include "lib/base/names.h"
 
 namespace grpojit {
 namespace {

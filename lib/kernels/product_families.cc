@@ -44,7 +44,6 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   if (family == Family::kHiddenGradient) epilogue("gradients", "HiddenGradient");
   if (family == Family::kWeightGradient) epilogue("gradients", "WeightGradient");
   source.include(target.has_tcgen05 ? "cuda/sm100/product.h" : "cuda/sm90/product.h");
-  source.kernels(kScores);
   Specialisation built = std::move(source).finish(
       abi::product_shared_bytes(config.tile_rows, config.tile_columns, config.stages));
   built.source.uses_tensor_cores = true;

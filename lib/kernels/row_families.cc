@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lib/base/elements.h"
-#include "lib/kernels/source_builder.h"
+#include "lib/kernels/objective_source.h"
 
 namespace grpojit::kernels {
 namespace {
@@ -104,19 +104,16 @@ Specialisation specialise_rows(Family family, const Problem& problem, const Targ
 
   if (family == Family::kRowStatistics) {
     source.include("common/row_statistics.h");
-    source.kernels(kRowStatistics);
   } else if (family == Family::kRowBackward) {
     source.include("common/row_backward.h");
-    source.kernels(kRowBackward);
   } else {
     if (problem.is_loss()) {
-      source.objective("CoefficientSource", problem.objective);
+      add_objective(source, "CoefficientSource", problem.objective);
     } else {
       source.include("common/stored_coefficients.h");
       source.alias("CoefficientSource", "StoredCoefficients");
     }
     source.include(clustered ? "cuda/cluster_one_pass.h" : "common/row_two_reads.h");
-    source.kernels(kRowOnePass);
   }
   return std::move(source).finish(
       clustered ? static_cast<int>(abi::slice_shared_bytes(row_bytes(problem), config.cluster))

@@ -18,21 +18,16 @@ class SourceBuilder {
   void dtype(std::string_view name, DType value);
   void alias(std::string_view name, std::string_view type);
   void include(std::string_view path);
-  // Defines `spec::<name>` as the objective's type.
-  void objective(std::string_view name, const ObjectiveForm& form);
-
-  template <typename... Args>
-  void kernels(const Kernel<Args>&... listed) {
-    result_.source.kernels.resize(sizeof...(listed));
-    ((result_.source.kernels.at(listed.index) = listed.name), ...);
-  }
+  // Code that is no constant and no include.
+  void append_outside_spec(const std::string& text);
+  // Adds to the label that logs and the cache show.
+  void describe(std::string_view name, std::string_view value);
+  void mark_user_code() { result_.source.has_user_code = true; }
 
   Specialisation finish(int shared_bytes = 0) &&;
 
  private:
   void declare(const std::string& declaration);
-  void append_outside_spec(const std::string& text);
-  void describe(std::string_view name, std::string_view value);
 
   Specialisation result_;
   bool inside_spec_ = false;

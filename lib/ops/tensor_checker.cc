@@ -36,16 +36,17 @@ inline int64_t byte_stride(const ConstTensor& tensor, int axis) {
 }
 
 abi::Field make_field(const ConstTensor& tensor, int64_t sequence_stride, int64_t position_stride) {
-  return {static_cast<char*>(const_cast<void*>(tensor.data)), sequence_stride, position_stride,
-          to_element(tensor.dtype)};
+  return {.data = static_cast<char*>(const_cast<void*>(tensor.data)),
+          .sequence_stride = sequence_stride,
+          .position_stride = position_stride,
+          .element = to_element(tensor.dtype)};
 }
 
 std::string format_dtypes(DTypes dtypes) {
-  std::vector<std::string> names;
-  for (size_t i = 0; i < names_of(DType{}).size(); ++i) {
-    if ((dtypes >> i & 1) != 0) names.emplace_back(names_of(DType{})[i]);
-  }
-  return absl::StrJoin(names, " or ");
+  std::string text;
+  for (const std::string_view name : names_in(dtypes))
+    text += concat(text.empty() ? "" : " or ", name);
+  return text;
 }
 
 // Whether each axis steps over all that the axes of smaller strides reach.
@@ -163,8 +164,9 @@ void TensorChecker::set_batch(const Named& rows, const char* columns_name, const
       sequences * positions > kMaxTokens) {
     return fail_shape(rows, concat("from 0 to ", kMaxTokens, " tokens"));
   }
-  shape_ = {static_cast<int>(sequences * positions), static_cast<int>(sequences),
-            static_cast<int>(positions)};
+  shape_ = {.tokens = static_cast<int>(sequences * positions),
+            .sequences = static_cast<int>(sequences),
+            .longest = static_cast<int>(positions)};
   if (!packed) return;
   shape_.sequences = length_of(offsets, "[B + 1]", shape_.tokens > 0 ? 2 : 1) - 1;
   if (max_seqlen < 0) fail(invalid("max_seqlen is ", max_seqlen, "; wanted 0 or more"));
@@ -182,14 +184,15 @@ abi::Field TensorChecker::per_token(const Named& named, DTypes dtypes) {
   return good ? token_field(named.tensor) : abi::Field{};
 }
 
-abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtypes,
-                                                bool* per_sequence) {
+bool TensorChecker::has_token_shape(const ConstTensor& tensor) const {
+  return flat_ ? has_shape(tensor, {shape_.tokens})
+               : has_shape(tensor, {shape_.sequences, shape_.longest});
+}
+
+abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtypes) {
   if (!ok() || !named.tensor.present()) return {};
+  if (has_token_shape(named.tensor)) return per_token(named, dtypes);
   const int64_t sequences = shape_.sequences;
-  if (flat_ ? has_shape(named.tensor, {shape_.tokens})
-            : has_shape(named.tensor, {sequences, shape_.longest})) {
-    return per_token(named, dtypes);
-  }
   const bool column = has_shape(named.tensor, {sequences, 1});
   if (!column && !has_shape(named.tensor, {sequences})) {
     fail_shape(
@@ -199,7 +202,6 @@ abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtype
   }
   if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences})))
     return {};
-  if (per_sequence != nullptr) *per_sequence = true;
   return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
 }
 
@@ -240,7 +242,8 @@ abi::Field TensorChecker::dense(const Named& named, DTypes dtypes, abi::i64& cou
     if (size < 0 || __builtin_mul_overflow(count, size, &count))
       fail(invalid(named.name, " has an impossible shape"));
   }
-  return vector({named.name, {tensor.data, tensor.dtype, {count}}, named.written}, dtypes, count);
+  const ConstTensor flat(tensor.data, tensor.dtype, {count});
+  return vector({.name = named.name, .tensor = flat, .written = named.written}, dtypes, count);
 }
 
 abi::Field TensorChecker::one_element(const Named& named, DTypes dtypes) {

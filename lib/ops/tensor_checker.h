@@ -5,29 +5,17 @@
 #include <span>
 #include <string>
 
-#include "lib/head/call.h"
+#include "lib/ops/operations.h"
 
 namespace grpojit::ops {
-
-// A set of dtypes, one bit each.
-using DTypes = uint32_t;
-constexpr DTypes only(DType dtype) { return 1U << static_cast<int>(dtype); }
-inline constexpr DTypes kModelFloats =
-    only(DType::kFloat32) | only(DType::kBFloat16) | only(DType::kFloat16);
-inline constexpr DTypes kFloats = kModelFloats | only(DType::kFloat64);
-inline constexpr DTypes kIndices = only(DType::kInt32) | only(DType::kInt64);
-inline constexpr DTypes kAnyDType = (only(DType::kInt64) << 1) - 1;
 
 std::string format_shape(std::span<const int64_t> shape);
 
 struct Named {
   const char* name;
-  ConstTensor tensor;
+  const ConstTensor& tensor;
   bool written = false;
 };
-
-inline Named input(const char* name, const ConstTensor& tensor) { return {name, tensor, false}; }
-inline Named output(const char* name, const Tensor& tensor) { return {name, tensor, true}; }
 
 // Keeps the first error. After one, and for an absent tensor, its functions give an empty field.
 class TensorChecker {
@@ -36,19 +24,21 @@ class TensorChecker {
 
   const absl::Status& status() const { return status_; }
   bool ok() const { return status_.ok(); }
-  void fail(const absl::Status& error) { status_.Update(error); }
+  void fail(const absl::Status& error) {
+    if (!error.ok()) status_.Update(error);
+  }
   void fail_shape(const Named& named, const std::string& wanted);
   void require(const Named& named);
 
   // Takes the batch's shape from `rows`, which is [B, T, columns] or [N, columns].
   void set_batch(const Named& rows, const char* columns_name, const Named& offsets,
                  int64_t max_seqlen);
-  const Shape& shape() const { return shape_; }
-  bool is_flat() const { return flat_; }
+  const head::Shape& shape() const { return shape_; }
+  bool has_token_shape(const ConstTensor& tensor) const;
 
   abi::Field per_token(const Named& named, DTypes dtypes);
   // Also takes [B] and [B, 1]. In the packed layout, [N] wins where N equals B.
-  abi::Field per_token_or_sequence(const Named& named, DTypes dtypes, bool* per_sequence = nullptr);
+  abi::Field per_token_or_sequence(const Named& named, DTypes dtypes);
   abi::Field token_rows(const Named& named, DTypes dtypes, int64_t columns);
   abi::Field matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns);
   abi::Field vector(const Named& named, DTypes dtypes, int64_t size);
@@ -69,7 +59,7 @@ class TensorChecker {
 
   Purpose purpose_;
   absl::Status status_;
-  Shape shape_;
+  head::Shape shape_;
   bool flat_ = false;
 };
 

@@ -7,9 +7,9 @@
 
 #include "cache/files.h"
 #include "lib/base/json.h"
-#include "lib/head/call.h"
 #include "lib/jit/target.h"
-#include "lib/schema/settings.h"
+#include "lib/schema/setting_json.h"
+#include "lib/schema/tensors.h"
 
 namespace grpojit {
 namespace {
@@ -108,17 +108,17 @@ absl::Status decode_archs(const json::Value& value, std::vector<std::string>& ar
 
 absl::StatusOr<int64_t> parse_size(std::string_view field, const json::Value& value) {
   int64_t size = 0;
-  if (absl::SimpleAtoi(text_of(value), &size) && size >= 0 && size <= ops::kMaxColumns) return size;
+  if (absl::SimpleAtoi(text_of(value), &size) && size >= 0 && size <= kMaxColumns) return size;
   return invalid(field, " is ", format_json(value).substr(0, 80),
-                 "; wanted a whole number from 1 to ", ops::kMaxColumns);
+                 "; wanted a whole number from 1 to ", kMaxColumns);
 }
 
 absl::Status check_problem(const PrewarmProblem& problem) {
-  if (problem.vocab < 1 || problem.vocab > ops::kMaxColumns)
+  if (problem.vocab < 1 || problem.vocab > kMaxColumns)
     return invalid("vocab is ", problem.vocab == 0 ? "missing" : concat(problem.vocab),
-                   "; wanted from 1 to ", ops::kMaxColumns);
-  if (problem.hidden < 0 || problem.hidden > ops::kMaxColumns)
-    return invalid("hidden is ", problem.hidden, "; wanted from 0 to ", ops::kMaxColumns);
+                   "; wanted from 1 to ", kMaxColumns);
+  if (problem.hidden < 0 || problem.hidden > kMaxColumns)
+    return invalid("hidden is ", problem.hidden, "; wanted from 0 to ", kMaxColumns);
   GRPOJIT_RETURN_IF_ERROR(parse_model_dtype("dtype", name_of(problem.dtype)).status());
   return form_of(problem.objective, /*has_ref_logprobs=*/true).status();
 }
@@ -169,22 +169,17 @@ json::Object manifest_entry(const Problem& problem) {
   if (problem.is_linear()) entry["hidden"] = problem.hidden;
   if (problem.bias) entry["bias"] = true;
   if (problem.softcap) entry["softcap"] = true;
-  const ObjectiveForm& form = problem.objective;
-  if (form.surrogate != nullptr) {
-    if (form.surrogate != info_of(LossType::kDapo).surrogate)
-      entry["loss_type"] = std::string(form.surrogate->name);
-  } else if (problem.is_loss()) {
-    entry["surrogate"] =
-        json::Object{{"source", json::isUTF8(form.user_source) ? form.user_source
-                                                               : json::fixUTF8(form.user_source)},
-                     {"parameters", form.user_parameters}};
+  const SettingSet covering{.objective = objective_covering(problem.objective)};
+  for (const SettingInfo& setting : all_settings()) {
+    if (const SettingValue value = covering.get(setting); value != SettingSet().get(setting))
+      entry[std::string(setting.name)] = setting_to_json(setting, value);
   }
-  if (form.level != ImportanceSamplingLevel::kToken)
-    entry["importance_sampling_level"] = std::string(name_of(form.level));
-  if (form.kl_estimator != KlEstimator::kK3)
-    entry["kl_estimator"] = std::string(name_of(form.kl_estimator));
-  if (form.kl_bias_correction) entry["use_bias_correction_kl"] = true;
-  if (form.off_policy_mask) entry["off_policy_mask_threshold"] = 0;
+  if (covering.objective.surrogate) {
+    const std::string& source = problem.objective.user_source;
+    entry["surrogate"] =
+        json::Object{{"source", json::isUTF8(source) ? source : json::fixUTF8(source)},
+                     {"parameters", problem.objective.user_parameters}};
+  }
   return entry;
 }
 

@@ -5,8 +5,7 @@
 #include "grpojit/runtime.h"
 #include "lib/base/elements.h"
 #include "lib/devices/devices.h"
-#include "lib/head/planner.h"
-#include "lib/kernels/family.h"
+#include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
 
 namespace grpojit {
@@ -38,8 +37,9 @@ std::vector<ObjectiveForm> forms_of(Objective objective) {
 }
 
 // Fewer gradients only leave families out, so each operation is listed with all or with none.
-void add_operation(const PrewarmProblem& model, Op op, std::vector<Problem>& problems) {
-  Problem problem{.op = op,
+void add_operation(const PrewarmProblem& model, const OperationKind& op,
+                   std::vector<Problem>& problems) {
+  Problem problem{.op = &op,
                   .vocab = static_cast<int32_t>(model.vocab),
                   .dtype = model.dtype,
                   .softcap = model.softcap};
@@ -94,20 +94,26 @@ class ModuleList {
 }  // namespace
 
 absl::StatusOr<std::vector<TargetModule>> modules_of(const Manifest& manifest) {
-  std::vector<Problem> problems{{.op = Op::kGroupAdvantages}, {.op = Op::kScaleGradient}};
+  std::vector<Problem> problems;
+  for (const ops::Descriptor* operation : ops::kOperations) {
+    if (const Problem alone{.op = &operation->kind}; !alone.has_tokens()) problems.push_back(alone);
+  }
   for (const PrewarmProblem& model : manifest.problems) {
     GRPOJIT_RETURN_IF_ERROR(check_problem(model));
-    for (const Op op : {Op::kLinearGrpoLoss, Op::kLinearLogprobs, Op::kLinearLogprobsBackward,
-                        Op::kGrpoLoss, Op::kLogprobs, Op::kLogprobsBackward})
-      add_operation(model, op, problems);
+    // The operations on hidden states come first, as a trainer's first call is one of those.
+    for (const auto rows : {OperationKind::Rows::kHidden, OperationKind::Rows::kLogits}) {
+      for (const ops::Descriptor* operation : ops::kOperations) {
+        if (operation->kind.rows == rows) add_operation(model, operation->kind, problems);
+      }
+    }
   }
   GRPOJIT_ASSIGN_OR_RETURN(const std::vector<Target> targets, targets_of(manifest));
   ModuleList modules;
   for (const Target& target : targets) {
     // The unaligned problems bring in the portable routes.
     for (const Problem& problem : problems) {
-      for (const Route route : ops::possible_routes(problem, target)) {
-        for (const kernels::Family family : kernels::families_for(problem, target, route))
+      for (const Route route : head::possible_routes(problem, target)) {
+        for (const kernels::Family family : ops::families_for(problem, target, route))
           modules.add(family, problem, target);
       }
     }

@@ -4,7 +4,7 @@
 #include <absl/strings/str_replace.h>
 
 #include "lib/head/saved_state.h"
-#include "lib/ops/execute.h"
+#include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
 
 namespace grpojit {
@@ -22,11 +22,11 @@ cache::StoreOptions warning_through(Telemetry& telemetry, cache::StoreOptions op
   return options;
 }
 
-ops::Budget budget_for(const ops::Call& call, const PlanOptions& options, const Launch& launch,
-                       const jit::DeviceInfo& device) {
+head::Budget budget_for(const head::Call& call, const PlanOptions& options, const Launch& launch,
+                        const jit::DeviceInfo& device) {
   const bool has_workspace = launch.workspace.data != nullptr;
-  ops::Budget budget{
-      options.workspace_limit.value_or(has_workspace ? SIZE_MAX : device.default_workspace_limit)};
+  head::Budget budget{.limit = options.workspace_limit.value_or(
+                          has_workspace ? SIZE_MAX : device.default_workspace_limit)};
   if (has_workspace) budget.workspace = launch.workspace.bytes;
   if (call.saved != nullptr) budget.saved = call.saved->buffer.bytes;
   return budget;
@@ -66,14 +66,14 @@ absl::Status Engine::explain_miss(const absl::Status& miss, const Problem& probl
                                        "To add it, run: grpojit prewarm ", arguments));
 }
 
-absl::StatusOr<Engine::Resolved> Engine::resolve(const ops::Call& call, const PlanOptions& options,
-                                                 const ops::Budget& budget, jit::Device& device,
+absl::StatusOr<Engine::Resolved> Engine::resolve(const head::Call& call, const PlanOptions& options,
+                                                 const head::Budget& budget, jit::Device& device,
                                                  jit::Stream stream) {
   const Circumstances circumstances{serial_,
                                     &device,
                                     call.shape,
                                     budget,
-                                    ops::saved_route(call).value_or(options.route),
+                                    head::saved_route(call).value_or(options.route),
                                     options.autotune.value_or(settings_.autotune)};
   // A training loop makes the same few calls in every step, and finds them here with no lock.
   struct Remembered {
@@ -94,26 +94,29 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(const ops::Call& call, const Pl
   const jit::DeviceInfo& info = device.info();
   const FusedGate::Verdict verdict =
       fused_gate_.decide(call, budget, circumstances.route, circumstances.autotune, device, stream);
-  ops::Budget allowed = budget;
+  head::Budget allowed = budget;
   allowed.may_fuse = verdict.may_fuse;
   GRPOJIT_ASSIGN_OR_RETURN(
-      const ops::Schedule schedule,
+      const head::Schedule schedule,
       ops::choose_schedule(call.problem, info, call.shape, allowed, circumstances.route));
   recorder_.record(call.problem, info.target);
   const auto choice = chooser_.choose({call, schedule, circumstances.autotune, device, stream});
   if (absl::IsNotFound(choice.status()))
     return explain_miss(choice.status(), call.problem, info.target);
   if (!choice.ok()) return choice.status();
-  const ops::Buffers sizes = ops::lay_out(call.problem, info.target, call.shape, schedule);
-  const Resolved resolved{schedule, sizes.workspace_bytes, sizes.saved_bytes, choice->kernels};
+  const head::Buffers sizes = head::lay_out(call.problem, info.target, call.shape, schedule);
+  const Resolved resolved{.schedule = schedule,
+                          .workspace_bytes = sizes.workspace_bytes,
+                          .saved_bytes = sizes.saved_bytes,
+                          .kernels = choice->kernels};
   if (choice->settled && verdict.settled)
     recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
   return resolved;
 }
 
-absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch& launch,
+absl::Status Engine::run(const Arguments& args, const PlanOptions& options, const Launch& launch,
                          jit::Device& device) {
-  ops::Call call;
+  head::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
   call.allow_tf32 = options.allow_tf32;
   return device.enter(launch.stream, [&]() -> absl::Status {
@@ -128,26 +131,53 @@ absl::Status Engine::run(ArgsRef args, const PlanOptions& options, const Launch&
     GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
     // The caller's all_reduce may throw.
     const absl::Cleanup release = [&] { device.release(workspace, launch.stream).IgnoreError(); };
-    return ops::execute(call, resolved.schedule, **resolved.kernels, device,
-                        {launch.stream, {workspace, bytes}});
+    return ops::execute(
+        call, resolved.schedule, **resolved.kernels, device,
+        {.stream = launch.stream, .workspace = {.data = workspace, .bytes = bytes}});
   });
 }
 
-absl::StatusOr<Plan> Engine::plan(ArgsRef args, const PlanOptions& options, jit::Device& device) {
-  ops::Call call;
+absl::StatusOr<std::shared_ptr<const Plan::State>> Engine::plan(const Arguments& args,
+                                                                const PlanOptions& options,
+                                                                jit::Device& device) {
+  head::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
   call.allow_tf32 = options.allow_tf32;
   const size_t limit = options.workspace_limit.value_or(device.info().default_workspace_limit);
   Resolved resolved;
   GRPOJIT_RETURN_IF_ERROR(device.enter(options.stream, [&]() -> absl::Status {
-    GRPOJIT_ASSIGN_OR_RETURN(resolved, resolve(call, options, {limit}, device, options.stream));
+    GRPOJIT_ASSIGN_OR_RETURN(resolved,
+                             resolve(call, options, {.limit = limit}, device, options.stream));
     return absl::OkStatus();
   }));
-  auto state = std::make_shared<Plan::State>(Plan::State{
-      call.problem, call.shape, resolved.schedule, *resolved.kernels, telemetry_.calls(), &device,
-      options, limit, resolved.workspace_bytes, resolved.saved_bytes});
-  state->options.route = ops::saved_route(call).value_or(options.route);
-  return Plan(std::move(state));
+  auto state =
+      std::make_shared<Plan::State>(Plan::State{.problem = call.problem,
+                                                .shape = call.shape,
+                                                .schedule = resolved.schedule,
+                                                .kernels = *resolved.kernels,
+                                                .calls = telemetry_.calls(),
+                                                .device = &device,
+                                                .options = options,
+                                                .limit = limit,
+                                                .workspace_bytes = resolved.workspace_bytes,
+                                                .saved_bytes = resolved.saved_bytes});
+  state->options.route = head::saved_route(call).value_or(options.route);
+  return state;
+}
+
+absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
+                                                   const PlanOptions& options,
+                                                   const jit::DeviceInfo& device) {
+  SavedState unsized;
+  Arguments saving = args;
+  saving.saved = &unsized;
+  head::Call call;
+  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(saving, ops::Purpose::kPlan, call));
+  // Where the fused route may yet be closed, the portable one's larger state serves either.
+  const head::Budget budget{
+      .limit = options.workspace_limit.value_or(device.default_workspace_limit),
+      .may_fuse = !device.target.fused_needs_proof || kernels::uses_wgmma(options.route)};
+  return head::bound_saved_state(call.problem, device, call.shape, budget, options.route);
 }
 
 absl::StatusOr<Prewarm> Engine::prewarm(const Manifest& manifest, const PrewarmOptions& options) {

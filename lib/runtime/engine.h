@@ -3,7 +3,7 @@
 
 #include "grpojit/runtime.h"
 #include "lib/devices/devices.h"
-#include "lib/head/planner.h"
+#include "lib/ops/operations.h"
 #include "lib/prewarm/manifest_recorder.h"
 #include "lib/prewarm/prewarmer.h"
 #include "lib/runtime/environment.h"
@@ -14,8 +14,8 @@ namespace grpojit {
 
 struct Plan::State {
   Problem problem;
-  ops::Shape shape;
-  ops::Schedule schedule;
+  head::Shape shape;
+  head::Schedule schedule;
   SharedKernels kernels;
   std::shared_ptr<CallCounters> calls;
   jit::Device* device = nullptr;
@@ -23,7 +23,14 @@ struct Plan::State {
   size_t limit = 0;
   size_t workspace_bytes = 0;
   size_t saved_bytes = 0;
+
+  absl::Status run(const Arguments& args, const Launch& launch) const;
 };
+
+// Compiles nothing, so it needs no engine.
+absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
+                                                   const PlanOptions& options,
+                                                   const jit::DeviceInfo& device);
 
 // Thread-safe.
 class Engine {
@@ -31,9 +38,19 @@ class Engine {
   explicit Engine(const RuntimeOptions& options, const ChooserHooks& hooks = {});
 
   // `options.device` is not read.
-  absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
+  absl::Status run(const Arguments& args, const PlanOptions& options, const Launch& launch,
                    jit::Device& device);
-  absl::StatusOr<Plan> plan(ArgsRef args, const PlanOptions& options, jit::Device& device);
+  absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
+                   jit::Device& device) {
+    return run(ops::flatten(args), options, launch, device);
+  }
+  absl::StatusOr<std::shared_ptr<const Plan::State>> plan(const Arguments& args,
+                                                          const PlanOptions& options,
+                                                          jit::Device& device);
+  absl::StatusOr<Plan> plan(ArgsRef args, const PlanOptions& options, jit::Device& device) {
+    GRPOJIT_ASSIGN_OR_RETURN(auto state, plan(ops::flatten(args), options, device));
+    return Plan(std::move(state));
+  }
   absl::StatusOr<Prewarm> prewarm(const Manifest& manifest, const PrewarmOptions& options);
 
   jit::KernelCache& kernel_cache() { return kernel_cache_; }
@@ -45,8 +62,8 @@ class Engine {
   struct Circumstances {
     uint64_t engine = 0;
     const jit::Device* device = nullptr;
-    ops::Shape shape;
-    ops::Budget budget;
+    head::Shape shape;
+    head::Budget budget;
     Route route = Route::kAuto;
     Autotune autotune = Autotune::kOn;
 
@@ -54,14 +71,14 @@ class Engine {
   };
 
   struct Resolved {
-    ops::Schedule schedule;
+    head::Schedule schedule;
     size_t workspace_bytes = 0;
     size_t saved_bytes = 0;
     const SharedKernels* kernels = nullptr;
   };
 
-  absl::StatusOr<Resolved> resolve(const ops::Call& call, const PlanOptions& options,
-                                   const ops::Budget& budget, jit::Device& device,
+  absl::StatusOr<Resolved> resolve(const head::Call& call, const PlanOptions& options,
+                                   const head::Budget& budget, jit::Device& device,
                                    jit::Stream stream);
   absl::Status explain_miss(const absl::Status& miss, const Problem& problem,
                             const Target& target) const;

@@ -1,14 +1,14 @@
 #include <algorithm>
 
 #include "lib/head/explanation.h"
-#include "lib/ops/execute.h"
+#include "lib/ops/operations.h"
 #include "lib/runtime/engine.h"
 
 namespace grpojit {
-namespace {
 
-absl::Status run_plan(const Plan::State& plan, ArgsRef args, const Launch& launch) {
-  ops::Call call;
+absl::Status Plan::State::run(const Arguments& args, const Launch& launch) const {
+  const State& plan = *this;
+  head::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
   call.allow_tf32 = plan.options.allow_tf32;
   // Only the vectorised row kernels and TMA rely on alignment.
@@ -24,28 +24,27 @@ absl::Status run_plan(const Plan::State& plan, ArgsRef args, const Launch& launc
     return invalid("the plan is for up to ", plan.shape.tokens, " tokens, and the call has ",
                    call.shape.tokens, " in ", call.shape.sequences, " sequences");
   }
-  GRPOJIT_ASSIGN_OR_RETURN(const ops::Schedule schedule,
-                           ops::shrink_schedule(plan.problem, call.shape, plan.schedule));
+  GRPOJIT_ASSIGN_OR_RETURN(const head::Schedule schedule,
+                           head::shrink_schedule(plan.problem, call.shape, plan.schedule));
   plan.calls->count(schedule.route);
   return plan.device->enter(launch.stream, [&] {
     return ops::execute(call, schedule, *plan.kernels, *plan.device, launch);
   });
 }
 
-}  // namespace
-
 Status Plan::run(ArgsRef args, const Launch& launch) const {
-  return at_boundary([&] { return to_public(run_plan(*state_, args, launch)); });
+  return at_boundary([&] { return to_public(state_->run(ops::flatten(args), launch)); });
 }
 
 size_t Plan::workspace_bytes() const { return state_->workspace_bytes; }
 size_t Plan::saved_bytes() const { return state_->saved_bytes; }
+size_t Plan::workspace_limit() const { return state_->limit; }
 int64_t Plan::max_tokens() const { return state_->shape.tokens; }
 Route Plan::route() const { return state_->schedule.route; }
 
 std::string Plan::explain() const {
-  return ops::explain_schedule(state_->problem, state_->device->info(), state_->shape,
-                               state_->schedule, state_->limit, state_->options.route);
+  return head::explain_schedule(state_->problem, state_->device->info(), state_->shape,
+                                state_->schedule, state_->limit, state_->options.route);
 }
 
 }  // namespace grpojit

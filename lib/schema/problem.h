@@ -5,67 +5,28 @@
 #include <cstdint>
 #include <string>
 #include <utility>
-#include <vector>
 
-#include "grpojit/objective.h"
-#include "lib/schema/names.h"
+#include "lib/schema/objective_form.h"
 
 namespace grpojit {
 
-enum class Op : int32_t {
-  kLogprobs,
-  kLogprobsBackward,
-  kGrpoLoss,
-  kLinearLogprobs,
-  kLinearLogprobsBackward,
-  kLinearGrpoLoss,
-  kGroupAdvantages,
-  kScaleGradient,
+// What the planner and the kernel families need to know of an operation. Its descriptor in lib/ops
+// holds it.
+struct OperationKind {
+  enum class Rows : uint8_t { kNone, kLogits, kHidden };
+  enum class Task : uint8_t { kForward, kBackward, kLoss };
+
+  Operation id{};
+  const char* name = "";
+  Rows rows = Rows::kNone;  // What it reads for each token.
+  Task task = Task::kForward;
 };
 
-Names names_of(Op /*type*/);
-
-// One surrogate's header in templates/objective.
-struct SurrogateInfo {
-  std::string_view name;
-  std::string_view type;
-  bool needs_sequence = false;
-};
-
-struct LossTypeInfo {
-  const SurrogateInfo* surrogate;
-  Aggregation aggregation;
-  bool entropy_by_token_mean = false;
-};
-
-const LossTypeInfo& info_of(LossType type);
-
-struct ObjectiveForm {
-  const SurrogateInfo* surrogate = nullptr;  // Null for the user's own.
-  std::string user_source;
-  std::vector<std::string> user_parameters;
-  bool needs_sequence = false;
-  ImportanceSamplingLevel level = ImportanceSamplingLevel::kToken;
-  bool kl = false;  // Whether there are reference log-probs, since beta may follow a schedule.
-  KlEstimator kl_estimator = KlEstimator::kK3;
-  bool kl_bias_correction = false;
-  bool off_policy_mask = false;
-  bool entropy_quantile = false;
-
-  // Whether a token's gradient is known as soon as its own row is summed.
-  bool is_token_local() const { return !needs_sequence && !entropy_quantile; }
-
-  bool operator==(const ObjectiveForm&) const = default;
-};
-
-// Whether `word` stands in `source` as a whole identifier, outside comments.
-bool mentions(std::string_view source, std::string_view word);
-
-// Also checks the settings, and that they fit together.
-absl::StatusOr<ObjectiveForm> form_of(const Objective& objective, bool has_ref_logprobs);
+// For the kernel families that belong to no operation.
+inline constexpr OperationKind kNoOperation;
 
 struct Problem {
-  Op op = Op::kGrpoLoss;
+  const OperationKind* op = &kNoOperation;
   int32_t vocab = 0;
   int32_t hidden = 0;
   DType dtype = DType::kFloat32;
@@ -83,16 +44,11 @@ struct Problem {
   bool sharded = false;  // `vocab` is then the shard's, less its padding.
   bool sums_grad_hidden = false;
 
-  // The others are one kernel each, and need no workspace.
-  bool has_tokens() const { return op != Op::kGroupAdvantages && op != Op::kScaleGradient; }
-  bool is_linear() const {
-    return op == Op::kLinearLogprobs || op == Op::kLinearLogprobsBackward ||
-           op == Op::kLinearGrpoLoss;
-  }
-  bool is_loss() const { return op == Op::kGrpoLoss || op == Op::kLinearGrpoLoss; }
-  bool is_backward() const {
-    return op == Op::kLogprobsBackward || op == Op::kLinearLogprobsBackward;
-  }
+  // An operation without tokens is one kernel, and needs no workspace.
+  bool has_tokens() const { return op->rows != OperationKind::Rows::kNone; }
+  bool is_linear() const { return op->rows == OperationKind::Rows::kHidden; }
+  bool is_loss() const { return op->task == OperationKind::Task::kLoss; }
+  bool is_backward() const { return op->task == OperationKind::Task::kBackward; }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
   // Whether one kernel can take a row of logits all the way to its gradient.
   bool is_one_pass() const {
@@ -107,7 +63,7 @@ struct Problem {
   friend State AbslHashValue(State state, const Problem& problem) {  // NOLINT: Abseil's name.
     const ObjectiveForm& form = problem.objective;
     return State::combine(std::move(state), problem.op, problem.vocab, problem.hidden,
-                          problem.dtype, form.surrogate, form.level, form.user_source);
+                          problem.dtype, form.level, form.user_source);
   }
 };
 

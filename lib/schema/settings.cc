@@ -1,179 +1,200 @@
 #include "lib/schema/settings.h"
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_format.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <vector>
 
-#include "lib/base/fork_guard.h"
+#include "lib/schema/setting_field.h"
 
 namespace grpojit {
 namespace {
 
 // Kernels hold settings as floats, so the limits keep them and their products in that range.
-struct Range {
-  double low;
-  double high;
-  const char* wanted;
-};
-
 constexpr double kFloatMax = std::numeric_limits<float>::max();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr Range kAny{};
-constexpr Range kFinite{-kFloatMax, kFloatMax, "a finite number"};
-constexpr Range kNumber{-kInfinity, kInfinity, "a number"};
-constexpr Range kNotNegative{0, kInfinity, "0 or more"};
-constexpr Range kCount{0, kFloatMax, "a finite number, 0 or more"};
-constexpr Range kPositive{1e-30, kFloatMax, "a finite number above 0"};
-constexpr Range kCap{1e-30, kInfinity, "a number above 0"};
-constexpr Range kScale{1e-4, 1e4, "a number above 0, from 1e-4 to 1e4"};
-constexpr Range kFraction{0, 1, "a number from 0 to 1"};
+constexpr SettingRange kFinite{-kFloatMax, kFloatMax, "a finite number"};
+constexpr SettingRange kNumber{-kInfinity, kInfinity, "a number"};
+constexpr SettingRange kNotNegative{0, kInfinity, "0 or more"};
+constexpr SettingRange kCount{0, kFloatMax, "a finite number, 0 or more"};
+constexpr SettingRange kWhole{0, 0x1p62, "a whole number, 0 or more"};
+constexpr SettingRange kPositive{1e-30, kFloatMax, "a finite number above 0"};
+constexpr SettingRange kCap{1e-30, kInfinity, "a number above 0"};
+constexpr SettingRange kScale{1e-4, 1e4, "a number above 0, from 1e-4 to 1e4"};
+constexpr SettingRange kFraction{0, 1, "a number from 0 to 1"};
 
-template <typename Transform, typename Visit>
-void for_each_transform_setting(Transform& transform, Visit visit) {
-  visit("temperature", transform.temperature, kScale);
-  visit("logit_scale", transform.logit_scale, kScale);
-  visit("logit_softcap", transform.logit_softcap, kScale);
-}
+// A row's name and field. The second form also passes the number to the objective, under that name.
+#define GRPOJIT_SETTING(Owner, member) .name = #member, .field = kFieldOf<&Owner::member>
+#define GRPOJIT_PASSED(member, its_range)                   \
+  GRPOJIT_SETTING(Objective, member), .range = (its_range), \
+      .launch_argument = &abi::Settings::member
 
-template <typename Settings, typename Visit>
-void for_each_objective_setting(Settings& objective, Visit visit) {
-  visit("loss_type", objective.loss_type, kAny);
-  visit("aggregation", objective.aggregation, kAny);
-  visit("importance_sampling_level", objective.importance_sampling_level, kAny);
-  visit("epsilon_low", objective.epsilon_low, kNotNegative);
-  visit("epsilon_high", objective.epsilon_high, kNotNegative);
-  visit("delta", objective.delta, kCap);
-  visit("beta", objective.beta, kFinite);
-  visit("kl_estimator", objective.kl_estimator, kAny);
-  visit("use_bias_correction_kl", objective.use_bias_correction_kl, kAny);
-  visit("entropy_coef", objective.entropy_coef, kFinite);
-  visit("top_entropy_quantile", objective.top_entropy_quantile, kFraction);
-  visit("off_policy_mask_threshold", objective.off_policy_mask_threshold, kNumber);
-  visit("loss_scale", objective.loss_scale, kFinite);
-  visit("num_items_in_batch", objective.num_items_in_batch, kCount);
-  visit("num_sequences", objective.num_sequences, kPositive);
-  visit("world_size", objective.world_size, kPositive);
-  visit("max_completion_length", objective.max_completion_length, kPositive);
-  visit("cispo_floor", objective.cispo_floor, kCount);
-  visit("sapo_temperature_pos", objective.sapo_temperature_pos, kPositive);
-  visit("sapo_temperature_neg", objective.sapo_temperature_neg, kPositive);
-  visit("vespo_k_pos", objective.vespo_k_pos, kFinite);
-  visit("vespo_lambda_pos", objective.vespo_lambda_pos, kFinite);
-  visit("vespo_k_neg", objective.vespo_k_neg, kFinite);
-  visit("vespo_lambda_neg", objective.vespo_lambda_neg, kFinite);
-}
+// The advantages' settings come last, since `option_names` leaves them out.
+constexpr SettingInfo kSettings[] = {
+    {GRPOJIT_SETTING(LogitTransform, temperature), .range = kScale},
+    {GRPOJIT_SETTING(LogitTransform, logit_scale), .range = kScale},
+    {GRPOJIT_SETTING(LogitTransform, logit_softcap), .range = kScale,
+     .compiled = Compiled::kPresence},
 
-struct Check {
-  absl::Status& status;
+    {GRPOJIT_SETTING(Objective, loss_type), .compiled = Compiled::kValue},
+    {GRPOJIT_SETTING(Objective, aggregation)},
+    {GRPOJIT_SETTING(Objective, importance_sampling_level), .compiled = Compiled::kValue},
+    {GRPOJIT_PASSED(epsilon_low, kNotNegative)},
+    {GRPOJIT_PASSED(epsilon_high, kNotNegative)},
+    {GRPOJIT_PASSED(delta, kCap)},
+    {GRPOJIT_PASSED(beta, kFinite)},
+    {GRPOJIT_SETTING(Objective, kl_estimator), .compiled = Compiled::kValue},
+    {GRPOJIT_SETTING(Objective, use_bias_correction_kl), .compiled = Compiled::kValue},
+    {GRPOJIT_PASSED(entropy_coef, kFinite)},
+    {GRPOJIT_SETTING(Objective, top_entropy_quantile), .range = kFraction,
+     .compiled = Compiled::kPresence},
+    {GRPOJIT_SETTING(Objective, off_policy_mask_threshold), .range = kNumber,
+     .compiled = Compiled::kPresence, .launch_argument = &abi::Settings::off_policy_mask_threshold},
+    {GRPOJIT_SETTING(Objective, loss_scale), .range = kFinite},
+    {GRPOJIT_SETTING(Objective, num_items_in_batch), .range = kCount},
+    {GRPOJIT_SETTING(Objective, num_sequences), .range = kPositive},
+    {GRPOJIT_SETTING(Objective, world_size), .range = kPositive},
+    {GRPOJIT_SETTING(Objective, max_completion_length), .range = kPositive},
+    {GRPOJIT_PASSED(cispo_floor, kCount)},
+    {GRPOJIT_PASSED(sapo_temperature_pos, kPositive)},
+    {GRPOJIT_PASSED(sapo_temperature_neg, kPositive)},
+    {GRPOJIT_PASSED(vespo_k_pos, kFinite)},
+    {GRPOJIT_PASSED(vespo_lambda_pos, kFinite)},
+    {GRPOJIT_PASSED(vespo_k_neg, kFinite)},
+    {GRPOJIT_PASSED(vespo_lambda_neg, kFinite)},
 
-  void operator()(std::string_view name, double value, const Range& range) const {
-    if (value >= range.low && value <= range.high) return;
-    status.Update(invalid(name, " is ", value, "; wanted ", range.wanted));
-  }
-  void operator()(std::string_view /*name*/, bool /*value*/, const Range& /*range*/) const {}
-  void operator()(std::string_view name, const Scalar& scalar, const Range& range) const {
-    if (!scalar.tensor.present()) (*this)(name, scalar.value, range);
-  }
-  template <typename Enum>
-    requires std::is_enum_v<Enum>
-  void operator()(std::string_view name, Enum value, const Range& /*range*/) const {
-    if (is_named(value)) return;
-    status.Update(invalid(name, " is ", static_cast<int>(value), ", which is none of its values"));
-  }
-  template <typename T>
-  void operator()(std::string_view name, const std::optional<T>& value, const Range& range) const {
-    if (value) (*this)(name, *value, range);
-  }
+    {GRPOJIT_SETTING(GroupAdvantagesArgs, group_size), .range = kWhole},
+    {.name = "advantage_estimator", .field = kFieldOf<&GroupAdvantagesArgs::estimator>},
+    {.name = "advantage_epsilon",
+     .field = kFieldOf<&GroupAdvantagesArgs::epsilon>,
+     .range = kCount},
 };
 
-absl::Status parse(std::string_view name, std::string_view text, double& value) {
-  double parsed = 0;
-  if (!absl::SimpleAtod(for_abseil(text), &parsed)) {
-    return invalid(name, " is '", text, "'; wanted a number");
+#undef GRPOJIT_PASSED
+#undef GRPOJIT_SETTING
+
+bool is_in_range(const SettingInfo& setting, double value) {
+  if (setting.field.type == SettingType::kEnum)
+    return value >= 0 && value < static_cast<double>(setting.field.choices().size());
+  if (setting.field.type == SettingType::kInteger && value != std::trunc(value)) return false;
+  return setting.range.wanted == nullptr ||
+         (value >= setting.range.low && value <= setting.range.high);
+}
+
+absl::Status out_of_range(const SettingInfo& setting, double value) {
+  if (setting.field.type == SettingType::kEnum)
+    return invalid(setting.name, " is ", value, ", which is none of its values");
+  return invalid(setting.name, " is ", value, "; wanted ", setting.range.wanted);
+}
+
+absl::Status check_group(SettingGroup group, const void* owner) {
+  for (const SettingInfo& setting : kSettings) {
+    if (setting.field.group != group) continue;
+    const SettingValue value = setting.field.get(owner);
+    if (value && !is_in_range(setting, *value)) return out_of_range(setting, *value);
   }
-  value = parsed;
   return absl::OkStatus();
 }
 
-absl::Status parse(std::string_view name, std::string_view text, bool& value) {
-  if (absl::SimpleAtob(normalise_name(text), &value)) return absl::OkStatus();
-  return invalid(name, " is '", text, "'; wanted true or false");
-}
-
-absl::Status parse(std::string_view name, std::string_view text, Scalar& scalar) {
-  double value = 0;
-  GRPOJIT_RETURN_IF_ERROR(parse(name, text, value));
-  scalar = value;
-  return absl::OkStatus();
-}
-
-template <typename Enum>
-  requires std::is_enum_v<Enum>
-absl::Status parse(std::string_view name, std::string_view text, Enum& value) {
-  GRPOJIT_ASSIGN_OR_RETURN(value, parse_name<Enum>(name, text));
-  return absl::OkStatus();
-}
-
-template <typename T>
-absl::Status parse(std::string_view name, std::string_view text, std::optional<T>& optional) {
-  if (const std::string word = normalise_name(text); word == "none" || word == "null") {
-    optional.reset();
-    return absl::OkStatus();
+absl::StatusOr<SettingValue> parse_setting(const SettingInfo& setting, std::string_view text) {
+  const std::string word = normalise_name(text);
+  if (setting.field.optional && (word == "none" || word == "null")) return SettingValue();
+  if (setting.field.type == SettingType::kEnum)
+    return setting.field.parse_choice(setting.name, text);
+  if (setting.field.type == SettingType::kBool) {
+    if (bool flag = false; absl::SimpleAtob(word, &flag)) return SettingValue(flag);
+    return invalid(setting.name, " is '", text, "'; wanted true or false");
   }
-  std::conditional_t<std::is_enum_v<T>, T, double> value{};
-  GRPOJIT_RETURN_IF_ERROR(parse(name, text, value));
-  optional = value;
+  if (double number = 0; absl::SimpleAtod(for_abseil(text), &number)) return SettingValue(number);
+  return invalid(setting.name, " is '", text, "'; wanted a number");
+}
+
+absl::Status assign_setting(const SettingInfo& setting, void* owner, SettingValue value) {
+  if (value && !is_in_range(setting, *value)) return out_of_range(setting, *value);
+  setting.field.set(owner, value);
   return absl::OkStatus();
+}
+
+// `names` is a prefix of the table's.
+absl::StatusOr<const SettingInfo*> find_setting(std::string_view name, Names names) {
+  GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("option", name, names));
+  return &kSettings[index];
+}
+
+template <typename Set>
+auto* owner_in(Set& set, const SettingInfo& setting) {
+  using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
+  Void* const owners[] = {&set.transform, &set.objective, &set.advantages};
+  return owners[static_cast<size_t>(setting.field.group)];
 }
 
 }  // namespace
 
+Names names_of(SettingGroup /*type*/) {
+  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages"};
+  return kNames;
+}
+
+Names names_of(SettingType /*type*/) {
+  static constexpr std::string_view kNames[] = {"number", "integer", "bool", "enum"};
+  return kNames;
+}
+
+Names names_of(Compiled /*type*/) {
+  static constexpr std::string_view kNames[] = {"no", "presence", "value"};
+  return kNames;
+}
+
+std::span<const SettingInfo> all_settings() { return kSettings; }
+
+Names option_names() {
+  constexpr auto kAdvantageSettings = std::ranges::count(
+      kSettings, SettingGroup::kAdvantages, [](const SettingInfo& row) { return row.field.group; });
+  return Names(kNamesIn<kSettings>).first(std::size(kSettings) - kAdvantageSettings);
+}
+
+SettingValue SettingSet::get(const SettingInfo& setting) const {
+  return setting.field.get(owner_in(*this, setting));
+}
+
+absl::Status SettingSet::set(std::string_view name, std::string_view text) {
+  GRPOJIT_ASSIGN_OR_RETURN(const SettingInfo* setting, find_setting(name, kNamesIn<kSettings>));
+  GRPOJIT_ASSIGN_OR_RETURN(const SettingValue value, parse_setting(*setting, text));
+  return assign_setting(*setting, owner_in(*this, *setting), value);
+}
+
+absl::Status SettingSet::set(std::string_view name, double number) {
+  GRPOJIT_ASSIGN_OR_RETURN(const SettingInfo* setting, find_setting(name, kNamesIn<kSettings>));
+  // These have names for their values, and the parser says which numbers are among them.
+  if (setting->field.type == SettingType::kEnum || setting->field.type == SettingType::kBool)
+    return set(name, absl::StrFormat("%.17g", number));
+  return assign_setting(*setting, owner_in(*this, *setting), number);
+}
+
 absl::Status check_settings(const LogitTransform& transform) {
-  absl::Status status;
-  for_each_transform_setting(transform, Check{status});
-  return status;
+  return check_group(SettingGroup::kTransform, &transform);
 }
 
 absl::Status check_settings(const Objective& objective) {
-  absl::Status status;
-  for_each_objective_setting(objective, Check{status});
-  return status;
+  return check_group(SettingGroup::kObjective, &objective);
 }
 
-Names option_names() {
-  return made_once([] {
-    std::vector<std::string_view> names;
-    const auto add = [&](std::string_view name, const auto&, const Range&) {
-      names.push_back(name);
-    };
-    const LogitTransform transform;
-    const Objective objective;
-    for_each_transform_setting(transform, add);
-    for_each_objective_setting(objective, add);
-    return names;
-  });
+absl::Status check_settings(const GroupAdvantagesArgs& advantages) {
+  return check_group(SettingGroup::kAdvantages, &advantages);
 }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,
                   LogitTransform& transform) {
-  return at_boundary([&] {
-    const absl::StatusOr<size_t> index = find_name("option", name, option_names());
-    if (!index.ok()) return to_public(index.status());
-    absl::Status status;
-    const auto set = [&](std::string_view known, auto& field, const Range& range) {
-      if (known != option_names()[*index]) return;
-      auto parsed = field;
-      status = parse(known, value, parsed);
-      if (status.ok()) Check{status}(known, parsed, range);
-      if (status.ok()) field = parsed;
-    };
-    for_each_transform_setting(transform, set);
-    for_each_objective_setting(objective, set);
-    return to_public(status);
-  });
+  const auto set = [&]() -> absl::Status {
+    GRPOJIT_ASSIGN_OR_RETURN(const SettingInfo* setting, find_setting(name, option_names()));
+    GRPOJIT_ASSIGN_OR_RETURN(const SettingValue parsed, parse_setting(*setting, value));
+    const bool of_transform = setting->field.group == SettingGroup::kTransform;
+    return assign_setting(*setting, of_transform ? static_cast<void*>(&transform) : &objective,
+                          parsed);
+  };
+  return at_boundary([&] { return to_public(set()); });
 }
 
 }  // namespace grpojit

@@ -1,16 +1,76 @@
-// Checks the settings of a call. settings.cc also holds their names, for `set_option`.
+// The table of settings. Checks, `set_option`, the C ABI, manifests and the Python bindings all
+// walk it.
 #pragma once
 
 #include <absl/status/status.h>
 
-#include "grpojit/objective.h"
+#include <optional>
+#include <span>
+#include <string>
+
+#include "grpojit/operations.h"
 #include "lib/schema/names.h"
+#include "templates/abi/objective.h"
 
 namespace grpojit {
 
+// The struct that holds a setting: `LogitTransform`, `Objective` or `GroupAdvantagesArgs`.
+enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages };
+enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
+// What of a setting may decide the kernels and the plan: nothing, whether it differs from its
+// default, or its value.
+enum class Compiled : uint8_t { kNo, kPresence, kValue };
+
+Names names_of(SettingGroup /*type*/);
+Names names_of(SettingType /*type*/);
+Names names_of(Compiled /*type*/);
+
+// Any setting's value: a number, 0 or 1, or an enum's value. Empty if it is unset.
+using SettingValue = std::optional<double>;
+
+struct SettingRange {
+  double low = 0;
+  double high = 0;
+  const char* wanted = nullptr;  // Null where the type says it all.
+};
+
+// What follows from a field's C++ type. `owner` is the struct of its group.
+struct SettingField {
+  SettingGroup group;
+  SettingType type;
+  bool optional;
+  Names (*choices)();
+  SettingValue (*get)(const void* owner);
+  void (*set)(void* owner, SettingValue value);
+  absl::StatusOr<double> (*parse_choice)(std::string_view what, std::string_view text);
+};
+
+struct SettingInfo {
+  std::string_view name;
+  SettingField field;
+  SettingRange range;
+  Compiled compiled = Compiled::kNo;
+  float abi::Settings::* launch_argument = nullptr;  // If the objective reads it as it is.
+};
+
+std::span<const SettingInfo> all_settings();
+// Those of the transform and the objective, which `set_option` takes.
+Names option_names();
+
+// One of each group.
+struct SettingSet {
+  LogitTransform transform;
+  Objective objective;
+  GroupAdvantagesArgs advantages;  // With no tensors.
+
+  SettingValue get(const SettingInfo& setting) const;
+  // A refused value changes nothing.
+  absl::Status set(std::string_view name, std::string_view text);
+  absl::Status set(std::string_view name, double number);
+};
+
 absl::Status check_settings(const LogitTransform& transform);
 absl::Status check_settings(const Objective& objective);
-
-Names option_names();
+absl::Status check_settings(const GroupAdvantagesArgs& advantages);
 
 }  // namespace grpojit

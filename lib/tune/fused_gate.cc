@@ -45,16 +45,16 @@ absl::Status FusedGate::record_self_test(const jit::Device& device, bool passed)
   return store(subject_on(device, "self-test"), passed);
 }
 
-absl::StatusOr<bool> FusedGate::is_faster(const ops::Call& call, const ops::Budget& budget,
+absl::StatusOr<bool> FusedGate::is_faster(const head::Call& call, const head::Budget& budget,
                                           jit::Device& device, jit::Stream stream) {
   // Each may have its own chunks, so they are compared by the token.
   const auto seconds_a_token = [&](Route route) -> absl::StatusOr<double> {
     GRPOJIT_ASSIGN_OR_RETURN(
-        const ops::Schedule schedule,
+        const head::Schedule schedule,
         ops::choose_schedule(call.problem, device.info(), call.shape, budget, route));
     GRPOJIT_ASSIGN_OR_RETURN(const double seconds,
                              chooser_.time({call, schedule, Autotune::kOn, device, stream}));
-    return seconds / ops::trial_tokens(call, schedule);
+    return seconds / tune::trial_tokens(call, schedule);
   };
   GRPOJIT_ASSIGN_OR_RETURN(const double fused, seconds_a_token(Route::kFused));
   const absl::StatusOr<double> portable = seconds_a_token(Route::kPortable);
@@ -64,8 +64,9 @@ absl::StatusOr<bool> FusedGate::is_faster(const ops::Call& call, const ops::Budg
   return fused < *portable;
 }
 
-FusedGate::Verdict FusedGate::decide(const ops::Call& call, const ops::Budget& budget, Route wanted,
-                                     Autotune autotune, jit::Device& device, jit::Stream stream) {
+FusedGate::Verdict FusedGate::decide(const head::Call& call, const head::Budget& budget,
+                                     Route wanted, Autotune autotune, jit::Device& device,
+                                     jit::Stream stream) {
   const Problem& problem = call.problem;
   const Target& target = device.info().target;
   if (!target.fused_needs_proof || trusts_all_ || !problem.is_linear() ||

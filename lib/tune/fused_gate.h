@@ -22,8 +22,8 @@ class FusedGate {
   };
 
   // Call it inside the device's `enter`.
-  Verdict decide(const ops::Call& call, const ops::Budget& budget, Route wanted, Autotune autotune,
-                 jit::Device& device, jit::Stream stream);
+  Verdict decide(const head::Call& call, const head::Budget& budget, Route wanted,
+                 Autotune autotune, jit::Device& device, jit::Stream stream);
 
   // It holds for these very kernels, so a new release must be tested again.
   absl::Status record_self_test(const jit::Device& device, bool passed);
@@ -31,7 +31,7 @@ class FusedGate {
  private:
   std::optional<bool> stored(const std::string& subject);
   absl::Status store(const std::string& subject, bool fused);
-  absl::StatusOr<bool> is_faster(const ops::Call& call, const ops::Budget& budget,
+  absl::StatusOr<bool> is_faster(const head::Call& call, const head::Budget& budget,
                                  jit::Device& device, jit::Stream stream);
 
   KernelChooser& chooser_;

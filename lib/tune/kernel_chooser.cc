@@ -15,7 +15,7 @@ using Request = KernelChooser::Request;
 using Clock = std::chrono::steady_clock;
 
 int bucket_for(const Request& request) {
-  return tune::bucket_of(ops::rows_at_once(request.call, request.schedule));
+  return tune::bucket_of(tune::rows_at_once(request.call, request.schedule));
 }
 
 std::string subject_for(const Request& request, Family family) {
@@ -99,7 +99,7 @@ absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
   const Route route = request.schedule.route;
   std::vector<std::pair<Family, Config>> wanted;
   std::vector<Family> untuned;
-  for (const Family family : kernels::families_for(problem, request.device.info().target, route)) {
+  for (const Family family : ops::families_for(problem, request.device.info().target, route)) {
     const std::vector<Config> configs = configs_for(request, family);
     std::optional<Config> config;
     if (const auto forced = hooks_.forced.find(family); forced != hooks_.forced.end()) {
@@ -164,7 +164,7 @@ absl::Status KernelChooser::with_trial(
     GRPOJIT_RETURN_IF_ERROR(device.synchronize(request.stream));
     GRPOJIT_ASSIGN_OR_RETURN(
         const auto trial,
-        ops::make_scratch_call(request.call, request.schedule, kernels, device, stream));
+        tune::make_scratch_call(request.call, request.schedule, kernels, device, stream));
     return use(*trial, kernels);
   });
 }

@@ -6,7 +6,7 @@
 #include <memory>
 #include <tuple>
 
-#include "lib/head/buffers.h"
+#include "lib/ops/operations.h"
 #include "lib/tune/search.h"
 
 namespace grpojit {
@@ -28,8 +28,8 @@ using SharedKernels = std::shared_ptr<const kernels::KernelSet>;
 class KernelChooser {
  public:
   struct Request {
-    const ops::Call& call;
-    const ops::Schedule& schedule;
+    const head::Call& call;
+    const head::Schedule& schedule;
     Autotune autotune;
     jit::Device& device;
     jit::Stream stream;

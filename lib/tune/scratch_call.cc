@@ -6,9 +6,9 @@
 #include "lib/base/elements.h"
 #include "lib/jit/forwarding_device.h"
 #include "lib/jit/memory.h"
-#include "lib/ops/execute.h"
+#include "lib/ops/operations.h"
 
-namespace grpojit::ops {
+namespace grpojit::tune {
 namespace {
 
 // More tokens than these only repeat the same waves of blocks.
@@ -60,16 +60,17 @@ class LapDevice final : public jit::ForwardingDevice {
   std::vector<size_t> launched_;
 };
 
-class ScratchCall final : public tune::Trial {
+class ScratchCall final : public Trial {
  public:
-  ScratchCall(const Call& like, const Schedule& schedule, const kernels::KernelSet& defaults,
-              jit::Device& device, jit::Stream stream)
+  ScratchCall(const head::Call& like, const head::Schedule& schedule,
+              const kernels::KernelSet& defaults, jit::Device& device, jit::Stream stream)
       : schedule_(schedule), defaults_(defaults), device_(device), stream_(stream) {
     const int tokens = trial_tokens(like, schedule);
     schedule_.chunk_rows = std::min(schedule.chunk_rows, tokens);
     schedule_.slab_rows = std::min(schedule.slab_rows, tokens);
     call_.problem = like.problem;
-    call_.shape = {tokens, 1, tokens, like.problem.sharded ? 1 : 0};
+    call_.shape = {
+        .tokens = tokens, .sequences = 1, .longest = tokens, .ranks = like.problem.sharded ? 1 : 0};
     call_.shard = {.whole_vocab = like.problem.vocab,
                    .columns = like.problem.vocab,
                    .all_reduce = &no_other_rank_};
@@ -77,7 +78,7 @@ class ScratchCall final : public tune::Trial {
     call_.allow_tf32 = like.allow_tf32;
     call_.entropy_quantile = like.entropy_quantile;
     call_.loss.settings = like.loss.settings;
-    call_.loss.normalisers = {1, 1, abi::Aggregation::kTokenMean};
+    call_.loss.normalisers = {.world_size = 1, .max_completion_length = 1};
     for (abi::Operand& operand : call_.loss.operands) operand.otherwise = 1;
     call_.saved = like.problem.saved ? &saved_ : nullptr;
   }
@@ -91,12 +92,13 @@ class ScratchCall final : public tune::Trial {
     GRPOJIT_RETURN_IF_ERROR(status_);
     if (!call_.problem.saved || !call_.problem.is_backward()) return absl::OkStatus();
     // After a forward and one backward, each later backward computes the scores again.
-    Call forward = call_;
-    forward.upstream = {};
-    forward.problem.op = Op::kLinearLogprobs;
+    head::Call forward = call_;
+    forward[tensor::kGradLogprobs] = {};
+    forward.problem.op = &ops::kLinearLogprobs.kind;
     forward.problem.grad_input = forward.problem.grad_weight = forward.problem.grad_bias = false;
     forward.problem.sums_grad_hidden = false;
-    GRPOJIT_RETURN_IF_ERROR(execute(forward, schedule_, defaults_, device_, {stream_, workspace_}));
+    GRPOJIT_RETURN_IF_ERROR(ops::execute(forward, schedule_, defaults_, device_,
+                                         {.stream = stream_, .workspace = workspace_}));
     return run(defaults_, device_);
   }
 
@@ -108,8 +110,9 @@ class ScratchCall final : public tune::Trial {
     GRPOJIT_RETURN_IF_ERROR(run(kernels, device_));
     std::string hashes(abi::kScratchBlocks * sizeof(abi::u64), '\0');
     GRPOJIT_RETURN_IF_ERROR(launch(
-        kernels::kHashScratch, {reinterpret_cast<abi::u64*>(outputs_),
-                                static_cast<abi::i64>(output_bytes_ / sizeof(abi::u64)), hashes_}));
+        kernels::kHashScratch, {.words = reinterpret_cast<abi::u64*>(outputs_),
+                                .count = static_cast<abi::i64>(output_bytes_ / sizeof(abi::u64)),
+                                .hashes = hashes_}));
     GRPOJIT_RETURN_IF_ERROR(device_.copy(hashes.data(), hashes_, hashes.size(), stream_));
     GRPOJIT_RETURN_IF_ERROR(device_.synchronize(stream_));
     return cache::digest(hashes);
@@ -117,7 +120,8 @@ class ScratchCall final : public tune::Trial {
 
   absl::StatusOr<FamilySeconds> time(const kernels::KernelSet& kernels) override {
     // Reading, unlike writing, leaves L2 nothing to write back during the call.
-    GRPOJIT_RETURN_IF_ERROR(launch(kernels::kHashScratch, {evictor_, evictor_words(), hashes_}));
+    GRPOJIT_RETURN_IF_ERROR(launch(
+        kernels::kHashScratch, {.words = evictor_, .count = evictor_words(), .hashes = hashes_}));
     LapDevice timed(device_, kernels, stream_);
     GRPOJIT_RETURN_IF_ERROR(run(kernels, timed));
     return timed.totals();
@@ -125,14 +129,16 @@ class ScratchCall final : public tune::Trial {
 
  private:
   absl::Status run(const kernels::KernelSet& kernels, jit::Device& device) {
-    return execute(call_, schedule_, kernels, device, {stream_, workspace_});
+    return ops::execute(call_, schedule_, kernels, device,
+                        {.stream = stream_, .workspace = workspace_});
   }
 
   template <typename Args>
   absl::Status launch(const kernels::Kernel<Args>& kernel, const Args& args) {
     const kernels::LoadedFamily& family = defaults_[kernel.family];
-    return device_.launch(family.kernels[kernel.index], {abi::kScratchBlocks, family.threads},
-                          &args, stream_);
+    return device_.launch(family.kernels[kernel.index],
+                          {.blocks = abi::kScratchBlocks, .threads = family.threads}, &args,
+                          stream_);
   }
 
   abi::i64 evictor_words() const {
@@ -147,14 +153,20 @@ class ScratchCall final : public tune::Trial {
   }
 
   abi::Field matrix(int64_t rows, int64_t columns, DType dtype) {
-    return {take(rows * columns * size_of(dtype)), 0, columns * size_of(dtype), to_element(dtype)};
+    return {.data = take(rows * columns * size_of(dtype)),
+            .position_stride = columns * size_of(dtype),
+            .element = to_element(dtype)};
   }
 
   abi::Field random(int64_t rows, int64_t columns, DType dtype, float low, float high) {
     const abi::Field field = matrix(rows, columns, dtype);
     if (field.data != nullptr) {
-      status_.Update(launch(kernels::kFillScratch, {field.data, rows * columns, field.element, low,
-                                                    high, static_cast<abi::u32>(used_)}));
+      status_.Update(launch(kernels::kFillScratch, {.data = field.data,
+                                                    .count = rows * columns,
+                                                    .element = field.element,
+                                                    .low = low,
+                                                    .high = high,
+                                                    .seed = static_cast<abi::u32>(used_)}));
     }
     return field;
   }
@@ -162,44 +174,46 @@ class ScratchCall final : public tune::Trial {
   void place_inputs() {
     const Problem& problem = call_.problem;
     const int tokens = call_.shape.tokens;
-    call_.token_ids =
+    call_[tensor::kTokenIds] =
         random(tokens, 1, DType::kInt32, 0, static_cast<float>(problem.vocab) * 0.99F);
-    call_.input =
+    call_[call_.input_id()] =
         random(tokens, problem.is_linear() ? problem.hidden : problem.vocab, problem.dtype, -4, 4);
     if (problem.is_backward())
-      call_.upstream.logprobs = random(tokens, 1, DType::kFloat32, 0.5F, 1);
+      call_[tensor::kGradLogprobs] = random(tokens, 1, DType::kFloat32, 0.5F, 1);
     if (!problem.is_linear()) return;
     const float bound = std::sqrt(3 / static_cast<float>(problem.hidden));
-    call_.weight = random(problem.vocab, problem.hidden, problem.dtype, -bound, bound);
-    if (problem.bias) call_.bias = random(1, problem.vocab, problem.dtype, -1, 1);
+    call_[tensor::kWeight] = random(problem.vocab, problem.hidden, problem.dtype, -bound, bound);
+    if (problem.bias) call_[tensor::kBias] = random(1, problem.vocab, problem.dtype, -1, 1);
   }
 
   void place_outputs() {
     const Problem& problem = call_.problem;
     const int tokens = call_.shape.tokens;
-    call_.outputs = {matrix(tokens, 1, DType::kFloat32), matrix(tokens, 1, DType::kFloat32)};
-    call_.metrics.loss_scale.otherwise = 1;
-    call_.metrics.loss = reinterpret_cast<float*>(take(sizeof(float)));
+    call_[tensor::kLogprobs] = matrix(tokens, 1, DType::kFloat32);
+    call_[tensor::kEntropy] = matrix(tokens, 1, DType::kFloat32);
+    call_[tensor::kLoss] = matrix(1, 1, DType::kFloat32);
     if (problem.grad_input)
-      call_.grad_input =
+      call_[call_.grad_input_id()] =
           matrix(tokens, problem.is_linear() ? problem.hidden : problem.vocab, problem.dtype);
     if (problem.grad_weight) {
-      call_.grad_weight = matrix(problem.vocab, problem.hidden,
-                                 problem.grad_weight_fp32 ? DType::kFloat32 : problem.dtype);
+      call_[tensor::kGradWeight] =
+          matrix(problem.vocab, problem.hidden,
+                 problem.grad_weight_fp32 ? DType::kFloat32 : problem.dtype);
     }
-    if (problem.grad_bias) call_.grad_bias = matrix(1, problem.vocab, DType::kFloat32);
+    if (problem.grad_bias) call_[tensor::kGradBias] = matrix(1, problem.vocab, DType::kFloat32);
   }
 
   void place_all() {
-    const Buffers sizes = lay_out(call_.problem, device_.info().target, call_.shape, schedule_);
+    const head::Buffers sizes =
+        head::lay_out(call_.problem, device_.info().target, call_.shape, schedule_);
     hashes_ = reinterpret_cast<abi::u64*>(take(abi::kScratchBlocks * sizeof(abi::u64)));
     evictor_ = reinterpret_cast<abi::u64*>(take(evictor_words() * sizeof(abi::u64)));
     place_inputs();
     const bool reads_saved = call_.problem.is_backward();
-    if (reads_saved) saved_.buffer = {take(sizes.saved_bytes), sizes.saved_bytes};
-    workspace_ = {take(sizes.workspace_bytes), sizes.workspace_bytes};
+    if (reads_saved) saved_.buffer = {.data = take(sizes.saved_bytes), .bytes = sizes.saved_bytes};
+    workspace_ = {.data = take(sizes.workspace_bytes), .bytes = sizes.workspace_bytes};
     const size_t outputs_begin = used_ - kGuardBytes;
-    if (!reads_saved) saved_.buffer = {take(sizes.saved_bytes), sizes.saved_bytes};
+    if (!reads_saved) saved_.buffer = {.data = take(sizes.saved_bytes), .bytes = sizes.saved_bytes};
     place_outputs();
     output_bytes_ = used_ - outputs_begin;
     if (memory_.data() != nullptr) outputs_ = memory_.data() + outputs_begin;
@@ -208,8 +222,8 @@ class ScratchCall final : public tune::Trial {
   const AllReduce no_other_rank_ = [](float* /*data*/, size_t /*count*/, void* /*stream*/) {
     return Status();
   };
-  Call call_;
-  Schedule schedule_;
+  head::Call call_;
+  head::Schedule schedule_;
   const kernels::KernelSet& defaults_;
   jit::Device& device_;
   jit::Stream stream_;
@@ -227,25 +241,24 @@ class ScratchCall final : public tune::Trial {
 
 }  // namespace
 
-int rows_at_once(const Call& call, const Schedule& schedule) {
+int rows_at_once(const head::Call& call, const head::Schedule& schedule) {
   return kernels::is_lean(schedule.route) ? call.shape.tokens : schedule.chunk_rows;
 }
 
-int trial_tokens(const Call& call, const Schedule& schedule) {
+int trial_tokens(const head::Call& call, const head::Schedule& schedule) {
   const int tokens = std::min(rows_at_once(call, schedule), kMostTrialTokens);
   if (call.problem.is_linear()) return tokens;
   const int64_t rows = kMostTrialLogitBytes / (call.problem.vocab * size_of(call.problem.dtype));
   return static_cast<int>(std::clamp<int64_t>(rows, 1, tokens));
 }
 
-absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,
-                                                               const Schedule& schedule,
-                                                               const kernels::KernelSet& defaults,
-                                                               jit::Device& device,
-                                                               jit::Stream stream) {
+absl::StatusOr<std::unique_ptr<Trial>> make_scratch_call(const head::Call& call,
+                                                         const head::Schedule& schedule,
+                                                         const kernels::KernelSet& defaults,
+                                                         jit::Device& device, jit::Stream stream) {
   auto trial = std::make_unique<ScratchCall>(call, schedule, defaults, device, stream);
   GRPOJIT_RETURN_IF_ERROR(trial->prepare());
   return trial;
 }
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::tune

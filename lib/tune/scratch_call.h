@@ -6,20 +6,19 @@
 #include "lib/head/buffers.h"
 #include "lib/tune/search.h"
 
-namespace grpojit::ops {
+namespace grpojit::tune {
 
 // The tokens that go through the call's heavy kernels together.
-int rows_at_once(const Call& call, const Schedule& schedule);
+int rows_at_once(const head::Call& call, const head::Schedule& schedule);
 
 // How many of those a trial takes.
-int trial_tokens(const Call& call, const Schedule& schedule);
+int trial_tokens(const head::Call& call, const head::Schedule& schedule);
 
 // It reads only the settings of `call`. `defaults` must also hold the scratch family. Use the
 // trial only inside the device's `aside`, which gives `stream`.
-absl::StatusOr<std::unique_ptr<tune::Trial>> make_scratch_call(const Call& call,
-                                                               const Schedule& schedule,
-                                                               const kernels::KernelSet& defaults,
-                                                               jit::Device& device,
-                                                               jit::Stream stream);
+absl::StatusOr<std::unique_ptr<Trial>> make_scratch_call(const head::Call& call,
+                                                         const head::Schedule& schedule,
+                                                         const kernels::KernelSet& defaults,
+                                                         jit::Device& device, jit::Stream stream);
 
-}  // namespace grpojit::ops
+}  // namespace grpojit::tune

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "templates/abi/basics.h"
+#include "templates/abi/metrics.h"
 
 namespace grpojit::abi {
 
@@ -156,11 +157,7 @@ struct PublishArgs {
   Batch batch;
   Operand loss_scale;
   float* loss;
-  float* kl;
-  float* mean_entropy;
-  float* clip_ratio;
-  float* clip_ratio_low;
-  float* clip_ratio_high;
+  float* metrics[metric::kCount];  // Null where one is not wanted.
 };
 
 }  // namespace grpojit::abi

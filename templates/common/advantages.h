@@ -9,8 +9,22 @@ namespace grpojit::kernel {
 
 GRPOJIT_INLINE double read_reward(const AdvantagesArgs& args, int index) {
   const char* address = args.rewards.row(index);
-  const Element element = args.rewards.element;
-  return element == Element::kF64 ? read<double>(address) : read_float(address, element);
+  switch (const Element element = args.rewards.element) {
+    case Element::kF64:
+      return read<double>(address);
+    case Element::kBool:
+    case Element::kU8:
+      return read<unsigned char>(address);
+    case Element::kI8:
+      return read<signed char>(address);
+    case Element::kI16:
+      return read<short>(address);
+    case Element::kI32:
+    case Element::kI64:
+      return static_cast<double>(read_index(address, element));
+    default:
+      return read_float(address, element);
+  }
 }
 
 // The moments of the rewards that are not NaN. They are measured from one of those rewards, so

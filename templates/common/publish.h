@@ -37,11 +37,11 @@ GRPOJIT_KERNEL(publish_loss, PublishArgs) {
   const double per_token = 1.0 / larger(live, 1);
   store(args.loss,
         batch.summary->status != 0 ? not_a_number() : loss * read_operand(args.loss_scale, {}));
-  store(args.kl, kl * per_token);
-  store(args.mean_entropy, entropy * per_token);
-  store(args.clip_ratio, (low + high) * per_token);
-  store(args.clip_ratio_low, low * per_token);
-  store(args.clip_ratio_high, high * per_token);
+  store(args.metrics[metric::kKl], kl * per_token);
+  store(args.metrics[metric::kMeanEntropy], entropy * per_token);
+  store(args.metrics[metric::kClipRatio], (low + high) * per_token);
+  store(args.metrics[metric::kClipRatioLow], low * per_token);
+  store(args.metrics[metric::kClipRatioHigh], high * per_token);
 }
 
 }  // namespace grpojit::kernel

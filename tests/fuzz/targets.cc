@@ -53,9 +53,9 @@ void fuzz_case(std::string_view bytes) {
   if (!source.ok()) return;
   tools::Stage stage(**open_device(Device::cpu()));
   tools::StagedCase staged(*source, stage);
-  ops::Call call;
-  (source->is_linear() ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kRun, call)
-                       : describe_call(staged.grpo_loss(), ops::Purpose::kRun, call))
+  head::Call call;
+  (source->is_linear() ? ops::describe_call(staged.linear_grpo_loss(), ops::Purpose::kRun, call)
+                       : ops::describe_call(staged.grpo_loss(), ops::Purpose::kRun, call))
       .IgnoreError();
 }
 

@@ -10,12 +10,12 @@ namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kDefaultLimit = 8000 * kMiB;
-constexpr ops::Shape kDense{8192, 8, 1024};
+constexpr head::Shape kDense{8192, 8, 1024};
 
 jit::DeviceInfo hopper() { return {"H100", must(parse_target("sm_90")), 132}; }
 
 Problem dense_loss() {
-  return {.op = Op::kLinearGrpoLoss,
+  return {.op = &ops::kLinearGrpoLoss.kind,
           .vocab = 128256,
           .hidden = 4096,
           .dtype = DType::kBFloat16,
@@ -24,17 +24,17 @@ Problem dense_loss() {
           .objective = must(form_of({}, false))};
 }
 
-ops::Schedule schedule_for(const Problem& problem, const ops::Shape& shape, size_t limit) {
+head::Schedule schedule_for(const Problem& problem, const head::Shape& shape, size_t limit) {
   return must(ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto));
 }
 
-size_t bytes_of(const Problem& problem, const ops::Shape& shape, const ops::Schedule& schedule) {
-  const ops::Buffers buffers = ops::lay_out(problem, hopper().target, shape, schedule);
+size_t bytes_of(const Problem& problem, const head::Shape& shape, const head::Schedule& schedule) {
+  const head::Buffers buffers = head::lay_out(problem, hopper().target, shape, schedule);
   return buffers.workspace_bytes + buffers.saved_bytes;
 }
 
 TEST(Planner, TakesTheFastestRouteThatFitsAndSaysWhy) {
-  const auto explained = [](const Problem& problem, const ops::Shape& shape, size_t limit) {
+  const auto explained = [](const Problem& problem, const head::Shape& shape, size_t limit) {
     return explain_schedule(problem, hopper(), shape, schedule_for(problem, shape, limit), limit,
                             Route::kAuto);
   };
@@ -61,7 +61,7 @@ TEST(Planner, SequenceObjectivesKeepThreeProductsWhileASequenceFits) {
 
 TEST(Planner, LogprobsKeepScoresOnlyForABackwardThatTheyFit) {
   Problem problem{
-      .op = Op::kLinearLogprobs, .vocab = 128256, .hidden = 4096, .dtype = DType::kBFloat16};
+      .op = &ops::kLinearLogprobs.kind, .vocab = 128256, .hidden = 4096, .dtype = DType::kBFloat16};
   EXPECT_LT(bytes_of(problem, kDense, schedule_for(problem, kDense, kDefaultLimit)), 64 * kMiB);
   problem.saved = true;
   EXPECT_EQ(schedule_for(problem, kDense, kDefaultLimit).route, Route::kFused);
@@ -71,9 +71,9 @@ TEST(Planner, LogprobsKeepScoresOnlyForABackwardThatTheyFit) {
 TEST(Planner, AFrozenHeadCostsNoWeightProductOrMemory) {
   Problem problem = dense_loss();
   problem.grad_weight = false;
-  const ops::Schedule schedule = schedule_for(problem, kDense, 600 * kMiB);
+  const head::Schedule schedule = schedule_for(problem, kDense, 600 * kMiB);
   EXPECT_EQ(schedule.route, Route::kFused);
-  EXPECT_THAT(kernels::families_for(problem, must(parse_target("sm_90")), schedule.route),
+  EXPECT_THAT(ops::families_for(problem, must(parse_target("sm_90")), schedule.route),
               ::testing::Not(::testing::Contains(kernels::Family::kWeightGradient)));
 }
 
@@ -93,7 +93,7 @@ TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
     }
     const int sequences = below(7);
     const int positions = below(13);
-    const ops::Shape shape{sequences * positions, sequences, positions};
+    const head::Shape shape{sequences * positions, sequences, positions};
     SCOPED_TRACE(concat(problem.text(), " over ", sequences, " by ", positions));
     const auto plan = [&](size_t limit) {
       return ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto);
@@ -101,10 +101,10 @@ TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
     const size_t least = least_in(plan(0).status());
     ASSERT_FALSE(plan(least - 1).ok());
     for (const size_t limit : {least, least + below(31), least * below(8)}) {
-      const ops::Schedule schedule = must(plan(limit));
+      const head::Schedule schedule = must(plan(limit));
       ASSERT_LE(bytes_of(problem, shape, schedule), limit);
       const int shorter = 1 + static_cast<int>(random() % positions);
-      const ops::Shape smaller{sequences * shorter, sequences, shorter};
+      const head::Shape smaller{sequences * shorter, sequences, shorter};
       ASSERT_LE(bytes_of(problem, smaller, must(shrink_schedule(problem, smaller, schedule))),
                 bytes_of(problem, shape, schedule));
     }

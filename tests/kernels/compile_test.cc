@@ -16,7 +16,7 @@ std::vector<Problem> problems() {
   const ObjectiveForm gspo =
       must(form_of({.importance_sampling_level = ImportanceSamplingLevel::kSequence}, false));
   const auto head = [&](DType dtype, bool extras) {
-    return Problem{.op = Op::kLinearGrpoLoss,
+    return Problem{.op = &ops::kLinearGrpoLoss.kind,
                    .vocab = 128256,
                    .hidden = 4096,
                    .dtype = dtype,
@@ -26,24 +26,30 @@ std::vector<Problem> problems() {
                    .grad_weight = true,
                    .objective = clip};
   };
-  return {{.op = Op::kGroupAdvantages},
-          {.op = Op::kLogprobs,
+  return {{.op = &ops::kGroupAdvantages.kind},
+          {.op = &ops::kLogprobs.kind,
            .vocab = 50257,
            .dtype = DType::kBFloat16,
            .aligned = false,
            .sharded = true},
-          {.vocab = 151936, .dtype = DType::kBFloat16, .grad_input = true, .objective = clip},
-          {.vocab = 50257,
+          {.op = &ops::kGrpoLoss.kind,
+           .vocab = 151936,
+           .dtype = DType::kBFloat16,
+           .grad_input = true,
+           .objective = clip},
+          {.op = &ops::kGrpoLoss.kind,
+           .vocab = 50257,
            .dtype = DType::kBFloat16,
            .aligned = false,
            .grad_input = true,
            .objective = clip},
-          {.op = Op::kLogprobsBackward,
+          {.op = &ops::kLogprobsBackward.kind,
            .vocab = 50257,
            .dtype = DType::kFloat16,
            .aligned = false,
            .grad_input = true},
-          {.vocab = 50257,
+          {.op = &ops::kGrpoLoss.kind,
+           .vocab = 50257,
            .dtype = DType::kFloat32,
            .aligned = false,
            .grad_input = true,
@@ -59,8 +65,8 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
   std::map<std::string, kernels::Specialisation> modules;
   std::set<Family> families;
   for (const Problem& problem : problems()) {
-    for (const Route route : ops::possible_routes(problem, target)) {
-      for (const Family family : kernels::families_for(problem, target, route)) {
+    for (const Route route : head::possible_routes(problem, target)) {
+      for (const Family family : ops::families_for(problem, target, route)) {
         const kernels::Specialisation built =
             specialise(family, problem, target, configs_of(family, problem, target).front());
         modules[built.source.text] = built;
@@ -108,7 +114,7 @@ TEST(Specialise, TheProductsDoNotDependOnTheLoss) {
   const Problem first = problems().back();
   Problem second = first;
   second.objective = must(form_of({.loss_type = LossType::kSapo}, false));
-  for (const Family family : kernels::families_for(first, target, Route::kLean)) {
+  for (const Family family : ops::families_for(first, target, Route::kLean)) {
     const kernels::Config config = configs_of(family, first, target).front();
     const bool same = specialise(family, first, target, config).source.text ==
                       specialise(family, second, target, config).source.text;

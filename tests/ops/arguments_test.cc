@@ -17,8 +17,8 @@ LinearGrpoLossArgs good_args() {
 }
 
 std::string refusal(ArgsRef args, ops::Purpose purpose = ops::Purpose::kPlan) {
-  ops::Call call;
-  const absl::Status status = describe_call(args, purpose, call);
+  head::Call call;
+  const absl::Status status = ops::describe_call(args, purpose, call);
   EXPECT_TRUE(absl::IsInvalidArgument(status)) << status;
   return message_of(status);
 }

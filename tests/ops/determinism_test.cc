@@ -23,11 +23,11 @@ class Determinism : public VenueTest {
 
     Stage stage(device(), layout);
     StagedCase staged(source, stage);
-    ops::Call call;
-    ASSERT_OK(is_linear() ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
-                          : describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
+    head::Call call;
+    ASSERT_OK(is_linear() ? ops::describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
+                          : ops::describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
     for (const kernels::Family family :
-         kernels::families_for(call.problem, device().info().target, GetParam().route)) {
+         ops::families_for(call.problem, device().info().target, GetParam().route)) {
       const std::vector<kernels::Config> configs =
           configs_of(family, call.problem, device().info().target);
       if (configs.size() == 1) continue;

@@ -23,9 +23,10 @@ class PlantedCandidates : public ::testing::Test {
   // The first is the default.
   static tune::Contest contest_of(const std::vector<HostKernel*>& planted) {
     jit::Device& device = *must(open_device(Device::cpu()));
-    ops::Call call{.problem = {.op = Op::kLogprobsBackward, .vocab = kColumns, .grad_input = true},
-                   .shape = {kTokens, 1, kTokens},
-                   .transform = {1, 1, 1}};
+    head::Call call{
+        .problem = {.op = &ops::kLogprobsBackward.kind, .vocab = kColumns, .grad_input = true},
+        .shape = {kTokens, 1, kTokens},
+        .transform = {1, 1, 1}};
     kernels::KernelSet defaults;
     for (const Family family : {Family::kBatch, Family::kRowOnePass, Family::kScratch})
       defaults[family] =
@@ -36,7 +37,7 @@ class PlantedCandidates : public ::testing::Test {
       contests[0].candidates.push_back({{{reinterpret_cast<void*>(kernel)}}});
     defaults[Family::kRowOnePass] = contests[0].candidates.front().loaded;
     const auto trial =
-        must(ops::make_scratch_call(call, {Route::kDirect, kTokens}, defaults, device, nullptr));
+        must(tune::make_scratch_call(call, {Route::kDirect, kTokens}, defaults, device, nullptr));
     EXPECT_OK(search(*trial, defaults, contests, std::chrono::steady_clock::time_point::max()));
     return contests.front();
   }
@@ -71,7 +72,7 @@ TEST_F(PlantedCandidates, OnlyOneWithTheDefaultsBitsCanWin) {
 TEST(TuningRecord, VersionOneStaysReadableUnderItsKey) {
   const cache::Entry entry = must(
       cache::decode_entry(must(cache::read_file(test_data("golden/tuning-v1.grpojit"), 4096))));
-  const Problem problem{.op = Op::kLogprobs, .vocab = 4096, .dtype = DType::kBFloat16};
+  const Problem problem{.op = &ops::kLogprobs.kind, .vocab = 4096, .dtype = DType::kBFloat16};
   EXPECT_EQ(entry.key, tune::record_key(tune::subject_of(
                            Family::kRowStatistics, problem, Route::kDirect, tune::bucket_of(10),
                            {.model = "Fake H100", .multiprocessors = 132})));

@@ -17,7 +17,7 @@ absl::StatusOr<std::shared_ptr<jit::Memory>> shared_memory(jit::Device& device, 
 }
 
 absl::Status note_problem(ArgsRef args, const Plan& plan, Prepared& prepared) {
-  ops::Call call;
+  head::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
   prepared.problems.emplace_back(call.problem, plan.route());
   return absl::OkStatus();

@@ -1,36 +1,34 @@
 #include "tools/case/case_file.h"
 
+#include <absl/strings/str_split.h>
+
+#include <algorithm>
+
 #include "cache/files.h"
-#include "lib/schema/names.h"
+#include "lib/schema/arguments.h"
+#include "lib/schema/settings.h"
 
 namespace grpojit::tools {
 namespace {
 
 constexpr std::string_view kExpectedPrefix = "expected.";
-constexpr std::string_view kInputNames[] = {"logits",
-                                            "hidden",
-                                            "weight",
-                                            "bias",
-                                            "token_ids",
-                                            "mask",
-                                            "advantages",
-                                            "old_logprobs",
-                                            "ref_logprobs",
-                                            "importance_weights",
-                                            "sampling_logprobs",
-                                            "token_weights",
-                                            "cu_seqlens"};
-constexpr std::string_view kExpectedNames[] = {
-    "expected.loss",           "expected.logprobs",
-    "expected.entropy",        "expected.kl",
-    "expected.mean_entropy",   "expected.clip_ratio",
-    "expected.clip_ratio_low", "expected.clip_ratio_high",
-    "expected.grad_logits",    "expected.grad_hidden",
-    "expected.grad_weight",    "expected.grad_bias"};
+
+// The losses' inputs, and their outputs after the prefix.
+std::vector<std::string> case_tensor_names() {
+  constexpr TensorUse kUse = tensors_of<GrpoLossArgs>(tensors_of<LinearGrpoLossArgs>());
+  std::vector<std::string> names;
+  for (const TensorInfo& info : kTensors) {
+    // A number is a setting, and so lies in the metadata.
+    const bool is_number = info.role == Role::kInput && info.axes == Axes::kScalar;
+    if (kUse.all.contains(info.id) && !is_number && info.id != tensor::kStatus)
+      names.push_back(concat(info.role == Role::kOutput ? kExpectedPrefix : "", info.name));
+  }
+  return names;
+}
 
 absl::Status add_tensor(const std::string& name, Array array, Case& result) {
-  std::vector<std::string_view> names(std::begin(kInputNames), std::end(kInputNames));
-  names.insert(names.end(), std::begin(kExpectedNames), std::end(kExpectedNames));
+  const std::vector<std::string> spelt = case_tensor_names();
+  const std::vector<std::string_view> names(spelt.begin(), spelt.end());
   GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("tensor", name, names));
   std::string_view known = names[index];
   const bool expected = known.starts_with(kExpectedPrefix);
@@ -53,6 +51,18 @@ absl::Status check_head(const Arrays& inputs) {
 }
 
 }  // namespace
+
+bool Case::has_output(const TensorInfo& output) const {
+  if (const TensorInfo* like = input_shaped_like(output)) return inputs.contains(like->name);
+  const SettingSet own{.transform = transform, .objective = objective};
+  const std::vector<std::string> needs =
+      absl::StrSplit(output.needs != nullptr ? output.needs : "", ' ', absl::SkipEmpty());
+  return std::ranges::all_of(needs, [&](const std::string& name) {
+    const auto setting = std::ranges::find(all_settings(), name, &SettingInfo::name);
+    return setting == all_settings().end() ? inputs.contains(name)
+                                           : own.get(*setting).value_or(0) != 0;
+  });
+}
 
 absl::Status Case::set(std::string_view option, std::string_view value) {
   return from_public(set_option(option, value, objective, transform));

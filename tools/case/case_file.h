@@ -2,6 +2,7 @@
 #pragma once
 
 #include "grpojit/objective.h"
+#include "lib/schema/tensors.h"
 #include "tools/case/safetensors.h"
 
 namespace grpojit::tools {
@@ -17,6 +18,9 @@ struct Case {
   bool is_linear() const { return !inputs.contains("logits"); }
   // The logits or the hidden states.
   const Array& rows() const { return inputs.at(is_linear() ? "hidden" : "logits"); }
+  // Whether the case has what this output needs: the input that it is shaped like, or for a metric
+  // the setting or tensor that it is about.
+  bool has_output(const TensorInfo& output) const;
   absl::Status set(std::string_view option, std::string_view value);
 };
 

@@ -1,6 +1,7 @@
 #include "tools/case/staged_case.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace grpojit::tools {
 
@@ -13,80 +14,25 @@ Tensor StagedCase::input(const std::string& name) const {
   return found == inputs_.end() ? Tensor{} : found->second;
 }
 
-Tokens StagedCase::tokens() const {
-  Tokens tokens{input("token_ids"), input("mask"), input("cu_seqlens")};
-  if (!tokens.cu_seqlens.present()) return tokens;
-  const Array& offsets = case_.inputs.at("cu_seqlens");
-  for (int64_t i = 1; i < offsets.size(); ++i) {
-    const double length = offsets.get(i) - offsets.get(i - 1);
-    if (length > 0 && length <= ops::kMaxTokens)
-      tokens.max_seqlen = std::max(tokens.max_seqlen, static_cast<int64_t>(length));
+int64_t StagedCase::longest_sequence() const {
+  const auto offsets = case_.inputs.find("cu_seqlens");
+  int64_t longest = 0;
+  for (int64_t i = 1; offsets != case_.inputs.end() && i < offsets->second.size(); ++i) {
+    const double length = offsets->second.get(i) - offsets->second.get(i - 1);
+    if (length > 0 && length <= kMaxTokens)
+      longest = std::max(longest, static_cast<int64_t>(length));
   }
-  return tokens;
+  return longest;
 }
 
-Rollout StagedCase::rollout() const {
-  return {input("advantages"),         input("old_logprobs"),      input("ref_logprobs"),
-          input("importance_weights"), input("sampling_logprobs"), input("token_weights")};
-}
-
-Head StagedCase::head() const { return {input("hidden"), input("weight"), input("bias")}; }
-Upstream StagedCase::upstream() const { return {input("grad_logprobs"), input("grad_entropy")}; }
-Tensor StagedCase::status() { return stage_.output("status", DType::kInt64, {}); }
-
-Tensor StagedCase::per_token(const std::string& name) {
-  // Rows with no columns have no bytes, so their count says nothing of the memory to take.
-  std::vector<int64_t> shape = case_.rows().shape;
-  if (shape.empty() || shape.back() == 0) return {};
-  shape.pop_back();
-  return stage_.output(name, DType::kFloat32, shape);
-}
-
-Tensor StagedCase::gradient_of(const std::string& name) {
-  const auto found = case_.inputs.find(name);
-  if (found == case_.inputs.end()) return {};
-  return stage_.output("grad_" + name, found->second.dtype, found->second.shape);
-}
-
-HeadGradients StagedCase::head_gradients() {
-  return {gradient_of("hidden"), gradient_of("weight"), gradient_of("bias")};
-}
-
-LossOutputs StagedCase::loss_outputs() {
-  const auto number = [&](const char* name) { return stage_.output(name, DType::kFloat32, {}); };
-  return {number("loss"),           per_token("logprobs"),
-          per_token("entropy"),     case_.objective.beta != 0 ? number("kl") : Tensor{},
-          number("mean_entropy"),   number("clip_ratio"),
-          number("clip_ratio_low"), number("clip_ratio_high")};
-}
-
-GrpoLossArgs StagedCase::grpo_loss() {
-  return {input("logits"),       tokens(),        rollout(),
-          case_.transform,       case_.objective, loss_outputs(),
-          gradient_of("logits"), status()};
-}
-
-LinearGrpoLossArgs StagedCase::linear_grpo_loss() {
-  return {head(),          tokens(),       rollout(),        case_.transform,
-          case_.objective, loss_outputs(), head_gradients(), status()};
-}
-
-LogprobsArgs StagedCase::logprobs() {
-  return {input("logits"),      tokens(), case_.transform, per_token("logprobs"),
-          per_token("entropy"), status()};
-}
-
-LinearLogprobsArgs StagedCase::linear_logprobs() {
-  return {head(),  tokens(), case_.transform, per_token("logprobs"), per_token("entropy"),
-          nullptr, status()};
-}
-
-LogprobsBackwardArgs StagedCase::logprobs_backward() {
-  return {input("logits"), tokens(), case_.transform, upstream(), gradient_of("logits"), status()};
-}
-
-LinearLogprobsBackwardArgs StagedCase::linear_logprobs_backward() {
-  return {head(), tokens(), case_.transform, upstream(), head_gradients(), nullptr, status()};
+Tensor StagedCase::output(const TensorInfo& info) {
+  if (!case_.has_output(info)) return {};
+  const TensorInfo* like = input_shaped_like(info);
+  const auto own_dtype = static_cast<DType>(std::countr_zero(info.dtypes));
+  if (like == nullptr) return stage_.output(info.name, own_dtype, {});
+  const Array& source = case_.inputs.at(like->name);
+  // A gradient has its input's dtype.
+  return stage_.output(info.name, info.dtypes > kAnyDType ? source.dtype : own_dtype, source.shape);
 }
 
 absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options,
@@ -95,7 +41,7 @@ absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const Pla
   GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, stage.device()));
   const Buffer workspace = stage.scratch("workspace", plan.workspace_bytes());
   GRPOJIT_RETURN_IF_ERROR(stage.status());
-  GRPOJIT_RETURN_IF_ERROR(from_public(plan.run(args, {nullptr, workspace})));
+  GRPOJIT_RETURN_IF_ERROR(from_public(plan.run(args, {.workspace = workspace})));
   return plan.explain();
 }
 

@@ -12,26 +12,33 @@ class StagedCase {
  public:
   StagedCase(const Case& source, Stage& stage);
 
-  GrpoLossArgs grpo_loss();
-  LinearGrpoLossArgs linear_grpo_loss();
-  LogprobsArgs logprobs();
-  LinearLogprobsArgs linear_logprobs();
-  // These take grad_logprobs and grad_entropy from the case's inputs.
-  LogprobsBackwardArgs logprobs_backward();
-  LinearLogprobsBackwardArgs linear_logprobs_backward();
+  GrpoLossArgs grpo_loss() { return stage<GrpoLossArgs>(); }
+  LinearGrpoLossArgs linear_grpo_loss() { return stage<LinearGrpoLossArgs>(); }
+  LogprobsArgs logprobs() { return stage<LogprobsArgs>(); }
+  LinearLogprobsArgs linear_logprobs() { return stage<LinearLogprobsArgs>(); }
+  // These take their upstream gradients from the case's inputs.
+  LogprobsBackwardArgs logprobs_backward() { return stage<LogprobsBackwardArgs>(); }
+  LinearLogprobsBackwardArgs linear_logprobs_backward() {
+    return stage<LinearLogprobsBackwardArgs>();
+  }
 
   Tensor input(const std::string& name) const;
 
  private:
-  Tokens tokens() const;
-  Rollout rollout() const;
-  Head head() const;
-  Upstream upstream() const;
-  Tensor status();
-  Tensor per_token(const std::string& name);
-  Tensor gradient_of(const std::string& name);
-  HeadGradients head_gradients();
-  LossOutputs loss_outputs();
+  template <typename Args>
+  Args stage() {
+    Args args{.transform = case_.transform};
+    if constexpr (requires { args.objective; }) args.objective = case_.objective;
+    for_each_tensor(args, [&]<typename Field>(tensor::Id id, Field& field) {
+      if constexpr (std::is_same_v<Field, ConstTensor>) field = input(kTensors[id].name);
+      if constexpr (std::is_same_v<Field, Tensor>) field = output(kTensors[id]);
+    });
+    args.tokens.max_seqlen = longest_sequence();
+    return args;
+  }
+
+  Tensor output(const TensorInfo& info);
+  int64_t longest_sequence() const;
 
   const Case& case_;
   Stage& stage_;

@@ -117,7 +117,7 @@ class Benchmark {
     against_tuned.floor_name = "tuned";
     for (const auto& [problem, route] : tuned.problems) {
       for (const kernels::Family family :
-           kernels::families_for(problem, device_.info().target, route)) {
+           ops::families_for(problem, device_.info().target, route)) {
         if (swept_.emplace(workload.shape().name, route, trial.tokens, family).second)
           GRPOJIT_RETURN_IF_ERROR(sweep(workload, against_tuned, tuned, problem, family));
       }

@@ -26,11 +26,13 @@ absl::StatusOr<Format> parse_format(const std::string& text) {
 // With contiguous tensors and every gradient.
 absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   Problem problem;
-  GRPOJIT_ASSIGN_OR_RETURN(problem.op, parse_name<Op>("op", options.op));
+  GRPOJIT_ASSIGN_OR_RETURN(const ops::Descriptor* operation,
+                           ops::parse_operation("op", options.op));
+  problem.op = &operation->kind;
   if (!problem.has_tokens()) return problem;
-  if (options.vocab == 0) return invalid(name_of(problem.op), " needs --vocab");
+  if (options.vocab == 0) return invalid(problem.op->name, " needs --vocab");
   if (problem.is_linear() && options.hidden == 0)
-    return invalid(name_of(problem.op), " needs --hidden");
+    return invalid(problem.op->name, " needs --hidden");
   Objective objective;
   LogitTransform transform;
   GRPOJIT_RETURN_IF_ERROR(apply_settings(options.settings, objective, transform));
@@ -54,9 +56,10 @@ absl::StatusOr<std::vector<Family>> chosen_families(const EmitOptions& options,
                                                     const Problem& problem, const Target& target) {
   GRPOJIT_ASSIGN_OR_RETURN(const Route wanted, parse_name<Route>("route", options.route));
   GRPOJIT_ASSIGN_OR_RETURN(
-      const ops::Schedule schedule,
-      ops::choose_schedule(problem, {.target = target}, {1, 1, 1}, {}, wanted));
-  std::vector<Family> all = kernels::families_for(problem, target, schedule.route);
+      const head::Schedule schedule,
+      ops::choose_schedule(problem, {.target = target}, {.tokens = 1, .sequences = 1, .longest = 1},
+                           {}, wanted));
+  std::vector<Family> all = ops::families_for(problem, target, schedule.route);
   if (options.family.empty()) return all;
   std::vector<std::string_view> names(all.size());
   std::ranges::transform(all, names.begin(), name_of<Family>);

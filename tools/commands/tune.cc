@@ -28,60 +28,61 @@ void print_ranking(const std::string& subject, const tune::Contest& contest) {
 }
 
 // Plans one operation of a model over contiguous tensors, with every gradient.
-absl::StatusOr<Plan> plan_for(Engine& engine, const PrewarmProblem& model, Op op, int64_t count,
-                              const PlanOptions& options, jit::Device& device) {
+absl::Status plan_for(Engine& engine, const PrewarmProblem& model, const ops::Descriptor& operation,
+                      int64_t count, const PlanOptions& options, jit::Device& device) {
   const int64_t positions = count % 1024 == 0 ? 1024 : count;
-  const auto per_token = [&](DType dtype) {
-    return Tensor(nullptr, dtype, {count / positions, positions});
-  };
-  const Tensor logits(nullptr, model.dtype, {count / positions, positions, model.vocab});
-  const Tensor hidden(nullptr, model.dtype, {count / positions, positions, model.hidden});
-  const Tensor weight(nullptr, model.dtype, {model.vocab, model.hidden});
-  const Tensor floats = per_token(DType::kFloat32);
-  const Head head{hidden, weight,
-                  model.bias ? Tensor(nullptr, model.dtype, {model.vocab}) : Tensor{}};
-  const Tokens tokens{per_token(DType::kInt64)};
-  const Rollout rollout{floats, floats,
-                        model.objective.beta != 0 || model.objective.surrogate ? floats : Tensor{}};
+  const int64_t sequences = count / positions;
   const LogitTransform transform{.logit_softcap =
                                      model.softcap ? std::optional(30.0) : std::nullopt};
   Objective objective = model.objective;
   objective.max_completion_length = objective.max_completion_length.value_or(positions);
+  const VocabShard whole;
   SavedState saved;
-  const auto plan = [&](ArgsRef args) { return engine.plan(args, options, device); };
-  switch (op) {
-    case Op::kLogprobs:
-      return plan(LogprobsArgs{logits, tokens, transform});
-    case Op::kLogprobsBackward:
-      return plan(LogprobsBackwardArgs{logits, tokens, transform, {floats}, logits});
-    case Op::kGrpoLoss:
-      return plan(GrpoLossArgs{logits, tokens, rollout, transform, objective, {}, logits});
-    case Op::kLinearLogprobs:
-      return plan(LinearLogprobsArgs{head, tokens, transform});
-    case Op::kLinearLogprobsBackward:
-      return plan(
-          LinearLogprobsBackwardArgs{head, tokens, transform, {floats}, {hidden, weight}, &saved});
-    case Op::kLinearGrpoLoss:
-      return plan(
-          LinearGrpoLossArgs{head, tokens, rollout, transform, objective, {}, {hidden, weight}});
-    default:
-      return invalid(name_of(op), " has nothing to tune");
-  }
+  Arguments args{.operation = operation.kind.id,
+                 .transform = &transform,
+                 .objective = &objective,
+                 .shard = &whole,
+                 .saved = operation.kind.task == OperationKind::Task::kBackward ? &saved : nullptr};
+  const auto give = [&](std::initializer_list<tensor::Id> ids, DType dtype,
+                        std::initializer_list<int64_t> shape) {
+    for (const tensor::Id id : ids) {
+      if (operation.signature.tensors.all.contains(id)) args.tensors[id] = {nullptr, dtype, shape};
+    }
+  };
+  give({tensor::kLogits, tensor::kGradLogits}, model.dtype, {sequences, positions, model.vocab});
+  give({tensor::kHidden, tensor::kGradHidden}, model.dtype, {sequences, positions, model.hidden});
+  give({tensor::kWeight, tensor::kGradWeight}, model.dtype, {model.vocab, model.hidden});
+  if (model.bias) give({tensor::kBias}, model.dtype, {model.vocab});
+  give({tensor::kTokenIds}, DType::kInt64, {sequences, positions});
+  give(
+      {tensor::kAdvantages, tensor::kOldLogprobs, tensor::kSamplingLogprobs, tensor::kGradLogprobs},
+      DType::kFloat32, {sequences, positions});
+  if (objective.beta != 0 || objective.surrogate)
+    give({tensor::kRefLogprobs}, DType::kFloat32, {sequences, positions});
+  return engine.plan(args, options, device).status();
 }
 
-absl::StatusOr<std::vector<Op>> operations_for(const TuneOptions& options,
-                                               const PrewarmProblem& model) {
-  std::vector<Op> ops;
+absl::StatusOr<std::vector<const ops::Descriptor*>> operations_for(const TuneOptions& options,
+                                                                   const PrewarmProblem& model) {
+  const auto obstacle = [&](const ops::Descriptor* operation) {
+    const Problem problem{.op = &operation->kind};
+    if (!problem.has_tokens()) return invalid(problem.op->name, " has nothing to tune");
+    if (problem.is_linear() && model.hidden == 0)
+      return invalid(problem.op->name, " needs --hidden");
+    return absl::OkStatus();
+  };
+  std::vector<const ops::Descriptor*> operations;
   for (const std::string& name : options.ops) {
-    GRPOJIT_ASSIGN_OR_RETURN(ops.emplace_back(), parse_name<Op>("--op", name));
-    if (Problem{ops.back()}.is_linear() && model.hidden == 0)
-      return invalid(name_of(ops.back()), " needs --hidden");
+    GRPOJIT_ASSIGN_OR_RETURN(operations.emplace_back(), ops::parse_operation("--op", name));
+    GRPOJIT_RETURN_IF_ERROR(obstacle(operations.back()));
   }
-  if (!ops.empty()) return ops;
-  ops = {Op::kGrpoLoss, Op::kLogprobs, Op::kLogprobsBackward};
-  if (model.hidden > 0)
-    ops.insert(ops.end(), {Op::kLinearGrpoLoss, Op::kLinearLogprobs, Op::kLinearLogprobsBackward});
-  return ops;
+  if (!operations.empty()) return operations;
+  // A loss goes first, since it has the most kernels that the others share.
+  std::ranges::copy_if(ops::kOperations, std::back_inserter(operations),
+                       [&](const auto* each) { return obstacle(each).ok(); });
+  std::ranges::partition(
+      operations, [](const auto* each) { return each->kind.task == OperationKind::Task::kLoss; });
+  return operations;
 }
 
 }  // namespace
@@ -103,11 +104,11 @@ absl::Status tune_command(const TuneOptions& options) {
   Engine engine(runtime, {.ignore_stored_records = true, .on_tuned = print_ranking});
   double longest = 0;
   for (const PrewarmProblem& model : manifest.problems) {
-    GRPOJIT_ASSIGN_OR_RETURN(const std::vector<Op> ops, operations_for(options, model));
-    for (const Op op : ops) {
+    GRPOJIT_ASSIGN_OR_RETURN(const auto operations, operations_for(options, model));
+    for (const ops::Descriptor* operation : operations) {
       for (const int tokens : options.tokens) {
         const double before = engine.counters().tuning_seconds;
-        GRPOJIT_RETURN_IF_ERROR(plan_for(engine, model, op, tokens, plan, *device).status());
+        GRPOJIT_RETURN_IF_ERROR(plan_for(engine, model, *operation, tokens, plan, *device));
         longest = std::max(longest, engine.counters().tuning_seconds - before);
       }
     }

@@ -89,13 +89,13 @@ absl::StatusOr<std::vector<ForcedConfigs>> config_sets(const Case& source, Route
                                                        jit::Device& device) {
   Stage stage(device);
   StagedCase staged(source, stage);
-  ops::Call call;
-  GRPOJIT_RETURN_IF_ERROR(source.is_linear()
-                              ? describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
-                              : describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
+  head::Call call;
+  GRPOJIT_RETURN_IF_ERROR(
+      source.is_linear() ? ops::describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
+                         : ops::describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
   std::vector<ForcedConfigs> sets(1);
   for (const kernels::Family family :
-       kernels::families_for(call.problem, device.info().target, route)) {
+       ops::families_for(call.problem, device.info().target, route)) {
     const std::vector<kernels::Config> configs =
         configs_of(family, call.problem, device.info().target);
     sets.resize(std::max(sets.size(), configs.size()));

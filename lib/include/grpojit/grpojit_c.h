@@ -1,8 +1,9 @@
 /* The C ABI. It mirrors the C++ headers, which document each field.
  *
  * A function that can fail returns an error, or NULL on success; the caller frees the error. A
- * struct starts with its size, so that a later release can add fields. Zero it, and set
- * `struct_size` to its sizeof: zero is the default of every field. */
+ * struct starts with its size, so that it can gain fields at its end. Zero it, and set
+ * `struct_size` to its sizeof: zero is the default of every field. A program then runs with a later
+ * library, and with an earlier one as long as it leaves the fields which that lacks at zero. */
 #pragma once
 
 #include <stddef.h>
@@ -17,6 +18,9 @@ extern "C" {
 
 GRPOJIT_API const char* grpojit_version(void);
 GRPOJIT_API int32_t grpojit_cuda_device_count(void);
+/* For bindings: JSON that lists this library's struct layouts, enums, tensors, settings, metrics
+ * and operations. It lives as long as the process. NULL only if memory runs out. */
+GRPOJIT_API const char* grpojit_schema(void);
 
 /* Errors. */
 
@@ -212,6 +216,7 @@ typedef struct {
   int64_t max_tokens;
   int64_t route;
   const char* explanation; /* It lives as long as the plan. */
+  size_t workspace_limit;  /* The one that it was planned under. */
 } grpojit_plan_info;
 
 GRPOJIT_API grpojit_error* grpojit_plan_create(grpojit_runtime* runtime, int32_t operation,
@@ -222,6 +227,20 @@ GRPOJIT_API void grpojit_plan_destroy(grpojit_plan* plan);
 GRPOJIT_API grpojit_error* grpojit_plan_describe(const grpojit_plan* plan, grpojit_plan_info* info);
 GRPOJIT_API grpojit_error* grpojit_plan_run(const grpojit_plan* plan, const grpojit_args* args,
                                             const grpojit_call_options* options);
+
+/* For a compiler that sizes a saved state before it knows the number of tokens: a call with from
+ * `min_tokens` to `max_tokens` tokens needs at most `fixed_bytes` + `bytes_per_token` * tokens. */
+typedef struct {
+  size_t struct_size;
+  int64_t min_tokens, max_tokens;
+  size_t fixed_bytes, bytes_per_token;
+} grpojit_saved_bound;
+
+/* Gives the bound whose range holds the tokens of `args`. It compiles nothing and reads no data. */
+GRPOJIT_API grpojit_error* grpojit_saved_state_bound(grpojit_runtime* runtime, int32_t operation,
+                                                     const grpojit_args* args,
+                                                     const grpojit_call_options* options,
+                                                     grpojit_saved_bound* bound);
 
 /* Prewarming. */
 

@@ -15,6 +15,18 @@
 
 namespace grpojit {
 
+// Each operation's struct of arguments names it in `kOperation`.
+enum class Operation : int32_t {
+  kLogprobs = 0,
+  kLogprobsBackward = 1,
+  kGrpoLoss = 2,
+  kLinearLogprobs = 3,
+  kLinearLogprobsBackward = 4,
+  kLinearGrpoLoss = 5,
+  kGroupAdvantages = 6,
+  kScaleGradient = 7,
+};
+
 struct Tokens {
   ConstTensor token_ids;   // [B, T], int32 or int64.
   ConstTensor mask;        // [B, T], any dtype; non-zero is live. Optional.
@@ -92,6 +104,8 @@ struct VocabShard {
 // In each operation, `status` is an optional int64 with one element: see `decode_status_word`.
 
 struct LogprobsArgs {
+  static constexpr Operation kOperation = Operation::kLogprobs;
+
   ConstTensor logits;  // [B, T, V], fp32, bf16 or fp16.
   Tokens tokens;
   LogitTransform transform;
@@ -102,6 +116,8 @@ struct LogprobsArgs {
 };
 
 struct LogprobsBackwardArgs {
+  static constexpr Operation kOperation = Operation::kLogprobsBackward;
+
   ConstTensor logits;
   Tokens tokens;
   LogitTransform transform;
@@ -112,6 +128,8 @@ struct LogprobsBackwardArgs {
 };
 
 struct GrpoLossArgs {
+  static constexpr Operation kOperation = Operation::kGrpoLoss;
+
   ConstTensor logits;
   Tokens tokens;
   Rollout rollout;
@@ -124,6 +142,8 @@ struct GrpoLossArgs {
 };
 
 struct LinearLogprobsArgs {
+  static constexpr Operation kOperation = Operation::kLinearLogprobs;
+
   Head head;
   Tokens tokens;
   LogitTransform transform;
@@ -136,6 +156,8 @@ struct LinearLogprobsArgs {
 
 // `head`, `tokens` and `transform` must be those of the forward call.
 struct LinearLogprobsBackwardArgs {
+  static constexpr Operation kOperation = Operation::kLinearLogprobsBackward;
+
   Head head;
   Tokens tokens;
   LogitTransform transform;
@@ -147,6 +169,8 @@ struct LinearLogprobsBackwardArgs {
 };
 
 struct LinearGrpoLossArgs {
+  static constexpr Operation kOperation = Operation::kLinearGrpoLoss;
+
   Head head;
   Tokens tokens;
   Rollout rollout;
@@ -167,7 +191,9 @@ enum class AdvantageEstimator : int32_t {
 
 // A NaN reward is left out of every mean and deviation, and its advantage is 0.
 struct GroupAdvantagesArgs {
-  ConstTensor rewards;        // [B], with each group's rewards next to each other.
+  static constexpr Operation kOperation = Operation::kGroupAdvantages;
+
+  ConstTensor rewards;        // [B], of any dtype, with each group's next to each other.
   int64_t group_size = 0;     // For even groups. Give this or `group_offsets`.
   ConstTensor group_offsets;  // [groups + 1], from 0 to B.
   AdvantageEstimator estimator = AdvantageEstimator::kGrpo;
@@ -179,6 +205,8 @@ struct GroupAdvantagesArgs {
 // Multiplies a gradient in place, as when the loss's own gradient arrives later. If the factor is
 // 1, the gradient is neither read nor written.
 struct ScaleGradientArgs {
+  static constexpr Operation kOperation = Operation::kScaleGradient;
+
   Tensor gradient;     // fp32, bf16 or fp16, and contiguous.
   ConstTensor factor;  // One element.
 };

@@ -8,7 +8,6 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <variant>
 
 #include "grpojit/export.h"
 #include "grpojit/operations.h"
@@ -57,19 +56,16 @@ struct Launch {
 // A reference to the arguments of any operation.
 class ArgsRef {
  public:
-  using Pointer =
-      std::variant<const LogprobsArgs*, const LogprobsBackwardArgs*, const GrpoLossArgs*,
-                   const LinearLogprobsArgs*, const LinearLogprobsBackwardArgs*,
-                   const LinearGrpoLossArgs*, const GroupAdvantagesArgs*, const ScaleGradientArgs*>;
-
   template <typename Args>
-    requires std::is_constructible_v<Pointer, const Args*>
-  ArgsRef(const Args& args) : pointer_(&args) {}
+    requires std::is_same_v<decltype(Args::kOperation), const Operation>
+  ArgsRef(const Args& args) : operation_(Args::kOperation), address_(&args) {}
 
-  const Pointer& pointer() const { return pointer_; }
+  Operation operation() const { return operation_; }
+  const void* address() const { return address_; }  // Of the operation's struct.
 
  private:
-  Pointer pointer_;
+  Operation operation_;
+  const void* address_;
 };
 
 // Loaded kernels and a workspace size, for calls like the one that was planned with up to as many
@@ -80,7 +76,8 @@ class GRPOJIT_API Plan {
   Status run(ArgsRef args, const Launch& launch) const;
 
   size_t workspace_bytes() const;
-  size_t saved_bytes() const;  // The size of `SavedState::buffer`; 0 if none is used.
+  size_t saved_bytes() const;      // The size of `SavedState::buffer`; 0 if none is used.
+  size_t workspace_limit() const;  // The one that it was planned under.
   int64_t max_tokens() const;
   Route route() const;
   std::string explain() const;  // The route and its chunk sizes, and why they were chosen.

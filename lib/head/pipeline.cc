@@ -1,0 +1,91 @@
+#include "lib/head/pipeline.h"
+
+#include "lib/head/mixed_products.h"
+#include "lib/head/saved_state.h"
+#include "lib/head/shard_gradients.h"
+
+namespace grpojit::head {
+namespace {
+
+void run_logit_rows(Steps& steps) {
+  const abi::RowArgs args = steps.row_args(steps.call.input(), steps.grad_input);
+  const int tokens = steps.call.shape.tokens;
+  if (steps.problem.is_one_pass()) return steps.launch_rows(kernels::kRowOnePass, args, tokens);
+  steps.launch_rows(kernels::kRowStatistics, args, tokens);
+  steps.apply_objective(steps.live_rows());
+  if (steps.problem.has_gradient()) steps.launch_rows(kernels::kRowBackward, args, tokens);
+}
+
+void run_linear(Steps& steps, Saved saved) {
+  if (!kernels::uses_library(steps.device.info().target, steps.schedule.route)) {
+    WgmmaProducts products(steps);
+    run_products(steps, products, saved);
+  } else if (steps.schedule.route == Route::kFused) {
+    MixedProducts products(steps);
+    run_products(steps, products, saved);
+  } else {
+    LibraryProducts products(steps);
+    run_products(steps, products, saved);
+  }
+}
+
+}  // namespace
+
+std::vector<kernels::Family> token_families(const Problem& problem, const Target& target,
+                                            Route route) {
+  using kernels::Family;
+  std::vector<Family> families{Family::kBatch};
+  const auto add = [&](Family family, bool needed) {
+    if (needed) families.push_back(family);
+  };
+  const bool wgmma = kernels::uses_wgmma(route);
+  const bool fused_gradients = wgmma && !kernels::uses_library(target, route);
+  const bool one_pass = !wgmma && !kernels::is_lean(route) && problem.is_one_pass();
+  add(Family::kSelection,
+      (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
+  add(Family::kMatrix, problem.is_linear() || (problem.sharded && problem.has_gradient()));
+  add(Family::kShards, problem.sharded);
+  add(Family::kObjective, problem.is_loss() && !one_pass);
+  add(Family::kRowOnePass, one_pass);
+  add(Family::kRowStatistics, !wgmma && !one_pass);
+  add(Family::kRowBackward, !wgmma && !one_pass && problem.has_gradient());
+  add(Family::kScoreRows, wgmma);
+  add(Family::kScores, wgmma);
+  add(Family::kSlabGradient, route == Route::kLean && problem.has_gradient());
+  add(Family::kHiddenGradient, fused_gradients && problem.grad_input);
+  add(Family::kWeightGradient, fused_gradients && problem.grad_weight);
+  return families;
+}
+
+void run_tokens(Steps& steps) {
+  const Call& call = steps.call;
+  const Problem& problem = steps.problem;
+  const Route route = steps.schedule.route;
+  Saved saved = Saved::kNothing;
+  if (problem.saved && problem.is_backward()) {
+    const absl::StatusOr<Saved> found = read_saved(call, route);
+    if (!found.ok()) return steps.keep(found.status());
+    saved = *found;
+  }
+  if (problem.sums_grad_hidden) steps.grad_input = hidden_term_by_token(call, steps.buffers);
+
+  if (saved == Saved::kNothing) steps.prepare_batch();
+  if (problem.is_backward()) steps.load_upstream();
+  steps.has_shares = saved != Saved::kNothing;
+  if (call.shard.columns == 0) {
+    steps.apply_objective(steps.live_rows());
+  } else if (problem.is_linear()) {
+    run_linear(steps, saved);
+  } else {
+    run_logit_rows(steps);
+  }
+  if (problem.sharded) finish_shard_gradients(steps);
+  steps.publish_loss();
+
+  if (!problem.saved) return;
+  const bool keeps_scores = !problem.is_backward() && !kernels::is_lean(route);
+  const Saved held = keeps_scores ? Saved::kScores : Saved::kStatistics;
+  write_saved(call, route, steps.ok() || problem.is_backward() ? held : Saved::kNothing);
+}
+
+}  // namespace grpojit::head

@@ -1,0 +1,84 @@
+// Every kernel, as a constant that knows its family and the type of its arguments.
+#pragma once
+
+#include <string_view>
+
+#include "lib/kernels/family.h"
+#include "templates/abi/matrix.h"
+#include "templates/abi/product.h"
+#include "templates/abi/scratch.h"
+#include "templates/abi/shards.h"
+
+// A row has the kernel's constant, its name in the templates, its family and its arguments.
+#define GRPOJIT_KERNELS(X)                                                           \
+  X(kPrepareBatch, prepare_batch, kBatch, PrepareArgs)                               \
+  X(kLoadUpstream, load_upstream, kBatch, UpstreamArgs)                              \
+  X(kPublishLoss, publish_loss, kBatch, PublishArgs)                                 \
+  X(kFindEntropyThreshold, find_entropy_threshold, kSelection, EntropyThresholdArgs) \
+  X(kSelectRows, select_rows, kSelection, SelectArgs)                                \
+  X(kCutChunks, cut_chunks, kSelection, CutChunksArgs)                               \
+  X(kGatherRows, gather_rows, kMatrix, MatrixArgs)                                   \
+  X(kScatterRows, scatter_rows, kMatrix, MatrixArgs)                                 \
+  X(kConvertRows, convert_rows, kMatrix, MatrixArgs)                                 \
+  X(kClearPaddingRows, clear_padding_rows, kMatrix, MatrixArgs)                      \
+  X(kClearInactiveRows, clear_inactive_rows, kMatrix, MatrixArgs)                    \
+  X(kMoveRows, move_rows, kMatrix, MatrixArgs)                                       \
+  X(kSumColumns, sum_columns, kMatrix, MatrixArgs)                                   \
+  X(kSpreadRows, spread_rows, kMatrix, MatrixArgs)                                   \
+  X(kScaleByFactor, scale_gradient, kMatrix, ScaleArgs)                              \
+  X(kShareStatistics, share_statistics, kShards, ShardArgs)                          \
+  X(kMergeStatistics, merge_statistics, kShards, ShardArgs)                          \
+  X(kApplyObjective, apply_objective, kObjective, ObjectiveArgs)                     \
+  X(kRewardsToAdvantages, group_advantages, kAdvantages, AdvantagesArgs)             \
+  X(kFillScratch, fill_scratch, kScratch, FillArgs)                                  \
+  X(kHashScratch, hash_scratch, kScratch, HashArgs)                                  \
+  X(kRowStatistics, row_statistics, kRowStatistics, RowArgs)                         \
+  X(kRowOnePass, row_one_pass, kRowOnePass, RowArgs)                                 \
+  X(kRowBackward, row_backward, kRowBackward, RowArgs)                               \
+  X(kAnchorRows, anchor_rows, kScoreRows, ScoreRowArgs)                              \
+  X(kFinishRows, finish_rows, kScoreRows, ScoreRowArgs)                              \
+  X(kScaleRows, scale_rows, kScoreRows, ScoreRowArgs)                                \
+  X(kDescribeRows, describe_rows, kScoreRows, ScoreRowArgs)                          \
+  X(kScores, product, kScores, ProductArgs)                                          \
+  X(kSlabGradient, product, kSlabGradient, ProductArgs)                              \
+  X(kHiddenGradient, product, kHiddenGradient, ProductArgs)                          \
+  X(kWeightGradient, product, kWeightGradient, ProductArgs)
+
+namespace grpojit::kernels {
+
+struct KernelName {
+  Family family;
+  std::string_view name;  // It ends in a null.
+};
+
+inline constexpr KernelName kKernelNames[] = {
+#define GRPOJIT_NAME(constant, its_name, its_family, Args) \
+  {.family = Family::its_family, .name = #its_name},
+    GRPOJIT_KERNELS(GRPOJIT_NAME)
+#undef GRPOJIT_NAME
+};
+
+// A family's module lists its kernels in the table's order.
+constexpr int index_in_module(Family family, std::string_view name) {
+  int index = 0;
+  for (const KernelName& kernel : kKernelNames) {
+    if (kernel.family != family) continue;
+    if (kernel.name == name) break;
+    ++index;
+  }
+  return index;
+}
+
+template <typename Args>
+struct Kernel {
+  Family family;
+  int index;
+};
+
+#define GRPOJIT_DEFINE(constant, name, its_family, Args) \
+  inline constexpr Kernel<abi::Args> constant{           \
+      .family = Family::its_family, .index = index_in_module(Family::its_family, #name)};
+GRPOJIT_KERNELS(GRPOJIT_DEFINE)
+#undef GRPOJIT_DEFINE
+
+}  // namespace grpojit::kernels

@@ -1,0 +1,175 @@
+#include "lib/ops/call_checker.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "lib/base/elements.h"
+
+namespace grpojit::ops {
+namespace {
+
+bool is_aligned(const abi::Field& field) {
+  return (reinterpret_cast<intptr_t>(field.data) | field.sequence_stride | field.position_stride) %
+             abi::kPackBytes ==
+         0;
+}
+
+}  // namespace
+
+int32_t CallChecker::take_rows(tensor::Id rows, const char* columns_name) {
+  set_batch(named(rows), columns_name, named(tensor::kCuSeqlens), args.max_seqlen);
+  if (!ok()) return 0;
+  call.shape = shape();
+  call.problem.dtype = args[rows].dtype;
+  take_transform();
+  return static_cast<int32_t>(args[rows].shape[args[rows].rank - 1]);
+}
+
+void CallChecker::take_transform() {
+  const LogitTransform& transform = *args.transform;
+  fail(check_settings(transform));
+  if (!ok()) return;
+  call.problem.softcap = transform.logit_softcap.has_value();
+  const double unit = transform.logit_softcap.value_or(transform.logit_scale);
+  call.transform = {.exponent = to_float(unit / transform.temperature * std::numbers::log2e),
+                    .cap_scale = to_float(transform.logit_scale / unit),
+                    .slope = to_float(transform.logit_scale / transform.temperature)};
+}
+
+void CallChecker::take_shard(int32_t width) {
+  const VocabShard& shard = *args.shard;
+  call.problem.vocab = width;
+  call.shard = {.whole_vocab = width, .columns = width};
+  if (shard.ranks == 0 || !ok()) return;
+  const auto in_range = [&](const char* name, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most)
+      fail(invalid(name, " is ", value, "; wanted from ", least, " to ", most));
+  };
+  in_range("ranks", shard.ranks, 0, head::kMaxRanks);
+  in_range("rank", shard.rank, 0, int64_t{shard.ranks} - 1);
+  in_range("vocab_size", shard.vocab_size, 1, kMaxColumns);
+  in_range("vocab_offset", shard.vocab_offset, 0, kMaxColumns);
+  if (!shard.all_reduce) fail(invalid("all_reduce is missing"));
+  if (!ok()) return;
+  const auto columns =
+      static_cast<int>(std::clamp<int64_t>(shard.vocab_size - shard.vocab_offset, 0, width));
+  call.shard = {.rank = shard.rank,
+                .first_id = static_cast<int>(shard.vocab_offset),
+                .whole_vocab = static_cast<int>(shard.vocab_size),
+                .columns = columns,
+                .padding = width - columns,
+                .all_reduce = &shard.all_reduce};
+  call.shape.ranks = shard.ranks;
+  call.problem.sharded = true;
+  call.problem.vocab = std::max(columns, 1);
+}
+
+void CallChecker::take_logits() {
+  take_shard(take_rows(tensor::kLogits, "V"));
+  take_tensors();
+  // A single row has no stride to tell by, and must not compile anew.
+  call.problem.aligned = is_aligned(call[tensor::kLogits]) &&
+                         call.problem.vocab * size_of(call.problem.dtype) % abi::kPackBytes == 0;
+}
+
+void CallChecker::take_head() {
+  Problem& problem = call.problem;
+  problem.hidden = take_rows(tensor::kHidden, "H");
+  const Named weight = named(tensor::kWeight);
+  require(weight);
+  const int64_t vocab = weight.tensor.shape[0];
+  if (weight.tensor.rank != 2 || weight.tensor.shape[1] != problem.hidden || vocab < 1 ||
+      vocab > kMaxColumns) {
+    return fail_shape(weight, concat("[V, ", problem.hidden, "], with V from 1 to ", kMaxColumns));
+  }
+  take_shard(static_cast<int32_t>(vocab));
+  problem.bias = args.has(tensor::kBias);
+  if (args.has(tensor::kGradBias) && !problem.bias)
+    fail(invalid("grad_bias is wanted, but there is no bias"));
+  take_tensors();
+  problem.aligned = is_aligned(call[tensor::kWeight]) &&
+                    problem.hidden * size_of(problem.dtype) % abi::kPackBytes == 0;
+}
+
+// The table lists a tensor after those whose dtype it follows, so those have been checked.
+DTypes CallChecker::dtypes_of(const TensorInfo& info) const {
+  DTypes dtypes = info.dtypes & kAnyDType;
+  if (args.accumulate && (info.id == tensor::kGradWeight || info.id == tensor::kGradBias))
+    return dtypes;
+  if ((info.dtypes & kRowsDType) != 0) dtypes |= only(call.problem.dtype);
+  if ((info.dtypes & kBiasDType) != 0) dtypes |= only(args[tensor::kBias].dtype);
+  return dtypes;
+}
+
+abi::Field CallChecker::field_of(const TensorInfo& info) {
+  const Named given = named(info.id);
+  const DTypes dtypes = dtypes_of(info);
+  switch (info.axes) {
+    case Axes::kLogits:
+      return token_rows(given, dtypes, width());
+    case Axes::kHidden:
+      return token_rows(given, dtypes, call.problem.hidden);
+    case Axes::kWeight:
+      return matrix(given, dtypes, width(), call.problem.hidden);
+    case Axes::kBias:
+      return contiguous_vector(given, dtypes, width());
+    case Axes::kToken:
+      return per_token(given, dtypes);
+    case Axes::kTokenOrSequence:
+      if (!has_token_shape(given.tensor)) per_sequence_.add(info.id);
+      return per_token_or_sequence(given, dtypes);
+    case Axes::kSequenceOffsets:
+      return vector(given, dtypes, call.shape.sequences + 1);
+    case Axes::kScalar:
+      return one_element(given, dtypes);
+    case Axes::kOwn:
+      break;
+  }
+  return {};
+}
+
+void CallChecker::take_tensors() {
+  for (const TensorInfo& info : kTensors) {
+    if (args.has(info.id)) {
+      if (ok()) take_tensor(info.id);
+    } else if (required_.contains(info.id)) {
+      require(named(info.id));
+    }
+  }
+}
+
+void CallChecker::take_logit_gradient() {
+  if (!args.has(tensor::kGradLogits)) return;
+  const abi::Field& logits = call[tensor::kLogits];
+  const abi::Field& gradient = call[tensor::kGradLogits];
+  call.problem.grad_input = true;
+  call.problem.aligned = call.problem.aligned && is_aligned(gradient);
+  const bool in_place = gradient.data == logits.data &&
+                        gradient.sequence_stride == logits.sequence_stride &&
+                        gradient.position_stride == logits.position_stride;
+  if (in_place) return;
+  forbid_overlap(named(tensor::kGradLogits),
+                 {.name = "logits without being the same view", .tensor = args[tensor::kLogits]});
+}
+
+void CallChecker::take_head_gradients() {
+  Problem& problem = call.problem;
+  call.accumulate = args.accumulate;
+  problem.grad_input = args.has(tensor::kGradHidden);
+  problem.sums_grad_hidden = problem.sharded && problem.grad_input && args.shard->sum_grad_hidden;
+  problem.grad_weight = args.has(tensor::kGradWeight);
+  problem.grad_weight_fp32 =
+      problem.grad_weight && args[tensor::kGradWeight].dtype == DType::kFloat32;
+  problem.grad_bias = args.has(tensor::kGradBias);
+  for (const tensor::Id written : {tensor::kGradHidden, tensor::kGradWeight}) {
+    forbid_overlap(named(written), named(tensor::kHidden));
+    forbid_overlap(named(written), named(tensor::kWeight));
+  }
+}
+
+void CallChecker::take_saved_state() {
+  call.saved = args.saved;
+  call.problem.saved = args.saved != nullptr;
+}
+
+}  // namespace grpojit::ops

@@ -1,0 +1,60 @@
+// From an operation's arguments to its call, by the table of tensors.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "lib/ops/tensor_checker.h"
+
+namespace grpojit::ops {
+
+// Kernels take settings as floats. An infinite one becomes the largest finite one.
+inline float to_float(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
+}
+
+// An operation's `check` calls the steps that it needs, in the order below. Each does nothing after
+// an error.
+class CallChecker : public TensorChecker {
+ public:
+  CallChecker(const Arguments& args, TensorSet required, Purpose purpose, head::Call& call)
+      : TensorChecker(purpose), args(args), call(call), required_(required) {}
+
+  const Arguments& args;
+  head::Call& call;
+
+  Named named(tensor::Id id) const {
+    return {.name = kTensors[id].name,
+            .tensor = args[id],
+            .written = kTensors[id].role == Role::kOutput};
+  }
+
+  // The sizes, the dtype, the shard and the logit transform, and then `take_tensors`.
+  void take_logits();
+  void take_head();
+  // Every tensor whose axes the table gives. It also refuses a call that lacks a required one.
+  void take_tensors();
+  void take_tensor(tensor::Id id) { call[id] = field_of(kTensors[id]); }
+  // Which gradients are wanted, and that they leave the inputs alone.
+  void take_logit_gradient();
+  void take_head_gradients();
+  void take_saved_state();
+
+  // Whether this tensor has one value for each sequence.
+  bool is_per_sequence(tensor::Id id) const { return per_sequence_.contains(id); }
+
+ private:
+  int32_t take_rows(tensor::Id rows, const char* columns_name);
+  void take_shard(int32_t width);
+  void take_transform();
+  DTypes dtypes_of(const TensorInfo& info) const;
+  abi::Field field_of(const TensorInfo& info);
+  // The V of the caller's tensors.
+  int32_t width() const { return call.shard.columns + call.shard.padding; }
+
+  TensorSet required_;
+  TensorSet per_sequence_;
+};
+
+}  // namespace grpojit::ops
