@@ -96,7 +96,7 @@ enum Id : uint8_t {
 };
 
 constexpr Id of_metric(int metric) {
-  return static_cast<Id>(kCount - abi::metric::kCount + metric);
+  return static_cast<Id>(int{kCount} - abi::metric::kCount + metric);
 }
 
 }  // namespace tensor

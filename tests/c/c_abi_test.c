@@ -95,6 +95,16 @@ static void test_plan_and_saved_state(grpojit_runtime* runtime) {
   SUCCEEDS(grpojit_plan_describe(plan, &info));
   CHECK(info.route == GRPOJIT_ROUTE_PORTABLE && info.max_tokens == 1 &&
         strstr(info.explanation, "portable") != NULL);
+  CHECK(info.workspace_limit == (size_t)1 << 30);
+  /* An earlier release's struct is written only as far as it goes. */
+  grpojit_plan_info earlier = {offsetof(grpojit_plan_info, workspace_limit), .workspace_limit = 7};
+  SUCCEEDS(grpojit_plan_describe(plan, &earlier));
+  CHECK(earlier.max_tokens == 1 && earlier.workspace_limit == 7);
+  grpojit_saved_bound bound = {sizeof(bound)};
+  SUCCEEDS(grpojit_saved_state_bound(runtime, GRPOJIT_LINEAR_LOGPROBS, &args, &options, &bound));
+  CHECK(bound.min_tokens <= 1 && bound.max_tokens >= 1 &&
+        bound.fixed_bytes + bound.bytes_per_token >= info.saved_bytes);
+  CHECK(strstr(grpojit_schema(), "\"linear_grpo_loss\"") != NULL);
   check_error(grpojit_plan_run(plan, &args, &options), GRPOJIT_RESOURCE_EXHAUSTED, "workspace",
               __LINE__);
 

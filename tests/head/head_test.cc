@@ -1,5 +1,8 @@
 // What only the linear operations do: chunks, saved state, optional gradients and row skipping.
 
+#include <mutex>
+#include <set>
+
 #include "lib/jit/forwarding_device.h"
 #include "tests/support/venue.h"
 
@@ -158,7 +161,7 @@ TEST_P(Head, GradientsAddIntoFp32Buffers) {
   }
 }
 
-// Adds up the rows that go through the matrix library.
+// Adds up the rows that go through each GEMM, times its columns of the vocabulary.
 class ProductCounter final : public jit::ForwardingDevice {
  public:
   using ForwardingDevice::ForwardingDevice;
@@ -170,14 +173,43 @@ class ProductCounter final : public jit::ForwardingDevice {
     return inner_.multiply(product, stream);
   }
 
+  absl::StatusOr<std::vector<jit::KernelHandle>> load(const std::string& binary,
+                                                      std::span<const char* const> names,
+                                                      int shared_bytes) override {
+    auto kernels = inner_.load(binary, names, shared_bytes);
+    const std::lock_guard lock(mutex_);
+    if (kernels.ok() && std::string_view(names[0]) == "product") fused_.insert(kernels->front());
+    return kernels;
+  }
+
+  // A fused GEMM reads its row count on the device, so this fetches the same count.
+  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
+                      jit::Stream stream) override {
+    if (fused_.contains(kernel)) {
+      const auto& product = *static_cast<const abi::ProductArgs*>(args);
+      std::array<int, 2> bounds{};
+      GRPOJIT_RETURN_IF_ERROR(
+          inner_.copy(bounds.data(), product.rows.bounds, sizeof(bounds), stream));
+      GRPOJIT_RETURN_IF_ERROR(inner_.synchronize(stream));
+      abi::RowList rows = product.rows;
+      rows.bounds = bounds.data();
+      (product.row_scales != nullptr ? hidden
+                                     : (product.chunk.bounds != nullptr ? weight : logits)) +=
+          int64_t{rows.count()} * product.columns;
+    }
+    return inner_.launch(kernel, shape, args, stream);
+  }
+
   int64_t logits = 0;
   int64_t hidden = 0;
   int64_t weight = 0;
+
+ private:
+  std::mutex mutex_;
+  std::set<jit::KernelHandle> fused_;
 };
 
 TEST_P(Head, OnlyRowsThatTeachCostProducts) {
-  if (is_wgmma())
-    GTEST_SKIP() << "its row counts stay on the device; the benchmark's rollout shows them";
   for (const auto level :
        {ImportanceSamplingLevel::kToken, ImportanceSamplingLevel::kSequenceToken}) {
     Case source = random_case(tiled(), 12);

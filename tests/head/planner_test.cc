@@ -152,5 +152,32 @@ TEST_P(Plans, OneServesEverySmallerCallAndOutlivesItsRuntime) {
 
 GRPOJIT_TEST_ON(Plans, all_venues());
 
+TEST(Planner, ASavedBoundCoversItsWholeRangeOfTokens) {
+  Problem problem = dense_loss();
+  problem.op = &ops::kLinearLogprobs.kind;
+  problem.grad_input = problem.grad_weight = false;
+  problem.saved = true;
+  const head::Budget budget{.limit = 1024 * kMiB};
+  const auto bound_at = [&](int tokens) {
+    return must(
+        head::bound_saved_state(problem, hopper(), {tokens, 1, tokens}, budget, Route::kAuto));
+  };
+  const head::SavedBound stored = bound_at(100);
+  const head::SavedBound lean = bound_at(50000);
+  EXPECT_EQ(stored.min_tokens, 0);
+  EXPECT_EQ(lean.min_tokens, stored.max_tokens + 1);
+  for (const int64_t tokens : {int64_t{0}, int64_t{1}, int64_t{777}, stored.max_tokens,
+                               lean.min_tokens, int64_t{100001}}) {
+    const head::SavedBound& bound = tokens <= stored.max_tokens ? stored : lean;
+    const head::Shape shape{static_cast<int>(tokens), 1, static_cast<int>(tokens)};
+    const size_t needed =
+        head::lay_out(problem, hopper().target, shape, schedule_for(problem, shape, budget.limit))
+            .saved_bytes;
+    const size_t allowed = bound.fixed_bytes + bound.bytes_per_token * tokens;
+    EXPECT_LE(needed, allowed) << tokens;
+    EXPECT_LE(allowed, needed + kMiB) << tokens;
+  }
+}
+
 }  // namespace
 }  // namespace grpojit::test

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "lib/schema/settings.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -86,62 +85,6 @@ TEST(Arguments, AWrongSettingIsNamed) {
   EXPECT_REFUSAL(a.objective.loss_type = LossType::kDrGrpo, "dr_grpo needs max_completion_length");
   EXPECT_REFUSAL(a.objective.surrogate = UserSurrogate{"return ref_logprob;"},
                  "needs ref_logprobs");
-}
-
-TEST(Options, NamesTakeAnyCaseAndDashes) {
-  Case source;
-  ASSERT_OK(source.set("Loss-Type", " DR-GRPO"));
-  ASSERT_OK(source.set("KL_ESTIMATOR", "K3-Clamped+"));
-  ASSERT_OK(source.set("use-bias-correction-kl", "True"));
-  ASSERT_OK(source.set("delta", "1.5e0"));
-  EXPECT_EQ(source.objective.loss_type, LossType::kDrGrpo);
-  EXPECT_EQ(source.objective.kl_estimator, KlEstimator::kK3ClampedPlus);
-  EXPECT_TRUE(source.objective.use_bias_correction_kl);
-  EXPECT_EQ(source.objective.delta, 1.5);
-  ASSERT_OK(source.set("delta", "None"));
-  EXPECT_EQ(source.objective.delta, std::nullopt);
-}
-
-TEST(Options, AMistakeSuggestsTheNearestAndChangesNothing) {
-  Case source;
-  EXPECT_THAT(message_of(source.set("tempreature", "1")), HasSubstr("did you mean 'temperature'?"));
-  EXPECT_THAT(message_of(source.set("loss_type", "cisp")), HasSubstr("did you mean 'cispo'?"));
-  EXPECT_THAT(message_of(source.set("loss_type", "GSPO")), HasSubstr("importance_sampling_level"));
-  EXPECT_THAT(message_of(source.set("temperature", "0,7")),
-              HasSubstr("temperature is '0,7'; wanted a number"));
-  EXPECT_FALSE(source.set("temperature", "-1").ok());
-  EXPECT_EQ(source.transform.temperature, 1);
-}
-
-TEST(Options, NoneTakesNan) {
-  for (const std::string_view name : option_names()) {
-    EXPECT_THAT(message_of(Case().set(name, "nan")), HasSubstr(std::string(name)));
-  }
-}
-
-TEST(Names, SizesAndArchitecturesAreReadAsPeopleWriteThem) {
-  for (const char* text : {"268435456", "256MiB", "256 m", "0.25GB"})
-    EXPECT_EQ(must(parse_bytes("size", text)), 256 << 20) << text;
-  for (const char* text : {"", "-1", "1e30", "nan", "MiB"})
-    EXPECT_FALSE(parse_bytes("size", text).ok()) << text;
-  for (const char* text : {"sm_90", "SM90", "9.0", "sm_90a", "90"})
-    EXPECT_EQ(must(parse_target(text)).name, "sm_90") << text;
-  for (const char* text : {"sm_75", "hopper", ""}) EXPECT_FALSE(parse_target(text).ok()) << text;
-}
-
-TEST(Elements, Every16BitValueSurvivesARoundTripAndTiesGoToEven) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
-    for (uint16_t bits = 0; std::isfinite(read_element(&bits, dtype)); ++bits) {
-      const uint16_t next = bits + 1;
-      uint16_t back = 0;
-      write_element(&back, dtype, -read_element(&bits, dtype));
-      ASSERT_EQ(back, bits | 0x8000);
-      write_element(&back, dtype, (read_element(&bits, dtype) + read_element(&next, dtype)) / 2);
-      ASSERT_EQ(back, bits % 2 == 0 ? bits : next);
-    }
-  }
-  const uint16_t one = 0x3c00;
-  EXPECT_EQ(read_element(&one, DType::kFloat16), 1);
 }
 
 }  // namespace

@@ -51,6 +51,16 @@ TEST_P(Advantages, FollowEachEstimatorsFormula) {
               near({-batch, 0, batch, -2 * batch, -2 * batch, 4 * batch}));
 }
 
+TEST_P(Advantages, RewardsMayHaveAnyDType) {
+  for (size_t i = 0; i < names_of(DType{}).size(); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    const double low = dtype == DType::kBool || dtype == DType::kUInt8 ? 0 : -3;
+    EXPECT_EQ(must(advantages({1, low}, AdvantageEstimator::kLeaveOneOut, 2, {}, dtype)),
+              (Values{1 - low, low - 1}))
+        << name_of(dtype);
+  }
+}
+
 TEST_P(Advantages, EqualRewardsGiveExactlyZero) {
   for (size_t i = 0; i < names_of(AdvantageEstimator{}).size(); ++i) {
     for (const DType dtype : {DType::kFloat32, DType::kFloat64}) {
