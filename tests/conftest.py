@@ -13,6 +13,8 @@ CASES = ROOT / "tests/cases"
 # For the tests that call the library in this process.
 os.environ.setdefault("GRPOJIT_CACHE_DIR", str(BUILD / "test-cache"))
 os.environ.setdefault("GRPOJIT_AUTOTUNE", "off")
+# Each TRL trainer would report to the Hugging Face Hub.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 
 class Command:

@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpojit._functions import linear_logprobs, logprobs
+from grpojit import linear_logprobs, logprobs
 
 _IGNORED = -100
+
+# In bytes, for the two fused heads. None is the library's default; `verl_plugin` sets a lower one.
+workspace_limit: int | None = None
 
 
 class FusedLinearForPPO(torch.nn.Module):
@@ -31,6 +34,7 @@ class FusedLinearForPPO(torch.nn.Module):
             input_ids.long(),
             mask=input_ids != _IGNORED,
             temperature=temperature,
+            workspace_limit=workspace_limit,
         )
         return chosen, entropy.to(hidden_states.dtype)
 
@@ -50,7 +54,7 @@ def linear_cross_entropy(
     reducers = {"none": lambda values: values, "sum": torch.sum, "mean": torch.mean}
     if reduction.lower() not in reducers:
         raise ValueError(f"reduction is {reduction!r}; wanted none, sum or mean")
-    shard = {}
+    shard: dict[str, Any] = {}
     if dist_process_group is not None:
         shard = {
             "process_group": dist_process_group,
@@ -65,6 +69,7 @@ def linear_cross_entropy(
         labels,
         mask=labels != _IGNORED,
         temperature=temperature,
+        workspace_limit=workspace_limit,
         **shard,
     )
     return reducers[reduction.lower()](chosen), entropy
