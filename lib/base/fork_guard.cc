@@ -23,22 +23,7 @@ thread_local int held_by_this_thread = 0;
 
 Gate*& gate() {
   static Gate* current = [] {
-    pthread_atfork(
-        [] {
-          std::unique_lock lock(gate()->mutex);
-          ++gate()->forking;
-          gate()->changed.wait(lock, [] { return gate()->holders == 0; });
-        },
-        [] {
-          const std::lock_guard lock(gate()->mutex);
-          --gate()->forking;
-          gate()->changed.notify_all();
-        },
-        // The old gate may count waiters that the child does not have.
-        [] {
-          gate() = new Gate;
-          ++generation;
-        });
+    ForkGuard::wait_at_fork();
     return new Gate;
   }();
   return current;
@@ -65,6 +50,25 @@ ForkGuard::~ForkGuard() {
   --gate()->holders;
   --held_by_this_thread;
   gate()->changed.notify_all();
+}
+
+void ForkGuard::wait_at_fork() {
+  pthread_atfork(
+      [] {
+        std::unique_lock lock(gate()->mutex);
+        ++gate()->forking;
+        gate()->changed.wait(lock, [] { return gate()->holders == 0; });
+      },
+      [] {
+        const std::lock_guard lock(gate()->mutex);
+        --gate()->forking;
+        gate()->changed.notify_all();
+      },
+      // The old gate may count waiters that the child does not have.
+      [] {
+        gate() = new Gate;
+        ++generation;
+      });
 }
 
 void ForkGuard::wait_at_exit() {

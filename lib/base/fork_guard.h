@@ -4,9 +4,9 @@
 
 namespace grpojit {
 
-// Held for each compile, and while a static is made. A fork or an exit waits for its holders, since
-// their locks would stay held in the child, and a compiler's statics would be destroyed beneath it.
-// A thread may hold several.
+// Held for each compile and CPU product, and while a static is made. A fork or an exit waits for
+// its holders, since their locks would stay held in the child, and a compiler's statics or the
+// BLAS's threads would be destroyed beneath them. A thread may hold several.
 class ForkGuard {
  public:
   ForkGuard();
@@ -16,6 +16,10 @@ class ForkGuard {
 
   // False once the process is exiting.
   bool admitted() const { return admitted_; }
+
+  // Call after loading a library that has fork handlers of its own: they run last to first, and the
+  // wait must come before the library's.
+  static void wait_at_fork();
 
   // Call after a compiler's first compile: exit handlers run last to first, and this one must run
   // before those that the compiler registered.

@@ -40,12 +40,14 @@ struct Api {
 };
 
 absl::StatusOr<Api> open_api() {
-  GRPOJIT_ASSIGN_OR_RETURN(SharedLibrary library, open_toolkit_library("cublasLt"));
+  GRPOJIT_ASSIGN_OR_RETURN(SharedLibrary library, open_toolkit_library(kCublasLtPart));
   Api api;
 #define GRPOJIT_BIND(name) library.bind(#name, api.name);
   GRPOJIT_CUBLASLT_FUNCTIONS(GRPOJIT_BIND)
 #undef GRPOJIT_BIND
   GRPOJIT_RETURN_IF_ERROR(library.status());
+  GRPOJIT_RETURN_IF_ERROR(
+      check_driver_runs(kCublasLtPart, static_cast<int>(api.cublasLtGetVersion() / 10000)));
   api.path = library.path();
   return api;
 }

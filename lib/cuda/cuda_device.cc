@@ -3,7 +3,6 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <array>
-#include <limits>
 #include <memory>
 
 #include "lib/base/errors.h"
@@ -11,6 +10,7 @@
 #include "lib/cuda/driver.h"
 #include "lib/cuda/event_stopwatch.h"
 #include "lib/cuda/nvrtc_compiler.h"
+#include "lib/cuda/tensor_map.h"
 #include "lib/jit/once_map.h"
 
 namespace grpojit::cuda {
@@ -34,6 +34,44 @@ class CaptureSafeScope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
+class LaunchConfig {
+ public:
+  // An early launch is a programmatic dependent launch: it may start before the last kernel ends.
+  LaunchConfig(const jit::LaunchShape& shape, jit::Stream stream, bool early)
+      : config_{.gridDimX = static_cast<unsigned>(shape.blocks),
+                .gridDimY = 1,
+                .gridDimZ = 1,
+                .blockDimX = static_cast<unsigned>(shape.threads),
+                .blockDimY = 1,
+                .blockDimZ = 1,
+                .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
+                .hStream = to_stream(stream),
+                .attrs = attributes_.data()} {
+    if (shape.cluster > 1) {
+      add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim = {static_cast<unsigned>(shape.cluster),
+                                                               1, 1};
+    }
+    if (early) {
+      add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+  LaunchConfig& operator=(const LaunchConfig&) = delete;
+
+  const CUlaunchConfig* get() const { return &config_; }
+
+ private:
+  CUlaunchAttributeValue& add(CUlaunchAttributeID id) {
+    CUlaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.value;
+  }
+
+  std::array<CUlaunchAttribute, 2> attributes_{};
+  CUlaunchConfig config_;
+};
+
 class CudaDevice final : public jit::Device {
  public:
   CudaDevice(const Driver& driver, CUdevice device, jit::DeviceInfo info)
@@ -49,8 +87,7 @@ class CudaDevice final : public jit::Device {
     const bool is_default =
         stream == nullptr || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
     if (!is_default) {
-      GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuStreamGetCtx(to_stream(stream), &wanted),
-                                        "finding the stream's context"));
+      GRPOJIT_ASSIGN_OR_RETURN(wanted, context_of(stream));
     } else if (current == nullptr || !context_is_ours()) {
       GRPOJIT_ASSIGN_OR_RETURN(wanted, primary_context());
     }
@@ -71,17 +108,14 @@ class CudaDevice final : public jit::Device {
     const CaptureSafeScope scope(cu_);
     // A library's kernels launch in any context.
     CUlibrary library = nullptr;
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(
-        cu_.cuLibraryLoadData(&library, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "loading a cubin"));
+    GRPOJIT_RETURN_IF_ERROR(check_load(
+        cu_.cuLibraryLoadData(&library, binary.data(), nullptr, nullptr, 0, nullptr, nullptr, 0)));
     std::vector<jit::KernelHandle> kernels;
     for (const char* name : names) {
       CUkernel kernel = nullptr;
       CUfunction loaded_now = nullptr;
-      GRPOJIT_RETURN_IF_ERROR(
-          cu_.check(cu_.cuLibraryGetKernel(&kernel, library, name), "finding a kernel"));
-      GRPOJIT_RETURN_IF_ERROR(
-          cu_.check(cu_.cuKernelGetFunction(&loaded_now, kernel), "loading a kernel"));
+      GRPOJIT_RETURN_IF_ERROR(check_load(cu_.cuLibraryGetKernel(&kernel, library, name)));
+      GRPOJIT_RETURN_IF_ERROR(check_load(cu_.cuKernelGetFunction(&loaded_now, kernel)));
       if (shared_bytes > 0) {
         GRPOJIT_RETURN_IF_ERROR(
             cu_.check(cu_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
@@ -95,31 +129,36 @@ class CudaDevice final : public jit::Device {
 
   absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
                       jit::Stream stream) override {
-    std::array<CUlaunchAttribute, 2> attributes{};
-    unsigned count = 0;
-    if (shape.cluster > 1) {
-      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-      attributes[count++].value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-    }
     // Every kernel starts by waiting for the one before it. Graphs take such launches from 12.3.
-    if (info_.target.has_clusters && cu_.version >= 12030) {
-      attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
-    }
-    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(shape.blocks),
-                                .gridDimY = 1,
-                                .gridDimZ = 1,
-                                .blockDimX = static_cast<unsigned>(shape.threads),
-                                .blockDimY = 1,
-                                .blockDimZ = 1,
-                                .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes),
-                                .hStream = to_stream(stream),
-                                .attrs = attributes.data(),
-                                .numAttrs = count};
+    const LaunchConfig config(shape, stream, info_.target.has_clusters && cu_.version >= 12030);
     void* parameter = const_cast<void*>(args);
-    return cu_.check(
-        cu_.cuLaunchKernelEx(&config, static_cast<CUfunction>(kernel), &parameter, nullptr),
-        "launching a kernel");
+    const CUresult result =
+        cu_.cuLaunchKernelEx(config.get(), static_cast<CUfunction>(kernel), &parameter, nullptr);
+    if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) {
+      return invalid("the stream's green context cannot run clusters of ", shape.cluster,
+                     " blocks; make the plan with that stream as PlanOptions::stream");
+    }
+    return cu_.check(result, "launching a kernel");
+  }
+
+  jit::Partition partition(jit::Stream stream) override {
+    const void* green = green_context_of(stream);
+    if (green == nullptr) return {};
+    unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type.
+    cu_.cuCtxGetId(nullptr, &id);
+    return {green, id};
+  }
+
+  bool can_launch(jit::KernelHandle kernel, const jit::LaunchShape& shape,
+                  jit::Stream stream) override {
+    if (shape.cluster <= 1) return true;
+    const CaptureSafeScope scope(cu_);
+    const LaunchConfig config(shape, stream, /*early=*/false);
+    int clusters = 0;
+    const CUresult result =
+        cu_.cuOccupancyMaxActiveClusters(&clusters, static_cast<CUfunction>(kernel), config.get());
+    // Any other error is for the launch to report.
+    return result == CUDA_SUCCESS ? clusters > 0 : result != CUDA_ERROR_INVALID_CLUSTER_SIZE;
   }
 
   absl::Status prepare_products() override { return cublaslt().status(); }
@@ -131,38 +170,7 @@ class CudaDevice final : public jit::Device {
 
   absl::Status encode_tensor_map(const jit::Matrix& matrix, int box_rows,
                                  abi::TensorMap& map) override {
-    // A training loop describes the same few matrices in every step.
-    struct Encoded {
-      abi::TensorMap map;
-      jit::Matrix matrix;
-      int box_rows;
-    };
-    thread_local struct {
-      std::array<Encoded, 16> known{};
-      size_t oldest = 0;
-      size_t next = 0;  // They come in the same order, so a search starts after the last find.
-    } recent;
-    for (size_t i = 0; i < recent.known.size(); ++i) {
-      const Encoded& known = recent.known[recent.next++ % recent.known.size()];
-      if (known.matrix != matrix || known.box_rows != box_rows) continue;
-      map = known.map;
-      return absl::OkStatus();
-    }
-    static_assert(sizeof(map) == sizeof(CUtensorMap));
-    const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
-                                          static_cast<cuuint64_t>(matrix.rows)};
-    const cuuint64_t pitch = matrix.pitch * abi::element_bytes(matrix.element);
-    const std::array<cuuint32_t, 2> box{abi::kBoxSide, static_cast<cuuint32_t>(box_rows)};
-    const std::array<cuuint32_t, 2> steps{1, 1};
-    GRPOJIT_RETURN_IF_ERROR(cu_.check(
-        cu_.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map),
-                                   CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.data, sizes.data(),
-                                   &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                   CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-        "describing a matrix for TMA"));
-    recent.known[recent.oldest++ % recent.known.size()] = {map, matrix, box_rows};
-    return absl::OkStatus();
+    return cuda::encode_tensor_map(cu_, info_.target, matrix, box_rows, map);
   }
 
   absl::StatusOr<void*> allocate(size_t bytes, jit::Stream stream) override {
@@ -218,6 +226,34 @@ class CudaDevice final : public jit::Device {
   }
 
  private:
+  // The driver's own error does not say that the compiler is to blame.
+  absl::Status check_load(CUresult result) const {
+    if (result == CUDA_SUCCESS) return absl::OkStatus();
+    GRPOJIT_RETURN_IF_ERROR(check_nvrtc_fits_driver());
+    if (result == CUDA_ERROR_NO_BINARY_FOR_GPU && info_.target.has_tcgen05) {
+      return absl::UnavailableError(concat("the cubin is not for ", info_.target.name,
+                                           ", whose fused route needs NVRTC 12.9 or later"));
+    }
+    return cu_.explain(result, "loading a cubin");
+  }
+
+  void* green_context_of(jit::Stream stream) const {
+    void* green = nullptr;
+    if (cu_.stream_green_context != nullptr) cu_.stream_green_context(to_stream(stream), &green);
+    return green;
+  }
+
+  absl::StatusOr<CUcontext> context_of(jit::Stream stream) const {
+    CUcontext context = nullptr;
+    // The drivers of CUDA 12 refuse a green context's stream in cuStreamGetCtx.
+    void* green = green_context_of(stream);
+    GRPOJIT_RETURN_IF_ERROR(cu_.check(green != nullptr
+                                          ? cu_.context_from_green(&context, green)
+                                          : cu_.cuStreamGetCtx(to_stream(stream), &context),
+                                      "finding the stream's context"));
+    return context;
+  }
+
   bool context_is_ours() const {
     CUdevice owner = -1;
     return cu_.cuCtxGetDevice(&owner) == CUDA_SUCCESS && owner == device_;
@@ -310,9 +346,9 @@ absl::StatusOr<int> device_count() {
   return count;
 }
 
-absl::StatusOr<int> driver_version() {
+absl::StatusOr<std::string> driver_version() {
   GRPOJIT_ASSIGN_OR_RETURN(const Driver* cu, driver());
-  return cu->version;
+  return version_text(cu->version);
 }
 
 absl::StatusOr<jit::Device*> open_device(int ordinal) {

@@ -9,8 +9,8 @@ namespace grpojit::cuda {
 // The error says why there is none: no driver, or one that does not start.
 absl::StatusOr<int> device_count();
 
-// As in 13000 for 13.0.
-absl::StatusOr<int> driver_version();
+// Such as "13.0".
+absl::StatusOr<std::string> driver_version();
 
 absl::StatusOr<jit::Device*> open_device(int ordinal);
 

@@ -6,8 +6,10 @@
 namespace grpojit::cuda {
 namespace {
 
+constexpr const char* kDriverLibrary = "libcuda.so.1";
+
 absl::StatusOr<Driver> open_driver() {
-  absl::StatusOr<SharedLibrary> library = SharedLibrary::open({"libcuda.so.1"});
+  absl::StatusOr<SharedLibrary> library = SharedLibrary::open({kDriverLibrary});
   if (!library.ok()) {
     return absl::UnavailableError(concat("no CUDA driver: ", library.status().message()));
   }
@@ -19,6 +21,10 @@ absl::StatusOr<Driver> open_driver() {
   if (api.name == nullptr) return absl::UnavailableError("the CUDA driver lacks " #name);
   GRPOJIT_DRIVER_FUNCTIONS(GRPOJIT_BIND)
 #undef GRPOJIT_BIND
+  api.stream_green_context =
+      reinterpret_cast<decltype(api.stream_green_context)>(api.find("cuStreamGetGreenCtx", 12040));
+  api.context_from_green =
+      reinterpret_cast<decltype(api.context_from_green)>(api.find("cuCtxFromGreenCtx", 12040));
   if (const absl::Status started = api.check(api.cuInit(0), "starting CUDA"); !started.ok()) {
     return absl::UnavailableError(started.message());
   }
@@ -52,5 +58,16 @@ absl::StatusOr<const Driver*> driver() {
   if (!kDriver->ok()) return kDriver->status();
   return &**kDriver;
 }
+
+int installed_driver_version() {
+  absl::StatusOr<SharedLibrary> library = SharedLibrary::open({kDriverLibrary});
+  PFN_cuDriverGetVersion_v2020 get_version = nullptr;
+  if (library.ok()) library->bind("cuDriverGetVersion", get_version);
+  int version = 0;
+  if (get_version != nullptr) get_version(&version);
+  return version;
+}
+
+std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
 
 }  // namespace grpojit::cuda

@@ -5,6 +5,8 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <string>
+
 // Each function with the version of it that is called, since a newer driver may change one.
 #define GRPOJIT_DRIVER_FUNCTIONS(X)           \
   X(cuInit, 2000)                             \
@@ -19,6 +21,7 @@
   X(cuDevicePrimaryCtxRetain, 7000)           \
   X(cuCtxGetCurrent, 4000)                    \
   X(cuCtxGetDevice, 2000)                     \
+  X(cuCtxGetId, 12000)                        \
   X(cuCtxPushCurrent, 4000)                   \
   X(cuCtxPopCurrent, 4000)                    \
   X(cuStreamCreate, 2000)                     \
@@ -32,6 +35,7 @@
   X(cuKernelGetFunction, 12000)               \
   X(cuKernelSetAttribute, 12000)              \
   X(cuLaunchKernelEx, 11060)                  \
+  X(cuOccupancyMaxActiveClusters, 11070)      \
   X(cuTensorMapEncodeTiled, 12000)            \
   X(cuMemPoolCreate, 11020)                   \
   X(cuMemPoolSetAttribute, 11020)             \
@@ -54,6 +58,9 @@ struct Driver {
   GRPOJIT_DRIVER_FUNCTIONS(GRPOJIT_DECLARE)
 #undef GRPOJIT_DECLARE
   PFN_cuGetProcAddress_v12000 get_proc_address = nullptr;
+  // Both are null before CUDA 12.4, whose headers also lack the type of a green context.
+  CUresult (*stream_green_context)(CUstream, void**) = nullptr;
+  CUresult (*context_from_green)(CUcontext*, void*) = nullptr;
   int version = 0;
 
   // Null if the driver lacks it.
@@ -67,5 +74,11 @@ struct Driver {
 
 // Loaded and initialised.
 absl::StatusOr<const Driver*> driver();
+
+// As in 12080 for 12.8, or 0 where there is no driver. It does not start CUDA.
+int installed_driver_version();
+
+// Such as "12.8".
+std::string version_text(int version);
 
 }  // namespace grpojit::cuda

@@ -4,6 +4,7 @@
 #include <absl/strings/str_split.h>
 #include <nvrtc.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <filesystem>
@@ -18,6 +19,8 @@
 // clang-format off
 #define GRPOJIT_NVRTC_FUNCTIONS(X) \
   X(nvrtcVersion) \
+  X(nvrtcGetNumSupportedArchs) \
+  X(nvrtcGetSupportedArchs) \
   X(nvrtcGetErrorString) \
   X(nvrtcCreateProgram) \
   X(nvrtcDestroyProgram) \
@@ -40,13 +43,15 @@ struct Nvrtc {
 #undef GRPOJIT_DECLARE
   std::string identity;
   std::string path;
+  int major = 0;
+  std::vector<int> capabilities;  // Those that it compiles for, as in 90.
   bool has_family_targets = false;
   // These change nothing in a binary, only what NVRTC does to the process.
   std::vector<std::string> manners;
 };
 
 absl::StatusOr<Nvrtc> open_nvrtc() {
-  GRPOJIT_ASSIGN_OR_RETURN(SharedLibrary library, open_toolkit_library("nvrtc"));
+  GRPOJIT_ASSIGN_OR_RETURN(SharedLibrary library, open_toolkit_library(kNvrtcPart));
   Nvrtc api;
 #define GRPOJIT_BIND(name) library.bind(#name, api.name);
   GRPOJIT_NVRTC_FUNCTIONS(GRPOJIT_BIND)
@@ -58,6 +63,11 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   // The version has no patch level.
   api.identity = concat("NVRTC ", major, ".", minor, " ", library.build_id());
   api.path = library.path();
+  api.major = major;
+  int count = 0;
+  api.nvrtcGetNumSupportedArchs(&count);
+  api.capabilities.resize(count);
+  api.nvrtcGetSupportedArchs(api.capabilities.data());
   api.has_family_targets = major * 100 + minor >= 1209;
   // From a pip wheel, NVRTC finds this only if it is already loaded.
   const std::filesystem::path directory = std::filesystem::path(library.path()).parent_path();
@@ -69,6 +79,8 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   if (major * 100 + minor >= 1204) api.manners.emplace_back("--minimal");
   // NVRTC's own cache calls cuInit, which breaks workers that are forked later.
   if (major * 100 + minor >= 1209) api.manners.emplace_back("--no-cache");
+  // CUDA 12 warns of a variable that only a discarded `if constexpr` branch reads.
+  if (major < 13) api.manners.emplace_back("--diag-suppress=177");
   return api;
 }
 
@@ -130,6 +142,20 @@ void first_compile(const Nvrtc& api, const std::vector<std::string>& flags) {
   ForkGuard::wait_at_exit();
 }
 
+// What this NVRTC takes in place of an architecture that is newer than it is. A cache key keeps the
+// wanted name, so that it does not depend on which NVRTC is there.
+absl::StatusOr<std::string> nearest_arch(const Nvrtc& api, std::string arch) {
+  if (!api.has_family_targets && arch.ends_with('f')) arch.back() = 'a';
+  const int capability = std::stoi(arch.substr(arch.find('_') + 1));
+  if (std::ranges::count(api.capabilities, capability) > 0) return arch;
+  // A cubin also runs on later minor versions, as one for sm_100 does on sm_103.
+  const int first_of_major = capability / 10 * 10;
+  if (std::ranges::count(api.capabilities, first_of_major) > 0)
+    return concat("sm_", first_of_major);
+  return absl::UnavailableError(concat(api.identity, " at ", api.path, " cannot compile for ", arch,
+                                       "; install a newer one"));
+}
+
 class NvrtcCompiler final : public jit::Compiler {
  public:
   std::vector<std::string> flags(const Target& target) const override {
@@ -154,10 +180,8 @@ class NvrtcCompiler final : public jit::Compiler {
     if (!nvrtc().ok()) return nvrtc().status();
     static std::once_flag first;
     std::call_once(first, [&] { first_compile(*nvrtc(), flags(gpu_targets().front())); });
-    // An older NVRTC has only the family's first member. The key must not depend on which is there.
     Target known = target;
-    if (!nvrtc()->has_family_targets && known.compiler_arch.ends_with('f'))
-      known.compiler_arch.back() = 'a';
+    GRPOJIT_ASSIGN_OR_RETURN(known.compiler_arch, nearest_arch(*nvrtc(), target.compiler_arch));
     return run_nvrtc(*nvrtc(), source, flags(known), listing);
   }
 
@@ -168,6 +192,10 @@ class NvrtcCompiler final : public jit::Compiler {
 
 const jit::Compiler& nvrtc_compiler() {
   return made_once([] { return NvrtcCompiler(); });
+}
+
+absl::Status check_nvrtc_fits_driver() {
+  return nvrtc().ok() ? check_driver_runs(kNvrtcPart, nvrtc()->major) : absl::OkStatus();
 }
 
 absl::StatusOr<std::string> describe_nvrtc() {

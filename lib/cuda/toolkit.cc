@@ -1,13 +1,24 @@
 #include "lib/cuda/toolkit.h"
 
+#include <absl/strings/str_split.h>
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <span>
 
 #include "lib/base/errors.h"
+#include "lib/cuda/driver.h"
 
 namespace grpojit::cuda {
 namespace {
+
+constexpr int kToolkitMajors[] = {13, 12};
+
+// A driver runs every toolkit of its own major version, and older ones.
+bool driver_runs(int major) {
+  const int driver = installed_driver_version();
+  return driver == 0 || major <= driver / 1000;
+}
 
 bool is_loaded(const std::string& name) {
   void* handle = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
@@ -15,34 +26,60 @@ bool is_loaded(const std::string& name) {
   return handle != nullptr;
 }
 
-std::vector<std::string> search_prefixes() {
-  if (const std::string only = environment_variable("GRPOJIT_CUDA_LIB_DIR"); !only.empty()) {
-    return {only + "/"};
-  }
-  std::vector<std::string> prefixes{""};
+std::vector<std::string> folders_in(const char* variable) {
+  return absl::StrSplit(environment_variable(variable), ':', absl::SkipEmpty());
+}
+
+// An empty name stands for the loader's path.
+std::vector<std::string> search_folders() {
+  std::vector<std::string> folders = folders_in("GRPOJIT_CUDA_LIB_DIR");
+  if (!folders.empty()) return folders;
+  folders = folders_in("GRPOJIT_CUDA_LIB_PATH");
+  folders.emplace_back();
   for (const std::string& root : {environment_variable("CUDA_HOME"), std::string("/usr/local/cuda"),
                                   std::string(GRPOJIT_BUILD_CUDA_ROOT)}) {
     if (root.empty()) continue;
-    prefixes.push_back(root + "/lib64/");
-    prefixes.push_back(root + "/lib/");
+    folders.push_back(root + "/lib64");
+    folders.push_back(root + "/lib");
   }
-  return prefixes;
+  return folders;
+}
+
+std::vector<std::string> copies_of(const ToolkitPart& part) {
+  std::vector<std::string> copies;
+  std::vector<std::string> too_new;
+  for (const std::string& folder : search_folders()) {
+    const std::string prefix = folder.empty() ? "" : folder + "/";
+    const size_t first = copies.size();
+    for (const int major : kToolkitMajors)
+      (driver_runs(major) ? copies : too_new)
+          .push_back(concat(prefix, "lib", part.stem, ".so.", major));
+    if (folder.empty()) std::ranges::stable_partition(std::span(copies).subspan(first), is_loaded);
+  }
+  copies.insert(copies.end(), too_new.begin(), too_new.end());
+  return copies;
 }
 
 }  // namespace
 
-absl::StatusOr<SharedLibrary> open_toolkit_library(std::string_view stem) {
-  std::vector<std::string> candidates;
-  for (const std::string& prefix : search_prefixes()) {
-    for (const int major : {13, 12})
-      candidates.push_back(concat(prefix, "lib", stem, ".so.", major));
-  }
-  std::ranges::stable_partition(
-      candidates, [](const std::string& name) { return name[0] != '/' && is_loaded(name); });
-  absl::StatusOr<SharedLibrary> library = SharedLibrary::open(candidates);
+absl::StatusOr<SharedLibrary> open_toolkit_library(const ToolkitPart& part) {
+  absl::StatusOr<SharedLibrary> library = SharedLibrary::open(copies_of(part));
   if (library.ok()) return library;
-  return absl::UnavailableError(concat("cannot load lib", stem, " (", library.status().message(),
-                                       "); install CUDA 12 or 13, or set GRPOJIT_CUDA_LIB_DIR"));
+  return absl::UnavailableError(concat("cannot load lib", part.stem, " (",
+                                       library.status().message(), "); ", toolkit_cure(part)));
+}
+
+std::string toolkit_cure(const ToolkitPart& part) {
+  const bool needs_12 = !driver_runs(13);
+  return concat("pip install ", part.wheel, needs_12 ? "-cu12" : "", ", or name the folder of lib",
+                part.stem, ".so.", needs_12 ? 12 : 13, " in GRPOJIT_CUDA_LIB_DIR");
+}
+
+absl::Status check_driver_runs(const ToolkitPart& part, int major) {
+  if (driver_runs(major)) return absl::OkStatus();
+  return absl::UnavailableError(
+      concat("lib", part.stem, " is of CUDA ", major, ", and the driver only of ",
+             version_text(installed_driver_version()), "; ", toolkit_cure(part)));
 }
 
 }  // namespace grpojit::cuda

@@ -28,6 +28,8 @@ absl::StatusOr<const Plugin*> open_plugin() {
         concat("the CPU target needs ", name,
                ", with LLVM 19's libclang-cpp and OpenBLAS: ", library.status().message()));
   }
+  // OpenBLAS stops its threads at a fork, and hangs if a product is using them.
+  ForkGuard::wait_at_fork();
   decltype(grpojit_host_plugin)* entry = nullptr;
   library->bind("grpojit_host_plugin", entry);
   GRPOJIT_RETURN_IF_ERROR(library->status());

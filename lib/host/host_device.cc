@@ -60,9 +60,17 @@ class HostDevice final : public jit::Device {
     return absl::OkStatus();
   }
 
+  jit::Partition partition(jit::Stream /*stream*/) override { return {}; }
+  bool can_launch(jit::KernelHandle /*kernel*/, const jit::LaunchShape& /*shape*/,
+                  jit::Stream /*stream*/) override {
+    return true;
+  }
+
   absl::Status prepare_products() override { return plugin().status(); }
 
   absl::Status multiply(const jit::Product& product, jit::Stream /*stream*/) override {
+    const ForkGuard guard;
+    if (!guard.admitted()) return absl::UnavailableError("the process is exiting");
     GRPOJIT_ASSIGN_OR_RETURN(const Plugin* blas, plugin());
     return multiply_on_host(*blas, product);
   }

@@ -9,6 +9,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lib/jit/compiler.h"
@@ -62,6 +63,20 @@ struct DeviceInfo {
   size_t cache_bytes = 0;  // Of a GPU's L2.
 };
 
+// Names the share of a GPU that a stream runs on: a green context, or by default the whole card.
+struct Partition {
+  const void* green_context = nullptr;
+  uint64_t context_id = 0;  // A later green context may get the same address.
+
+  bool is_whole() const { return green_context == nullptr; }
+  bool operator==(const Partition&) const = default;
+
+  template <typename Hash>
+  friend Hash AbslHashValue(Hash hash, const Partition& self) {  // NOLINT(*-identifier-naming)
+    return Hash::combine(std::move(hash), self.green_context, self.context_id);
+  }
+};
+
 // Times the work on one stream, without waiting for it between marks.
 class Stopwatch {
  public:
@@ -89,6 +104,10 @@ class Device {
                                                          int shared_bytes) = 0;
   virtual absl::Status launch(KernelHandle kernel, const LaunchShape& shape, const void* args,
                               Stream stream) = 0;
+
+  virtual Partition partition(Stream stream) = 0;
+  // False if the stream's partition has no room for one cluster of this shape.
+  virtual bool can_launch(KernelHandle kernel, const LaunchShape& shape, Stream stream) = 0;
 
   // Loads the matrix library now, so that `multiply` need not.
   virtual absl::Status prepare_products() = 0;

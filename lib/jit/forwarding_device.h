@@ -23,6 +23,10 @@ class ForwardingDevice : public Device {
                       Stream stream) override {
     return inner_.launch(kernel, shape, args, stream);
   }
+  Partition partition(Stream stream) override { return inner_.partition(stream); }
+  bool can_launch(KernelHandle kernel, const LaunchShape& shape, Stream stream) override {
+    return inner_.can_launch(kernel, shape, stream);
+  }
   absl::Status prepare_products() override { return inner_.prepare_products(); }
   absl::Status multiply(const Product& product, Stream stream) override {
     return inner_.multiply(product, stream);

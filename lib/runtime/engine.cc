@@ -74,7 +74,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(const head::Call& call, const P
                                     call.shape,
                                     budget,
                                     head::saved_route(call).value_or(options.route),
-                                    options.autotune.value_or(settings_.autotune)};
+                                    options.autotune.value_or(settings_.autotune),
+                                    device.partition(stream)};
   // A training loop makes the same few calls in every step, and finds them here with no lock.
   struct Remembered {
     Circumstances circumstances;

@@ -66,6 +66,7 @@ class Engine {
     head::Budget budget;
     Route route = Route::kAuto;
     Autotune autotune = Autotune::kOn;
+    jit::Partition partition;
 
     bool operator==(const Circumstances&) const = default;
   };

@@ -27,6 +27,24 @@ std::vector<Config> configs_for(const Request& request, Family family) {
   return configs_of(family, request.call.problem, request.device.info().target);
 }
 
+// Fails with FailedPrecondition if the stream's partition is too small for the config's clusters.
+absl::StatusOr<kernels::LoadedFamily> load_launchable(const Request& request,
+                                                      jit::KernelCache& cache, Family family,
+                                                      const Config& config) {
+  GRPOJIT_ASSIGN_OR_RETURN(
+      kernels::LoadedFamily loaded,
+      load_family(family, request.call.problem, config, cache, request.device));
+  const jit::LaunchShape one{config.cluster, loaded.threads, loaded.shared_bytes, config.cluster};
+  if (request.device.can_launch(loaded.kernels.front(), one, request.stream)) return loaded;
+  return absl::FailedPreconditionError(concat("the stream's share of the GPU cannot run ",
+                                              name_of(family), " in clusters of ", config.cluster));
+}
+
+// A record may have outlived its winner's binary, or be for a larger share of the GPU.
+bool another_config_may_do(const absl::Status& failure) {
+  return absl::IsNotFound(failure) || absl::IsFailedPrecondition(failure);
+}
+
 // Compiles and loads them in parallel.
 std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(
     const Request& request, jit::KernelCache& cache,
@@ -34,8 +52,7 @@ std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(
   std::vector<absl::StatusOr<kernels::LoadedFamily>> loaded(wanted.size());
   jit::run_jobs(wanted.size(), jit::available_processors(), [&](size_t i) {
     const absl::Status entered = request.device.enter(request.stream, [&] {
-      loaded[i] = load_family(wanted[i].first, request.call.problem, wanted[i].second, cache,
-                              request.device);
+      loaded[i] = load_launchable(request, cache, wanted[i].first, wanted[i].second);
       return absl::OkStatus();
     });
     if (!entered.ok()) loaded[i] = entered;
@@ -52,14 +69,24 @@ std::mutex& tuning_lock(const jit::Device& device) {
 }  // namespace
 
 absl::StatusOr<KernelChooser::Choice> KernelChooser::choose(const Request& request) {
+  const jit::Partition partition = request.device.partition(request.stream);
+  // Records are of the whole card, so a partition reads them and makes none.
+  const Autotune wanted = request.autotune == Autotune::kOn && !partition.is_whole()
+                              ? Autotune::kCached
+                              : request.autotune;
   const auto key_for = [&](Autotune autotune) {
-    return Key{request.call.problem, request.schedule.route,
-               autotune == Autotune::kOff ? 0 : bucket_for(request), autotune, &request.device};
+    return Key{request.call.problem,
+               request.schedule.route,
+               autotune == Autotune::kOff ? 0 : bucket_for(request),
+               autotune,
+               &request.device,
+               partition};
   };
   Request taken = request;
-  if (request.autotune != Autotune::kOff && sets_.find(key_for(Autotune::kOn)) != nullptr) {
+  taken.autotune = wanted;
+  if (wanted != Autotune::kOff && sets_.find(key_for(Autotune::kOn)) != nullptr) {
     taken.autotune = Autotune::kOn;
-  } else if (request.autotune == Autotune::kOn &&
+  } else if (wanted == Autotune::kOn &&
              (request.call.shape.tokens == 0 || request.device.is_capturing(request.stream))) {
     taken.autotune = Autotune::kCached;
   }
@@ -69,7 +96,7 @@ absl::StatusOr<KernelChooser::Choice> KernelChooser::choose(const Request& reque
     return load(taken);
   }));
   if (was_loaded) ++telemetry_.calls()->memory_hits;
-  return Choice{kernels, request.autotune != Autotune::kOn || taken.autotune == Autotune::kOn};
+  return Choice{kernels, wanted != Autotune::kOn || taken.autotune == Autotune::kOn};
 }
 
 std::optional<Config> KernelChooser::recorded_config(const Request& request, Family family) {
@@ -94,6 +121,18 @@ std::optional<Config> KernelChooser::recorded_config(const Request& request, Fam
   return config;
 }
 
+// The best guess among those that can be had and launched; else why the first cannot.
+absl::StatusOr<kernels::LoadedFamily> KernelChooser::load_any_config(const Request& request,
+                                                                     Family family) {
+  absl::Status first_failure;
+  for (const Config& config : configs_for(request, family)) {
+    auto loaded = load_launchable(request, kernel_cache_, family, config);
+    if (!another_config_may_do(loaded.status())) return loaded;
+    first_failure.Update(loaded.status());
+  }
+  return first_failure;
+}
+
 absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
   const Problem& problem = request.call.problem;
   const Route route = request.schedule.route;
@@ -115,10 +154,8 @@ absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
   auto loaded = load_all(request, kernel_cache_, wanted);
   for (size_t i = 0; i < wanted.size(); ++i) {
     const Family family = wanted[i].first;
-    // A record may have outlived its winner's binary.
-    if (absl::IsNotFound(loaded[i].status()) && !hooks_.forced.contains(family))
-      loaded[i] = load_family(family, problem, configs_for(request, family).front(), kernel_cache_,
-                              request.device);
+    if (another_config_may_do(loaded[i].status()) && !hooks_.forced.contains(family))
+      loaded[i] = load_any_config(request, family);
     GRPOJIT_ASSIGN_OR_RETURN((*set)[family], std::move(loaded[i]));
   }
   if (kernels::uses_library(request.device.info().target, route))

@@ -53,9 +53,11 @@ class KernelChooser {
   absl::StatusOr<double> time(const Request& request);
 
  private:
-  using Key = std::tuple<Problem, Route, int, Autotune, const jit::Device*>;
+  using Key = std::tuple<Problem, Route, int, Autotune, const jit::Device*, jit::Partition>;
 
   absl::StatusOr<SharedKernels> load(const Request& request);
+  absl::StatusOr<kernels::LoadedFamily> load_any_config(const Request& request,
+                                                        kernels::Family family);
   std::optional<kernels::Config> recorded_config(const Request& request, kernels::Family family);
   std::vector<tune::Contest> load_contests(const Request& request,
                                            const std::vector<kernels::Family>& families);

@@ -14,7 +14,7 @@ constexpr double kWarmUpSeconds = 0.1;
 constexpr int kMostWarmUps = 200;
 constexpr size_t kLeastRounds = 2;
 constexpr size_t kMostRounds = 15;
-// After this many rounds, those far behind stop running, which leaves the time to close rivals.
+// After this many rounds, those far behind stop running, which leaves the time to close candidates.
 constexpr size_t kRoundsBeforeCut = 3;
 constexpr double kFarBehind = 1.05;
 // As a share of the whole call. A smaller gain is within what two tunings differ by, and may come

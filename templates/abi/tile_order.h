@@ -1,6 +1,6 @@
-// Deals the tiles of a product to persistent clusters. The blocks of a cluster take tiles that
-// lie one above the other, and so need the same columns of the second operand. The tests check
-// this on the host.
+// The order in which a persistent GEMM's clusters take its tiles. The blocks of a cluster take a
+// stack of tiles, one above the other, which share a multicast tile of B. The tests check this on
+// the host.
 #pragma once
 
 #include "templates/abi/product.h"
@@ -14,38 +14,40 @@ struct Extent {
   int k;
 };
 
-// A block's tile, or one of its `parts`, which sums over [k_begin, k_end) only.
+// A block's unit of work: an output tile, or under split-K its range [k_begin, k_end) of k.
 struct Tile {
   int row;
   int column;
   int k_begin;
   int k_end;
-  int parts = 1;
-  int part = 0;
-  int split_index = 0;  // Among the blocks' tiles that have several parts.
+  int splits = 1;
+  int split = 0;
+  int slot = 0;  // The tile's place in the split-K workspace.
 };
 
-// Into how many parts along k to cut `tiles`, which are too few for a wave, so that they end
-// soonest. There is room for the sums of `room` parts.
-constexpr int parts_to_fill_waves(int tiles, int clusters, int steps, int room) {
-  // In steps: what it takes to store a part's sums, and to read one part's back.
+// The split-K factor with which `tiles`, too few to fill a wave, end soonest. The workspace holds
+// `room` tiles of partial sums.
+constexpr int splits_to_fill_waves(int tiles, int clusters, int steps, int room) {
+  // In k steps: the time to store one split's partial sums, and to read them back.
   constexpr int kStoreCost = 8;
   constexpr int kReadCost = 2;
   int best = 1;
   int least = steps;
-  for (int parts = 2; tiles > 0 && parts <= most_parts(steps) && tiles * parts <= room; ++parts) {
+  for (int splits = 2; tiles > 0 && splits <= most_parts(steps) && tiles * splits <= room;
+       ++splits) {
     const int cost =
-        ceil_div(tiles * parts, clusters) * (steps / parts + kStoreCost) + parts * kReadCost;
+        ceil_div(tiles * splits, clusters) * (steps / splits + kStoreCost) + splits * kReadCost;
     if (cost >= least) continue;
     least = cost;
-    best = parts;
+    best = splits;
   }
   return best;
 }
 
-// Sweeps all columns with `group` stacks of tiles at a time, so that a wave's operands share L2.
-// Given room, it cuts up the tiles of a last wave that is part empty. Which those are, and their
-// parts, follow from neither the group nor the tile's width, so every config gives the same bits.
+// A grouped rasterisation: it sweeps all columns with `group` stacks at a time, so that a wave's
+// operands share L2. Given a workspace, the tiles of a last wave that is part empty are split-K.
+// Which those are, and their splits, follow from neither the group nor the tile's width, so every
+// config gives the same bits.
 template <int kRows, int kColumns>
 class TileOrder {
  public:
@@ -54,28 +56,30 @@ class TileOrder {
         cluster_(cluster),
         clusters_(blocks / cluster),
         across_(ceil_div(extent.n, kColumns)),
-        whole_(ceil_div(extent.m, kRows * cluster) * across_) {
+        whole_tiles_(ceil_div(extent.m, kRows * cluster) * across_) {
     if (split_room == 0) return;
     const int wide_across = ceil_div(extent.n, kSplitTileColumns);
-    const int wide = whole_ / across_ * wide_across;
+    const int wide = whole_tiles_ / across_ * wide_across;
     const int kept = wide - wide % clusters_;
-    parts_ = parts_to_fill_waves(wide - kept, clusters_, steps(), split_room / cluster);
-    if (parts_ == 1) return;
-    split_ =
-        whole_ - kept / wide_across * across_ - kept % wide_across * (kSplitTileColumns / kColumns);
-    whole_ -= split_;
+    splits_ = splits_to_fill_waves(wide - kept, clusters_, steps(), split_room / cluster);
+    if (splits_ == 1) return;
+    split_tiles_ = whole_tiles_ - kept / wide_across * across_ -
+                   kept % wide_across * (kSplitTileColumns / kColumns);
+    whole_tiles_ -= split_tiles_;
   }
 
   constexpr int clusters() const { return clusters_; }
 
   // Every cluster takes at least this many.
   constexpr i64 common_steps() const {
-    return i64{whole_ / clusters_} * steps() + split_ * parts_ / clusters_ * (steps() / parts_);
+    return i64{whole_tiles_ / clusters_} * steps() +
+           split_tiles_ * splits_ / clusters_ * (steps() / splits_);
   }
 
   template <typename Visit>
   constexpr void for_each(int block, int group, Visit visit) const {
-    for (int index = block / cluster_; index < whole_ + split_ * parts_; index += clusters_)
+    for (int index = block / cluster_; index < whole_tiles_ + split_tiles_ * splits_;
+         index += clusters_)
       visit(tile_at(index, block % cluster_, group));
   }
 
@@ -84,16 +88,16 @@ class TileOrder {
 
   constexpr Tile tile_at(int index, int rank, int group) const {
     Tile tile{0, 0, 0, k_};
-    if (split_ > 0 && index >= whole_) {
-      tile.parts = parts_;
-      tile.part = (index - whole_) / split_;
-      index -= tile.part * split_;
-      tile.split_index = (index - whole_) * cluster_ + rank;
-      tile.k_begin = steps() * tile.part / parts_ * kBoxSide;
-      tile.k_end = steps() * (tile.part + 1) / parts_ * kBoxSide;
+    if (split_tiles_ > 0 && index >= whole_tiles_) {
+      tile.splits = splits_;
+      tile.split = (index - whole_tiles_) / split_tiles_;
+      index -= tile.split * split_tiles_;
+      tile.slot = (index - whole_tiles_) * cluster_ + rank;
+      tile.k_begin = steps() * tile.split / splits_ * kBoxSide;
+      tile.k_end = steps() * (tile.split + 1) / splits_ * kBoxSide;
     }
     // Stacks that have a split tile are taken one at a time.
-    const int grouped = whole_ / across_;
+    const int grouped = whole_tiles_ / across_;
     const int height_of_group = index < grouped * across_ ? group : 1;
     const int first_stack = index / (height_of_group * across_) * height_of_group;
     const int height = larger(smaller(height_of_group, grouped - first_stack), 1);
@@ -107,9 +111,9 @@ class TileOrder {
   int cluster_;
   int clusters_;
   int across_;
-  int whole_;
-  int split_ = 0;
-  int parts_ = 1;
+  int whole_tiles_;
+  int split_tiles_ = 0;
+  int splits_ = 1;
 };
 
 }  // namespace grpojit::abi

@@ -75,13 +75,20 @@ GRPOJIT_INLINE void publish_barriers() {
   fence_for_copies();
 }
 
-// Both addresses and the size are multiples of 16.
+// On sm_120 a copy that may go to another block links a call into the driver, which then enlarges
+// every thread's stack, by 3.5 GB in all. Older NVRTCs know only that form.
+#if __CUDA_ARCH__ >= 1200
+#define GRPOJIT_OWN_SHARED "shared::cta"
+#else
+#define GRPOJIT_OWN_SHARED "shared::cluster"
+#endif
+
+// Into this block's shared memory. Both addresses and the size are multiples of 16.
 GRPOJIT_INLINE void bulk_load(u32 destination, const void* source, int bytes, Barrier barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(destination),
-      "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address)
-      : "memory");
+  asm volatile("cp.async.bulk." GRPOJIT_OWN_SHARED
+               ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
+               "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address)
+               : "memory");
 }
 
 // Into L2. The address and the size are multiples of 16.

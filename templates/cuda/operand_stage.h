@@ -1,4 +1,4 @@
-// One stage of a product's operands in shared memory, and the loads that fill it.
+// One pipeline stage of a GEMM's operands in shared memory, and the loads that fill it.
 #pragma once
 
 #include "templates/abi/tile_order.h"
@@ -34,8 +34,8 @@ struct Stage {
   Barrier barrier(int number) const { return {staging(kConsumerWarps) + number * 8}; }
 };
 
-// Each block of a pair loads half of the second operand, for both. Boxes past the last row are
-// left as they are.
+// In a cluster of two, each block loads half of B and multicasts it to both. Boxes of A that lie
+// past the last row are not loaded.
 template <typename Epilogue>
 GRPOJIT_INLINE void load_stage(const ProductArgs& args, const Extent& extent, Tile tile, int k,
                                const Stage& stage, Barrier full) {
@@ -56,7 +56,7 @@ GRPOJIT_INLINE void load_stage(const ProductArgs& args, const Extent& extent, Ti
     if (cluster_size() == 1) {
       load_box(stage.b(box), args.b, inner, outer, full);
     } else if (box / (kColumnBoxes / 2) == cluster_rank()) {
-      load_box_for_pair(stage.b(box), args.b, inner, outer, full);
+      multicast_box(stage.b(box), args.b, inner, outer, full);
     }
   }
 }

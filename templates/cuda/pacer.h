@@ -1,4 +1,4 @@
-// Keeps the clusters of a persistent product within a few steps of each other. Left alone they
+// Keeps the clusters of a persistent GEMM within a few steps of each other. Left alone they
 // drift apart, until each fetches from memory what another has had in L2; the card then spends
 // power on that, and lowers its clock. It is only a hint, so no result depends on it.
 #pragma once

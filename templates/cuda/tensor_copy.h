@@ -16,9 +16,9 @@ GRPOJIT_INLINE void load_box(u32 destination, const TensorMap& map, int inner, i
       : "memory");
 }
 
-// Into the same place, and signalling the same barrier, in both blocks of a pair.
-GRPOJIT_INLINE void load_box_for_pair(u32 destination, const TensorMap& map, int inner, int outer,
-                                      Barrier barrier) {
+// Into the same place, and signalling the same barrier, in both blocks of a cluster of two.
+GRPOJIT_INLINE void multicast_box(u32 destination, const TensorMap& map, int inner, int outer,
+                                  Barrier barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),

@@ -232,6 +232,57 @@ TEST_F(Driver, TheFusedRouteAsksForItsSharedMemoryAndNeverWaits) {
   EXPECT_EQ(fake().calls["cuStreamSynchronize"], 0);
 }
 
+TEST_F(Driver, AGreenContextGetsClustersThatItCanRunAndIsNotTuned) {
+  constexpr int kLongRow = 151936;
+  const GrpoLossArgs args{.logits = somewhere(0, DType::kBFloat16, {2, 8, kLongRow}),
+                          .tokens = {somewhere(1, DType::kInt32, {2, 8})},
+                          .rollout = {somewhere(2, DType::kFloat32, {2})},
+                          .grad_logits = somewhere(3, DType::kBFloat16, {2, 8, kLongRow})};
+  unsigned blocks_a_row = 0;
+  fake().on_launch = [&](const std::string& kernel, const CUlaunchConfig& config) {
+    if (kernel == "row_one_pass") blocks_a_row = config.gridDimX / 16;
+    return 1e-3;
+  };
+  Runtime runtime(options_);
+  const PlanOptions untuned{.device = Device::cuda(), .autotune = Autotune::kOff};
+  const Result<Plan> whole = runtime.plan(args, untuned);
+  const Buffer workspace{somewhere(4, DType::kInt8, {1}).data, whole->workspace_bytes()};
+  ASSERT_EQ(whole->run(args, {nullptr, workspace}).message(), "");
+  EXPECT_GT(blocks_a_row, 3);
+
+  for (const int largest : {3, 2}) {
+    fake().green_cluster = largest;
+    CUstream stream = new_stream();
+    for (const PlanOptions& options : {untuned, PlanOptions{Device::cuda()}}) {
+      EXPECT_EQ(runtime.grpo_loss(args, options, {stream}).message(), "");
+      EXPECT_EQ(blocks_a_row, largest == 3 ? 3 : 1);
+    }
+    EXPECT_THAT(whole->run(args, {stream, workspace}).message(), HasSubstr("PlanOptions::stream"));
+  }
+  EXPECT_EQ(runtime.counters().tunings, 0);
+}
+
+TEST(DriverStart, SmallTensorMapsAreMendedOnBlackwellUpToCuda131) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // One bit for a matrix just under 128 KiB, and one for a matrix of that size.
+  const auto bit_85_of_both = [](const char* capability, const char* version) {
+    setenv("FAKE_DRIVER_CAPABILITY", capability, 1);
+    setenv("FAKE_DRIVER_VERSION", version, 1);
+    int bits = 0;
+    for (const int64_t columns : {1016, 1024}) {
+      abi::TensorMap map{};
+      const jit::Matrix matrix{nullptr, abi::Element::kBF16, 64, columns, 1024};
+      EXPECT_OK(must(open_device(Device::cuda()))->encode_tensor_map(matrix, 64, map));
+      bits = bits << 1 | static_cast<int>(map.opaque[1] >> 21 & 1);
+    }
+    return bits;
+  };
+  using ::testing::ExitedWithCode;
+  EXPECT_EXIT(std::exit(bit_85_of_both("100", "13010")), ExitedWithCode(0b01), "");
+  EXPECT_EXIT(std::exit(bit_85_of_both("100", "13020")), ExitedWithCode(0b11), "");
+  EXPECT_EXIT(std::exit(bit_85_of_both("90", "13010")), ExitedWithCode(0b11), "");
+}
+
 TEST(DriverStart, APrewarmDoesNotStartCuda) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto prewarm_and_count = [] {

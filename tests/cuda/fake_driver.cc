@@ -1,5 +1,6 @@
 #include "tests/cuda/fake_driver.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -9,6 +10,7 @@
 // NOLINTBEGIN(readability-identifier-naming, performance-no-int-to-ptr): these are CUDA's.
 struct CUctx_st {
   CUdevice device = 0;
+  int green_cluster = 0;  // The largest of a green context.
 };
 struct CUstream_st {
   CUcontext context;
@@ -51,8 +53,40 @@ CUresult wait_for(CUstream stream) {
                  "a wait during a capture");
 }
 
+int number_in(const char* variable, int otherwise) {
+  const char* text = std::getenv(variable);
+  return text != nullptr ? std::stoi(text) : otherwise;
+}
+
+CUresult get_version(int* version) {
+  return give(version, number_in("FAKE_DRIVER_VERSION", 13000));
+}
+
+CUcontext green_context_of(CUstream stream) {
+  CUcontext context = stream != nullptr ? stream->context : current();
+  return context != nullptr && context->green_cluster != 0 ? context : nullptr;
+}
+
+CUresult create_stream(CUstream* stream, unsigned /*flags*/) {
+  static auto* const kGreen = new std::map<int, CUctx_st>;
+  const int cluster = fake_driver()->green_cluster;
+  CUcontext green = &((*kGreen)[cluster] = {0, cluster});
+  return give(stream, new CUstream_st{cluster != 0 ? green : current()});
+}
+
+bool has_room_for_cluster(const CUlaunchConfig& config) {
+  CUcontext green = green_context_of(config.hStream);
+  return green == nullptr ||
+         std::ranges::none_of(std::span(config.attrs, config.numAttrs), [&](const auto& attribute) {
+           return attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION &&
+                  static_cast<int>(attribute.value.clusterDim.x) > green->green_cluster;
+         });
+}
+
 CUresult get_attribute(int* value, CUdevice_attribute name, CUdevice /*device*/) {
-  if (name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, 9);
+  const int capability = number_in("FAKE_DRIVER_CAPABILITY", 90);
+  if (name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) return give(value, capability / 10);
+  if (name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) return give(value, capability % 10);
   if (name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) return give(value, 132);
   return give(value, name == CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE ? 4096 : 0);
 }
@@ -70,6 +104,7 @@ CUresult launch(const CUlaunchConfig* config, CUkernel kernel, void** /*paramete
         attribute.value.clusterDim.x <= 8 && config->gridDimX % attribute.value.clusterDim.x == 0,
         "a bad cluster");
   }
+  if (!has_room_for_cluster(*config)) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   clock_seconds +=
       fake_driver()->on_launch ? fake_driver()->on_launch(kernel->name, *config) : 0.01;
   return kOk;
@@ -122,7 +157,7 @@ std::pair<const std::string, void*> entry(const char* name, CUresult (*function)
 std::map<std::string, void*> make_functions() {
   return {
       FAKE(cuInit, [](unsigned) { return kOk; }),
-      FAKE(cuDriverGetVersion, [](int* version) { return give(version, 13000); }),
+      FAKE(cuDriverGetVersion, get_version),
       FAKE(cuGetErrorName, [](CUresult, const char** name) { return give(name, "CUDA_ERROR"); }),
       FAKE(cuGetErrorString,
            [](CUresult error, const char** text) {
@@ -156,11 +191,23 @@ std::map<std::string, void*> make_functions() {
              contexts.pop_back();
              return kOk;
            }),
-      FAKE(cuStreamCreate,
-           [](CUstream* stream, unsigned) { return give(stream, new CUstream_st{current()}); }),
+      FAKE(cuStreamCreate, create_stream),
       FAKE(cuStreamDestroy, destroy<CUstream>),
       FAKE(cuStreamGetCtx,
-           [](CUstream stream, CUcontext* context) { return give(context, stream->context); }),
+           [](CUstream stream, CUcontext* context) {
+             // As CUDA 12 does.
+             if (green_context_of(stream) != nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+             return give(context, stream->context);
+           }),
+      FAKE(cuStreamGetGreenCtx,
+           [](CUstream stream, CUcontext* green) { return give(green, green_context_of(stream)); }),
+      FAKE(cuCtxFromGreenCtx,
+           [](CUcontext* context, CUcontext green) { return give(context, green); }),
+      FAKE(cuCtxGetId, [](CUcontext, uint64_t* id) { return give(id, 1); }),
+      FAKE(cuOccupancyMaxActiveClusters,
+           [](int* clusters, CUkernel, const CUlaunchConfig* config) {
+             return give(clusters, has_room_for_cluster(*config) ? 1 : 0);
+           }),
       FAKE(cuStreamIsCapturing,
            [](CUstream stream, CUstreamCaptureStatus* status) {
              const bool active = stream != nullptr && stream == fake_driver()->capturing;
@@ -184,7 +231,8 @@ std::map<std::string, void*> make_functions() {
                                     CUdevice) { return give(&kernel->most_shared_bytes, bytes); }),
       FAKE(cuLaunchKernelEx, launch),
       FAKE(cuTensorMapEncodeTiled,
-           [](void*, int, unsigned, uintptr_t base, const uint64_t*, const uint64_t* strides) {
+           [](void* map, int, unsigned, uintptr_t base, const uint64_t*, const uint64_t* strides) {
+             std::memset(map, 0xff, sizeof(CUtensorMap));
              return require((base | strides[0]) % 16 == 0, "a misaligned tensor map");
            }),
       FAKE(cuMemPoolCreate, [](CUmemoryPool*, const void*) { return kOk; }),
@@ -234,6 +282,8 @@ CUresult cuGetProcAddress_v2(const char* symbol, void** pfn, int /*version*/, cu
       kFunctions->contains(symbol) && (lacking == nullptr || std::strcmp(lacking, symbol) != 0);
   return give(pfn, has ? kFunctions->at(symbol) : nullptr);
 }
+
+CUresult cuDriverGetVersion(int* driverVersion) { return get_version(driverVersion); }
 
 // NVRTC looks for this one by name.
 CUresult cuInit(unsigned /*flags*/) {

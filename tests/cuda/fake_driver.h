@@ -1,5 +1,6 @@
 // A libcuda.so.1 for machines with no GPU. It plays an H100 that runs no kernel, and notes what a
-// real driver would refuse.
+// real driver would refuse. $FAKE_DRIVER_VERSION (as in 12080), $FAKE_DRIVER_CAPABILITY (as in 100)
+// and $FAKE_DRIVER_LACKS (a function's name) make it another.
 #pragma once
 
 #include <cuda.h>
@@ -18,6 +19,8 @@ struct FakeDriver {
   size_t free_bytes = SIZE_MAX;
   size_t pooled_bytes = 0;  // Released, and not yet given back by a trim.
   CUstream capturing = nullptr;
+  // While this is set, new streams are those of a green context that has no larger clusters.
+  int green_cluster = 0;
   // The seconds that a launch takes.
   std::function<double(const std::string& kernel, const CUlaunchConfig&)> on_launch;
 };

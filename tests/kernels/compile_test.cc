@@ -92,6 +92,8 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
     EXPECT_TRUE(compiler_for(target).is_loadable(compiled.binary));
     EXPECT_FALSE(
         compiler_for(target).is_loadable(compiled.binary.substr(0, compiled.binary.size() / 2)));
+    // A kernel that imports one makes the driver set gigabytes aside for stacks.
+    EXPECT_EQ(compiled.binary.find("__cuda_syscall"), std::string::npos);
     EXPECT_THAT(compiled.log, ::testing::Not(::testing::ContainsRegex("warning|Performance Loss")));
     const std::vector<kernels::KernelResources> resources = kernels::parse_resources(compiled.log);
     EXPECT_EQ(resources.size(), source.kernels.size());

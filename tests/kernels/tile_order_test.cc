@@ -21,7 +21,7 @@ struct Grid {
   int room = 528;
 };
 
-// For each strip of 128 rows by 128 columns, the values of k at which its parts start.
+// For each strip of 128 rows by 128 columns, the values of k at which its splits start.
 using Cuts = std::map<std::pair<int, int>, std::set<int>>;
 
 struct Walk {
@@ -41,11 +41,11 @@ Walk walk(const Extent& extent, const Grid& grid, int group) {
     order.for_each(block, group, [&](Tile tile) {
       const int steps = abi::ceil_div(tile.k_end - tile.k_begin, kBoxSide);
       taken += steps;
-      if (tile.parts > 1) {
-        const int slot = tile.split_index * tile.parts + tile.part;
+      if (tile.splits > 1) {
+        const int slot = tile.slot * tile.splits + tile.split;
         EXPECT_TRUE(slots.insert(slot).second);
         EXPECT_LT(slot * kColumns, grid.room * abi::kSplitTileColumns);
-        EXPECT_LT(tile.split_index, grid.room);
+        EXPECT_LT(tile.slot, grid.room);
       }
       const int end = std::min(tile.column + kColumns, extent.n);
       for (int column = tile.column; tile.row < extent.m && column < end; column += 128) {
@@ -62,7 +62,7 @@ Walk walk(const Extent& extent, const Grid& grid, int group) {
 TEST(TileOrder, TakesEveryStepOnceAndCutsAlikeUnderEveryConfig) {
   std::mt19937 random(5);
   const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
-  int with_parts = 0;
+  int with_splits = 0;
   for (int i = 0; i < 200; ++i) {
     const Extent extent{up_to(3000) - 1, 8 * up_to(300), up_to(60000)};
     const int cluster = up_to(2);
@@ -73,9 +73,9 @@ TEST(TileOrder, TakesEveryStepOnceAndCutsAlikeUnderEveryConfig) {
     ASSERT_EQ(wide.cuts.size(), strips);
     ASSERT_EQ(wide.covered, int64_t{strips} * abi::ceil_div(extent.k, kBoxSide));
     ASSERT_EQ(walk<128>(extent, grid, up_to(16)).cuts, wide.cuts);
-    with_parts += strips > 0 && wide.cuts.rbegin()->second.size() > 1 ? 1 : 0;
+    with_splits += strips > 0 && wide.cuts.rbegin()->second.size() > 1 ? 1 : 0;
   }
-  EXPECT_GT(with_parts, 50);
+  EXPECT_GT(with_splits, 50);
 }
 
 TEST(TileOrder, SplitsFillTheLastWave) {

@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -75,6 +76,37 @@ TEST(Guest, AChildForkedDuringACompileCanCompile) {
       if (!holds_in_child([] { return compiles(); })) return false;
     }
     return true;
+  });
+}
+
+TEST(Guest, AForkDuringACpuProductHangsNeitherProcess) {
+  expect_in_fresh_process([] {
+    // The BLAS reads this as it loads, and only its own threads hang.
+    setenv("OPENBLAS_NUM_THREADS", "2", 1);
+    alarm(60);
+    static constexpr auto kMultiplies = [] {
+      constexpr int kSide = 256;
+      std::vector<double> ones(size_t{kSide} * kSide, 1);
+      std::vector<double> out(ones.size());
+      const jit::Matrix in{ones.data(), abi::Element::kF64, kSide, kSide, kSide};
+      jit::Product product{.a = in, .b = in, .out = in};
+      product.out.data = out.data();
+      return must(open_device(Device::cpu()))->multiply(product, nullptr).ok() &&
+             out.back() == kSide;
+    };
+    if (!kMultiplies()) return false;
+    std::atomic<bool> stop = false;
+    std::thread worker([&] {
+      while (!stop) kMultiplies();
+    });
+    bool held = true;
+    for (int i = 0; i < 20; ++i) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      held = held && holds_in_child(kMultiplies);
+    }
+    stop = true;
+    worker.join();
+    return held;
   });
 }
 

@@ -6,6 +6,7 @@
 #include "lib/cuda/cublaslt.h"
 #include "lib/cuda/cuda_device.h"
 #include "lib/cuda/nvrtc_compiler.h"
+#include "lib/cuda/toolkit.h"
 #include "lib/host/host_compiler.h"
 #include "lib/runtime/environment.h"
 #include "lib/schema/names.h"
@@ -16,7 +17,7 @@ namespace {
 
 using Finding = absl::StatusOr<std::string>;
 
-bool report_finding(const std::string& part, const Finding& finding, const char* cure) {
+bool report_finding(const std::string& part, const Finding& finding, const std::string& cure) {
   if (finding.ok()) {
     absl::PrintF("%-12s ok       %s\n", part, *finding);
   } else {
@@ -27,8 +28,8 @@ bool report_finding(const std::string& part, const Finding& finding, const char*
 }
 
 Finding examine_driver() {
-  GRPOJIT_ASSIGN_OR_RETURN(const int version, cuda::driver_version());
-  return concat("for CUDA ", version / 1000, ".", version % 1000 / 10);
+  GRPOJIT_ASSIGN_OR_RETURN(const std::string version, cuda::driver_version());
+  return "for CUDA " + version;
 }
 
 Finding examine_gpu(int ordinal) {
@@ -46,8 +47,8 @@ absl::StatusOr<std::string> compile_probe(const jit::Compiler& compiler, const T
   return std::move(compiled.binary);
 }
 
-// With a GPU, this also shows whether the driver is new enough for the compiler.
 Finding examine_nvrtc(jit::Device* gpu) {
+  GRPOJIT_RETURN_IF_ERROR(cuda::check_nvrtc_fits_driver());
   GRPOJIT_ASSIGN_OR_RETURN(
       const std::string cubin,
       compile_probe(cuda::nvrtc_compiler(),
@@ -102,12 +103,9 @@ absl::Status doctor_command(const CacheLocation& options) {
     report_finding("devices", absl::NotFoundError("no GPU is visible"),
                    "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the CPU");
   report_finding("NVRTC", examine_nvrtc(gpu),
-                 "pip install nvidia-cuda-nvrtc, of a CUDA no newer than the driver's, and point "
-                 "GRPOJIT_CUDA_LIB_DIR at it; "
-                 "or import a prewarmed bundle");
+                 cuda::toolkit_cure(cuda::kNvrtcPart) + "; or import a prewarmed bundle");
   report_finding("cuBLASLt", cuda::describe_cublaslt(),
-                 "the portable routes need it: pip install nvidia-cublas, and point "
-                 "GRPOJIT_CUDA_LIB_DIR at it");
+                 "the portable routes need it: " + cuda::toolkit_cure(cuda::kCublasLtPart));
   const bool has_cpu = report_finding(
       "CPU plugin", examine_plugin(),
       "to use the CPU, install libclang-cpp19 and libopenblas0, or set GRPOJIT_HOST_PLUGIN");

@@ -1,6 +1,10 @@
-// The Blackwell main loop of hidden * weight^T. It is persistent: one thread loads through TMA, one
-// multiplies into tensor memory, and eight warps run the epilogue of one accumulator while the
-// other fills. It takes the epilogues of sm90/product.h.
+// The Blackwell main loop of hidden * weight^T: a persistent, warp-specialised GEMM with a static
+// tile scheduler and three roles. The producer thread issues TMA loads into a ring of shared-memory
+// stages; in a cluster of two, each block loads half of B and multicasts it. The MMA thread issues
+// tcgen05.mma on each full stage, into one of two accumulators in tensor memory. Eight epilogue
+// warps read the finished accumulator into registers and run the epilogue while the other one
+// fills. Stages and accumulators each have a full and an empty mbarrier, whose use is in
+// protocol.h. The epilogues are those of sm90/product.h.
 #pragma once
 
 #include "templates/cuda/fragment.h"
@@ -56,7 +60,7 @@ struct Multiplier : Machine {
 
   void release_stage(int barrier) const {
     if (cluster_size() == 1) return commit(shared.barrier(barrier));
-    commit_to_pair(shared.barrier(barrier));
+    commit_multicast(shared.barrier(barrier));
   }
 
   void publish(int barrier) const { commit(shared.barrier(barrier)); }

@@ -4,9 +4,10 @@
 //   wait(barrier, parity)    until the phase of that parity is complete
 //   load(stage, step)        one arrival at the stage's full barrier, and the bytes that it awaits
 //   multiply(stage, accumulator, adds)
-//   release_stage(barrier)   once the products so far are done, an arrival in each block of the
-//   cluster publish(barrier)         the same, in this block alone read(accumulator),
-//   arrive(barrier)
+//   release_stage(barrier)   once the MMAs so far are done, an arrival in each of the two blocks
+//   publish(barrier)         the same, in this block alone
+//   read(accumulator)        from tensor memory into registers
+//   arrive(barrier)          one arrival for the warp
 #pragma once
 
 namespace grpojit::kernel {
@@ -39,7 +40,7 @@ class Protocol {
     return 2 * kStages + kAccumulators + accumulator;
   }
 
-  // Either block of a pair fills part of the other's stage, so a stage is free once both say so.
+  // Each block multicasts into the other's stage, so a stage is free once both say so.
   static constexpr int arrivals_at(int barrier, int cluster) {
     if (barrier >= accumulator_free(0)) return kReaders;
     return barrier >= stage_free(0) && barrier < accumulator_full(0) ? cluster : 1;

@@ -49,7 +49,7 @@ GRPOJIT_INLINE void commit(Barrier barrier) {
                : "memory");
 }
 
-GRPOJIT_INLINE void commit_to_pair(Barrier barrier) {
+GRPOJIT_INLINE void commit_multicast(Barrier barrier) {
   asm volatile(
       "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 "
       "[%0], %1;" ::"r"(barrier.address),

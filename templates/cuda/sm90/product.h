@@ -1,8 +1,14 @@
-// The one main loop of every Hopper product: persistent, with a warpgroup that loads through TMA
-// and one that multiplies for each 64 rows of the tile. The epilogue says what the product is:
+// The main loop of every Hopper GEMM: persistent and warp-specialised, like CUTLASS's cooperative
+// kernel. One thread of the producer warpgroup issues TMA loads into a ring of shared-memory
+// stages, each with a full and an empty mbarrier. In a cluster of two, each block loads half of B
+// and multicasts it. One consumer warpgroup for each 64 rows of the tile issues wgmma on the full
+// stages, accumulates in registers, and then runs the epilogue, while the producer already loads
+// the next tile. The producer gives most of its registers to the consumers.
+//
+// The epilogue says which GEMM this is:
 //
 //   static constexpr bool kTransposeA, kTransposeB;  // whether k runs down that operand's rows
-//   static constexpr bool kSplits;                   // whether tiles may be cut along k
+//   static constexpr bool kSplits;                   // whether tiles may be split-K
 //   static Extent extent(const ProductArgs&);
 //   Epilogue(const ProductArgs&, const Extent&, const Fragment&);  // before the tile's products
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
@@ -50,7 +56,7 @@ template <typename Epilogue>
 GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, const Tiles& tiles,
                             Ring ring, int warp) {
   const int row_box = warp / 4;
-  // Either block of a pair may fill a stage of the other, so both hear that it is free.
+  // Each block multicasts into the other's stage, so both producers must hear that it is free.
   const bool signals = lane_index() < cluster_size();
   const auto release = [&](Barrier empty) {
     if (signals) empty.arrive_in_block(lane_index());
@@ -91,7 +97,7 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, const
     mma_wait<0>();
     pin_registers(fragment.values);
     if (extent.k > 0) release(in_use);
-    if (Epilogue::kSplits && tile.parts > 1 && !join_parts(args.split, tile, warp, fragment))
+    if (Epilogue::kSplits && tile.splits > 1 && !reduce_split_k(args.split, tile, warp, fragment))
       return;
     epilogue.finish(args, extent, fragment);
   });

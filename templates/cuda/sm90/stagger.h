@@ -1,5 +1,8 @@
-// The first warpgroup takes a short tile's last steps before the second does, so that each
-// multiplies during the other's epilogue.
+// Overlaps one consumer warpgroup's epilogue with the other's MMAs. Left alone, the two finish a
+// tile together, and the tensor cores idle through both epilogues. So the second warpgroup waits at
+// a named barrier, a few k steps before the end of the tile, until the first has issued all of its
+// MMAs. The first then runs its epilogue while the second multiplies, and starts the next tile
+// while the second runs its own.
 #pragma once
 
 #include "templates/cuda/operand_stage.h"
@@ -23,15 +26,16 @@ class Stagger {
   }
 
  private:
-  // The second still holds the stage before the one that it waits at.
+  // The k steps by which the first warpgroup gets ahead. Their stages must fit in the ring beside
+  // the one that the second still holds as it waits.
   static constexpr int kLead = 3;
   static_assert(kLead < spec::kStages);
-  // With fewer, the first could signal twice before the second had waited once.
+  // In shorter tiles the first could reach the barrier twice before the second had reached it once.
   static constexpr int kLeastSteps = 2 * spec::kStages + 1;
-  // The wait also holds up the loads, which a longer tile's epilogue does not repay.
+  // The wait also stalls the producer. In longer tiles that costs more than the overlap saves.
   static constexpr int kMostSteps = 32;
 
-  int second_waits_at_ = -1;  // A value of k.
+  int second_waits_at_ = -1;  // A value of k, or -1 if this tile is not staggered.
 };
 
 }  // namespace grpojit::kernel

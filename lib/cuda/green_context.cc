@@ -1,0 +1,42 @@
+#include "lib/cuda/green_context.h"
+
+#include "lib/base/errors.h"
+#include "lib/cuda/driver.h"
+
+namespace grpojit::cuda {
+
+absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] int multiprocessors,
+                                                [[maybe_unused]] Share share) {
+  const absl::Status too_old = absl::UnavailableError("a green context's streams need CUDA 12.5");
+#if CUDA_VERSION < 12050
+  return too_old;
+#else
+  GRPOJIT_ASSIGN_OR_RETURN(const Driver* cu, driver());
+#define GRPOJIT_CALL(name, version, ...)                                                       \
+  {                                                                                            \
+    const auto function = reinterpret_cast<PFN_##name##_v##version>(cu->find(#name, version)); \
+    if (function == nullptr) return too_old;                                                   \
+    GRPOJIT_RETURN_IF_ERROR(cu->check(function(__VA_ARGS__), #name));                          \
+  }
+  CUdevice device = 0;
+  CUdevResource whole{};
+  CUdevResource taken{};
+  CUdevResource left{};
+  unsigned groups = 1;
+  GRPOJIT_CALL(cuCtxGetDevice, 2000, &device);
+  GRPOJIT_CALL(cuDeviceGetDevResource, 12040, device, &whole, CU_DEV_RESOURCE_TYPE_SM);
+  GRPOJIT_CALL(cuDevSmResourceSplitByCount, 12040, &taken, &groups, &whole, &left, 0,
+               multiprocessors);
+  CUdevResource& chosen = share == Share::kTaken ? taken : left;
+  CUdevResourceDesc description = nullptr;
+  CUgreenCtx context = nullptr;
+  CUstream stream = nullptr;
+  GRPOJIT_CALL(cuDevResourceGenerateDesc, 12040, &description, &chosen, 1);
+  GRPOJIT_CALL(cuGreenCtxCreate, 12040, &context, description, device, CU_GREEN_CTX_DEFAULT_STREAM);
+  GRPOJIT_CALL(cuGreenCtxStreamCreate, 12050, &stream, context, CU_STREAM_NON_BLOCKING, 0);
+#undef GRPOJIT_CALL
+  return GreenContext{stream, static_cast<int>(chosen.sm.smCount)};
+#endif
+}
+
+}  // namespace grpojit::cuda
