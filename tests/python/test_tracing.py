@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_near, each_operation, make_batch, needs_gpu, on_each_device
+from support import assert_near, each_operation, make_batch, needs_gpu, on_each_device, tolerance_of
 
 import grpojit
 
@@ -73,6 +73,61 @@ def test_inductor_with_autocast_settings_and_metrics():
         assert_near(loss, want)
         assert_near(metrics["kl"], wanted["kl"])
         assert_near(*(torch.autograd.grad(each, batch.weight)[0] for each in (loss, want)))
+
+
+@pytest.mark.parametrize("operation", ["linear_logprobs", "grpo_loss"])
+@pytest.mark.parametrize(
+    ("device", "options"),
+    [
+        ("cpu", {"backend": "aot_eager"}),
+        pytest.param("cuda", {"backend": "inductor"}, marks=needs_gpu),
+        pytest.param("cuda", {"backend": "inductor", "mode": "reduce-overhead"}, marks=needs_gpu),
+    ],
+)
+def test_numbers_that_change_at_each_step_stay_symbolic(operation, device, options):
+    def step(count, fraction, scale):
+        keywords = {"temperature": fraction, "logit_scale": scale, "max_seqlen": count}
+        if operation == "grpo_loss":
+            keywords |= {"num_items_in_batch": count, "num_sequences": count / 8}
+            keywords |= {"beta": fraction, "ref_logprobs": batch.old_logprobs}
+            keywords |= {"loss_scale": fraction, "top_entropy_quantile": 1 - fraction}
+        return batch.loss(operation, **keywords)
+
+    batch = make_batch(device)
+    leaves = batch.leaves(operation)
+    compiled = torch.compile(step, fullgraph=True, **options)
+    for i in range(1, 51):
+        arguments = 100 + i, 0.4 + i / 100, torch.tensor([1 - i / 100], device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if i > 2 else "default"):
+            loss = compiled(*arguments)
+        want = step(*arguments)
+        assert_near(loss, want, 1e-5)
+        for pair in zip(*(torch.autograd.grad(each, leaves) for each in (loss, want)), strict=True):
+            assert_near(*pair, tolerance_of(leaves[0].dtype))
+
+
+def test_a_compiled_loss_reads_a_path_and_warns(tmp_path):
+    def step():
+        return batch.loss("grpo_loss", surrogate=path, group_size=2)
+
+    batch, path = make_batch(), tmp_path / "clip.surrogate"
+    path.write_text("return -min(ratio * advantage, clamp(ratio, 0.8f, 1.2f) * advantage);")
+    with pytest.warns(UserWarning, match="ignores group_size"):
+        batch.check("grpo_loss", torch.compile(step, fullgraph=True, backend="aot_eager")())
+
+
+def test_a_compiled_saved_state_follows_the_planner_across_the_limit():
+    step = torch.compile(
+        lambda batch: batch.loss("linear_logprobs", workspace_limit=4 << 20),
+        fullgraph=True,
+        backend="aot_eager",
+        dynamic=True,
+    )
+    for length, route in [(8, "portable"), (10, "portable"), (100, "portable_lean")]:
+        batch = make_batch(shape=(4, length), vocab=5000)
+        before = grpojit.counters()["calls_by_route"][route]
+        batch.check("linear_logprobs", step(batch))
+        assert grpojit.counters()["calls_by_route"][route] == before + 2
 
 
 @needs_gpu

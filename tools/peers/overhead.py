@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from workloads import Workload, make_workload
 
 import grpojit
 from grpojit import _abi
-from grpojit._layout import Layout
+from grpojit._layout import Layout, TensorType
 
 
 def library_alone(w: Workload) -> Callable[[], object]:
@@ -30,7 +31,11 @@ def library_alone(w: Workload) -> Callable[[], object]:
         "grad_weight": torch.empty_like(w.weight),
         "loss": w.advantages.new_empty(()),
     }
-    layout = Layout(_abi.Operation.LINEAR_GRPO_LOSS, inputs, (), ())
+    types = {
+        name: TensorType(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+        for name, tensor in inputs.items()
+    }
+    layout = Layout("linear_grpo_loss", types, (), {})
     for name, tensor in inputs.items():
         getattr(layout.args, name).data = tensor.data_ptr()
     layout.plan(ctypes.byref(layout.args), 0)
@@ -94,6 +99,7 @@ def main() -> None:
     w = make_workload(16, 64, 1024)
     logits = (w.hidden @ w.weight.T).detach().requires_grad_()
     rollout = {"mask": w.mask, "old_logprobs": w.old_logprobs}
+    counts = itertools.count(1)
     calls: dict[str, Callable[[], object]] = {
         "logprobs": lambda: grpojit.logprobs(logits, w.token_ids, mask=w.mask),
         "linear_logprobs": lambda: grpojit.linear_logprobs(
@@ -102,6 +108,14 @@ def main() -> None:
         "grpo_loss": lambda: grpojit.grpo_loss(logits, w.token_ids, w.advantages, **rollout),
         "linear_grpo_loss": lambda: grpojit.linear_grpo_loss(
             w.hidden, w.weight, w.token_ids, w.advantages, **rollout
+        ),
+        "linear_grpo_loss, with a new number at each call": lambda: grpojit.linear_grpo_loss(
+            w.hidden,
+            w.weight,
+            w.token_ids,
+            w.advantages,
+            num_items_in_batch=next(counts),
+            **rollout,
         ),
         "a bare autograd function": lambda: Bare.apply(logits),
         "the same loss in eager PyTorch": lambda: CONTENDERS["eager"](w),

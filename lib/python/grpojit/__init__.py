@@ -3,7 +3,8 @@
 import importlib.util
 
 from grpojit._abi import version as _version
-from grpojit._service import Prewarm, counters, prewarm
+from grpojit._service import Prewarm, counters
+from grpojit._signatures.prewarm import prewarm
 
 __version__ = _version()
 __all__ = ["Prewarm", "counters", "prewarm"]
@@ -11,11 +12,11 @@ __all__ = ["Prewarm", "counters", "prewarm"]
 _OPERATIONS = ["group_advantages", "grpo_loss", "linear_grpo_loss", "linear_logprobs", "logprobs"]
 
 if importlib.util.find_spec("torch") is not None:
-    from grpojit._functions import group_advantages as group_advantages
-    from grpojit._functions import grpo_loss as grpo_loss
-    from grpojit._functions import linear_grpo_loss as linear_grpo_loss
-    from grpojit._functions import linear_logprobs as linear_logprobs
-    from grpojit._functions import logprobs as logprobs
+    from grpojit._signatures.logprobs import linear_logprobs as linear_logprobs
+    from grpojit._signatures.logprobs import logprobs as logprobs
+    from grpojit._signatures.losses import group_advantages as group_advantages
+    from grpojit._signatures.losses import grpo_loss as grpo_loss
+    from grpojit._signatures.losses import linear_grpo_loss as linear_grpo_loss
 
     __all__ += _OPERATIONS
 else:

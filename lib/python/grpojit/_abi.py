@@ -1,106 +1,89 @@
-"""The declarations of grpojit_c.h, for ctypes."""
+"""The declarations of grpojit_c.h, for ctypes. The schema says where each field lies."""
 
-import contextlib
 import ctypes
-import functools
-import os
 import threading
-from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
+from ctypes import c_char, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-import _grpojit
+from grpojit._schema import LIBRARY, STRUCTS, TENSORS
 
-# Each is in the order of its enum's values.
-DTYPES = (
-    "float32",
-    "bfloat16",
-    "float16",
-    "float64",
-    "bool",
-    "uint8",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-)
-ROUTES = ("auto", "direct", "fused", "lean", "portable", "portable_lean")
-AUTOTUNE_MODES = ("default", "on", "cached", "off")
 MAX_RANK = 3
 BUFFER_ALIGNMENT = 256
-
-
-class Operation:
-    """Plain numbers, as an enum's members are slow to look up and to hash."""
-
-    LOGPROBS = 0
-    LOGPROBS_BACKWARD = 1
-    GRPO_LOSS = 2
-    LINEAR_LOGPROBS = 3
-    LINEAR_LOGPROBS_BACKWARD = 4
-    LINEAR_GRPO_LOSS = 5
-    GROUP_ADVANTAGES = 6
-    SCALE_GRADIENT = 7
 
 
 class ExhaustedError(RuntimeError):
     """The workspace, or its limit, is too small."""
 
 
-def fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, kind) for name in names.split())
-
-
-class Sized(ctypes.Structure):
-    _fields_ = fields(c_size_t, "struct_size")
-
-    def __init__(self, **values: object) -> None:
-        super().__init__(struct_size=ctypes.sizeof(self), **values)
-
-
-class Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        *fields(c_int32, "dtype rank"),
-        *fields(c_int64 * MAX_RANK, "shape strides"),
-        ("has_strides", c_int64),
+def _struct(name: str, *groups: tuple[Any, str]) -> Any:
+    """A struct with the fields that Python uses, in groups of one type. The others are padding."""
+    size, offsets = STRUCTS[name]["size"], STRUCTS[name]["fields"]
+    types = {field: kind for kind, fields in groups for field in fields.split()}
+    fields: list[tuple[str, Any]] = []
+    end = 0
+    for field in sorted(types, key=offsets.__getitem__):
+        if offsets[field] != end:
+            fields.append((f"_before_{field}", c_char * (offsets[field] - end)))
+        fields.append((field, types[field]))
+        end = offsets[field] + ctypes.sizeof(types[field])
+    return type(
+        name, (ctypes.Structure,), {"_fields_": [*fields, ("_rest", c_char * (size - end))]}
     )
 
 
-class SavedState(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("contents", c_uint64 * 4))
+def new(struct: Any, **values: object) -> Any:
+    """One of the structs that start with their size."""
+    return struct(struct_size=ctypes.sizeof(struct), **values)
 
 
-AllReduce = ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_size_t, c_void_p)
-
-
-class Args(Sized):
-    _fields_ = (
-        ("settings", c_void_p),
-        *fields(
-            Tensor,
-            """logits hidden weight bias token_ids mask cu_seqlens advantages
-            old_logprobs ref_logprobs importance_weights sampling_logprobs token_weights
-            loss_scale num_items_in_batch num_sequences grad_logprobs grad_entropy
-            rewards group_offsets gradient factor logprobs entropy
-            loss kl mean_entropy clip_ratio clip_ratio_low clip_ratio_high
-            grad_logits grad_hidden grad_weight grad_bias status""",
-        ),
-        ("saved", c_void_p),
-        ("max_seqlen", c_int64),
-        *fields(c_int32, "accumulate keep_grad_hidden_local ranks rank"),
-        *fields(c_int64, "vocab_offset vocab_size"),
-        *fields(c_void_p, "all_reduce all_reduce_context"),
-    )
-
-
-class CallOptions(Sized):
-    _fields_ = (
-        *fields(c_int32, "device_kind device_index"),
-        *fields(c_void_p, "stream workspace"),
-        *fields(c_size_t, "workspace_bytes workspace_limit"),
-        *fields(c_int32, "route autotune"),
-        ("allow_tf32", c_int64),
-    )
+Tensor = _struct(
+    "grpojit_tensor",
+    (c_void_p, "data"),
+    (c_int32, "dtype rank"),
+    (c_int64 * MAX_RANK, "shape strides"),
+    (c_int64, "has_strides"),
+)
+SavedState = _struct(
+    "grpojit_saved_state", (c_void_p, "data"), (c_size_t, "bytes"), (c_uint64 * 4, "contents")
+)
+SavedBound = _struct(
+    "grpojit_saved_bound",
+    (c_size_t, "struct_size fixed_bytes bytes_per_token"),
+    (c_int64, "min_tokens max_tokens"),
+)
+AllReduce = ctypes.CFUNCTYPE(c_int32, ctypes.py_object, c_void_p, c_size_t, c_void_p)
+Args = _struct(
+    "grpojit_args",
+    (c_size_t, "struct_size"),
+    (Tensor, " ".join(TENSORS)),
+    (c_void_p, "settings saved all_reduce all_reduce_context"),
+    (c_int32, "accumulate keep_grad_hidden_local ranks rank"),
+    (c_int64, "max_seqlen vocab_offset vocab_size"),
+)
+CallOptions = _struct(
+    "grpojit_call_options",
+    (c_size_t, "struct_size workspace_bytes workspace_limit"),
+    (c_int32, "device_kind device_index route autotune"),
+    (c_void_p, "stream workspace"),
+    (c_int64, "allow_tf32"),
+)
+COUNTS = "compiles disk_hits memory_hits tunings tuning_hits"
+SECONDS = "compile_seconds tuning_seconds"
+Counters = _struct(
+    "grpojit_counters",
+    (c_size_t, "struct_size"),
+    (c_int64, COUNTS),
+    (c_double, SECONDS),
+    (c_int64 * 16, "calls_by_route"),
+)
+PlanInfo = _struct(
+    "grpojit_plan_info", (c_size_t, "struct_size workspace_bytes saved_bytes workspace_limit")
+)
+PrewarmProgress = _struct(
+    "grpojit_prewarm_progress",
+    (c_size_t, "struct_size"),
+    (c_int64, "total compiled cached failed done"),
+)
 
 
 class Call(ctypes.Structure):
@@ -109,31 +92,8 @@ class Call(ctypes.Structure):
     _fields_ = (("args", Args), ("options", CallOptions))
 
 
-class Counters(Sized):
-    _fields_ = (
-        *fields(c_int64, "compiles disk_hits memory_hits tunings tuning_hits"),
-        *fields(c_double, "compile_seconds tuning_seconds"),
-        ("calls_by_route", c_int64 * 16),
-    )
-
-
-class PlanInfo(Sized):
-    _fields_ = (
-        *fields(c_size_t, "workspace_bytes saved_bytes"),
-        *fields(c_int64, "max_tokens route"),
-        ("explanation", c_char_p),
-    )
-
-
-class PrewarmProgress(Sized):
-    _fields_ = fields(c_int64, "total compiled cached failed done")
-
-
-_library = ctypes.CDLL(str(_grpojit.ROOT / "lib/libgrpojit.so"))
-
-
 def _bind(name: str, result: Any, *arguments: Any) -> Any:
-    function = getattr(_library, f"grpojit_{name}")
+    function = getattr(LIBRARY, f"grpojit_{name}")
     function.restype = result
     function.argtypes = arguments
     return function
@@ -167,6 +127,9 @@ settings_set_surrogate = _bind_checked("settings_set_surrogate", c_void_p, c_cha
 settings_set_parameter = _bind_checked("settings_set_parameter", c_void_p, c_char_p, c_double)
 runtime_counters = _bind_checked("runtime_counters", c_void_p, c_void_p)
 plan_describe = _bind_checked("plan_describe", c_void_p, c_void_p)
+saved_state_bound = _bind_checked(
+    "saved_state_bound", c_void_p, c_int32, c_void_p, c_void_p, c_void_p
+)
 manifest_add_arch = _bind_checked("manifest_add_arch", c_void_p, c_char_p)
 manifest_add_file = _bind_checked("manifest_add_file", c_void_p, c_char_p)
 manifest_add_problem = _bind_checked(
@@ -195,8 +158,8 @@ class Handle:
         _CREATE[kind](*arguments, ctypes.byref(self._as_parameter_))
 
     @property
-    def address(self) -> int | None:
-        return self._as_parameter_.value
+    def address(self) -> int:
+        return self._as_parameter_.value or 0
 
     def __del__(self) -> None:
         self._destroy(self._as_parameter_)
@@ -216,27 +179,3 @@ def runtime() -> c_void_p:
         if not _runtime:
             _bind_checked("runtime_create", c_void_p, c_void_p)(None, ctypes.byref(_runtime))
     return _runtime
-
-
-@functools.cache
-def load_cuda_wheels() -> None:
-    """The library prefers a copy that the process has loaded, so this gives it PyTorch's."""
-    if os.environ.get("GRPOJIT_CUDA_LIB_DIR"):
-        return
-    for stem in ["nvrtc", "cublasLt"]:
-        directories = _grpojit.cuda_wheel_directories()
-        found = [
-            path for directory in directories for path in directory.glob(f"lib{stem}.so.1[23]")
-        ]
-        if found and not any(_is_loaded(f"lib{stem}.so.{major}") for major in [12, 13]):
-            # If it is needed, the library will say why it does not load.
-            with contextlib.suppress(OSError):
-                ctypes.CDLL(str(found[0]))
-
-
-def _is_loaded(name: str) -> bool:
-    try:
-        ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return True

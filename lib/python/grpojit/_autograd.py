@@ -1,129 +1,129 @@
 """The forward and backward of each operation, for eager and traced tensors alike."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
-from grpojit import _calls, _tracing
-from grpojit._abi import Operation
+from grpojit import _calls, _device
 from grpojit._layout import Tensors, Wanted
-from grpojit._settings import Options
+from grpojit._memory import require_storage
+from grpojit._request import Request
+
+Gradients = Sequence[torch.Tensor | None]
 
 _PER_TOKEN: Wanted = (("logprobs", torch.float32), ("entropy", torch.float32))
 _LOSS: Wanted = (("loss", torch.float32), ("metrics", torch.float32))
-_HEAD = ("hidden", "weight", "bias")
 
 
-class Request:
-    """One call's inputs and options, and the way that it reaches the library."""
-
-    def __init__(self, inputs: Tensors, options: Options, eager: bool) -> None:
-        self.inputs = inputs
-        self.options = options
-        self.settings = dict(options)
-        self.eager = eager
-        self.call = _calls.call if eager else _tracing.call
-        self.linear = "hidden" in inputs
-        dtype_name = self.settings.get("compute_dtype")
-        self.compute_dtype = dtype_name and getattr(torch, dtype_name)
-        self.differentiable: list[str] = []
-        if torch.is_grad_enabled() and "rewards" not in inputs:
-            for name in _HEAD if self.linear else ("logits",):
-                if name in inputs and inputs[name].requires_grad:
-                    self.differentiable.append(name)
-
-    def cast_head(self) -> None:
-        """Under autocast, and outside autograd, so that fp32 weights get unrounded gradients."""
-        if self.compute_dtype is not None:
-            for name in ("hidden", "weight"):
-                self.inputs[name] = self.inputs[name].to(self.compute_dtype)
-
-    def gradients_wanted(self, *, before_factor: bool) -> Wanted:
-        """Call it before `cast_head`. fp16 is rounded only once the upstream factor is known."""
-        wanted = []
-        for name in self.differentiable:
-            dtype = self.inputs[name].dtype
-            is_cast = name != "bias" and self.compute_dtype not in (None, dtype)
-            widens = self.linear and (is_cast or (before_factor and dtype == torch.float16))
-            wanted.append((f"grad_{name}", torch.float32 if widens else dtype))
-        return tuple(wanted)
-
-    def save(self, ctx: Any, *more: torch.Tensor) -> None:
-        """Only autograd keeps the tensors, so that its hooks and version checks apply."""
-        ctx.request, ctx.names = self, list(self.inputs)
-        ctx.save_for_backward(*self.inputs.values(), *more)
-        self.inputs = {}
-
-    def overwrites(self) -> bool:
-        return self.eager and bool(self.settings.get("inplace"))
-
-    def differentiate(
-        self,
-        operation: int,
-        inputs: Tensors,
-        wanted: Wanted,
-        gradients: Wanted,
-        state: torch.Tensor | None = None,
-    ) -> list[torch.Tensor]:
-        """Returns the wanted outputs, and then the gradients."""
-        if not self.overwrites():
-            return self.call(operation, inputs, wanted + gradients, self.options, state)
-        gradient = inputs["logits"].detach()
-        outputs = self.call(operation, inputs | {"grad_logits": gradient}, wanted, self.options)
-        torch.autograd.graph.increment_version(gradient)
-        return [*outputs, gradient]
+def _apply(function: Any, request: Request) -> tuple[torch.Tensor, ...]:
+    """Runs one of the functions below, and drops the marker that `_save` adds to its outputs."""
+    # `Function.apply` only serves functorch before it calls its base, at a tenth of a small call.
+    if not torch._C._are_functorch_transforms_active():
+        function = super(torch.autograd.Function, function)
+    outputs: tuple[torch.Tensor, ...] = function.apply(
+        request, *map(request.inputs.__getitem__, request.differentiable)
+    )
+    return outputs[:-1]
 
 
-def _restore(ctx: Any) -> tuple[Tensors, list[torch.Tensor]]:
-    saved = ctx.saved_tensors
-    return dict(zip(ctx.names, saved, strict=False)), list(saved[len(ctx.names) :])
+def _save(ctx: Any, request: Request, like: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+    """Only autograd keeps the tensors, so that its hooks and version checks apply.
+
+    Returns the marker: an empty last output, by which a backward finds its own place in the graph.
+    """
+    marker = like.new_empty(0, dtype=torch.float32)
+    tensors = [marker]
+    for tensor in request.inputs.values():
+        # Autograd refuses what was made under `inference_mode`, as it has no version to check.
+        tensors.append(tensor.clone() if tensor.is_inference() else tensor)
+    ctx.request, ctx.names = request, list(request.inputs)
+    ctx.save_for_backward(*tensors, *more)
+    request.inputs = {}
+    return marker
+
+
+def _restore(ctx: Any) -> tuple[torch.Tensor, Tensors, list[torch.Tensor]]:
+    marker, *saved = ctx.saved_tensors
+    return marker, dict(zip(ctx.names, saved)), saved[len(ctx.names) :]
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Passes a gradient on, and raises if that is differentiated with respect to `sources`."""
+
+    @staticmethod
+    def forward(_ctx: Any, gradient: torch.Tensor, *_sources: torch.Tensor | None) -> torch.Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(_ctx: Any, _upstream: torch.Tensor) -> None:
+        raise RuntimeError("grpojit's operations have no second derivative")
+
+
+def _backward(
+    compute: Callable[[Any, Gradients], tuple[torch.Tensor | None, Gradients]],
+    ctx: Any,
+    upstream: Gradients,
+) -> tuple[torch.Tensor | None, ...]:
+    """Under `create_graph`, the gradients must depend on the inputs, or they pass for constants.
+
+    `compute` returns the marker, if it has unpacked the saved tensors, and the gradients.
+    """
+    if not torch.is_grad_enabled():
+        return None, *compute(ctx, upstream)[1]
+    with torch.no_grad():
+        marker, gradients = compute(ctx, upstream)
+    marker = ctx.saved_tensors[0] if marker is None else marker
+    return None, *(
+        None if gradient is None else _NoSecondDerivative.apply(gradient, marker, *upstream)
+        for gradient in gradients
+    )
 
 
 def _forward_logprobs(request: Request, saved_bytes: int = 0) -> list[torch.Tensor]:
     request.cast_head()
-    operation = Operation.LINEAR_LOGPROBS if request.linear else Operation.LOGPROBS
-    return request.call(operation, request.inputs, _PER_TOKEN, request.options, None, saved_bytes)
+    operation = "linear_logprobs" if request.linear else "logprobs"
+    return request.call(operation, request.inputs, _PER_TOKEN, request.settings, None, saved_bytes)
+
+
+def _backward_logprobs(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | None, Gradients]:
+    request = ctx.request
+    given = {
+        f"grad_{name}": gradient
+        for (name, _), gradient in zip(_PER_TOKEN, upstream)
+        if gradient is not None
+    }
+    if not given:
+        return None, [None] * len(ctx.gradients_wanted)
+    operation = "linear_logprobs_backward" if request.linear else "logprobs_backward"
+    with request.gather_head():
+        marker, inputs, state = _restore(ctx)
+        return marker, request.differentiate(
+            operation, inputs | given, (), ctx.gradients_wanted, *state
+        )
 
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, request: Request, *_differentiable: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, request: Request, *_inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.wanted = request.gradients_wanted(before_factor=False)
+        ctx.gradients_wanted = request.gradients_wanted(before_factor=False)
         logprobs, entropy, *state = _forward_logprobs(
             request, _calls.PLANNED if request.linear else 0
         )
-        request.save(ctx, *state)
-        return logprobs, entropy
+        return logprobs, entropy, _save(ctx, request, logprobs, *state)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        request = ctx.request
-        inputs, state = _restore(ctx)
-        given = zip(["grad_logprobs", "grad_entropy"], upstream, strict=True)
-        gradients = {name: gradient for name, gradient in given if gradient is not None}
-        if not gradients:
-            return (None,) * (1 + len(ctx.wanted))
-        operation = (
-            Operation.LINEAR_LOGPROBS_BACKWARD if request.linear else Operation.LOGPROBS_BACKWARD
-        )
-        return None, *request.differentiate(operation, inputs | gradients, (), ctx.wanted, *state)
+        return _backward(_backward_logprobs, ctx, upstream)
 
 
-def logprobs(request: Request) -> tuple[torch.Tensor, ...]:
-    if not request.differentiable:
-        return tuple(_forward_logprobs(request))
-    return tuple(
-        _Logprobs.apply(request, *[request.inputs[name] for name in request.differentiable])
-    )
+def logprobs(request: Request) -> Sequence[torch.Tensor]:
+    return _apply(_Logprobs, request) if request.differentiable else _forward_logprobs(request)
 
 
-def _loss_operation(request: Request) -> int:
-    return Operation.LINEAR_GRPO_LOSS if request.linear else Operation.GRPO_LOSS
+def _loss_operation(request: Request) -> str:
+    return "linear_grpo_loss" if request.linear else "grpo_loss"
 
 
 def _loss_outputs(request: Request) -> Wanted:
@@ -135,7 +135,7 @@ def _defers_gradient(request: Request) -> bool:
     if request.linear:
         return False
     logits = request.inputs["logits"]
-    if request.overwrites() and (
+    if request.overwrites and (
         request.settings["inplace"] == "backward" or not logits.is_contiguous()
     ):
         return True
@@ -143,73 +143,102 @@ def _defers_gradient(request: Request) -> bool:
     return logits.dtype == torch.float16 or not request.eager
 
 
-def _scale(gradient: torch.Tensor, factor: torch.Tensor, eager: bool) -> torch.Tensor:
-    if not eager:
+def _forward_loss_gradients(request: Request, wanted: Wanted, gradients: Wanted) -> list[Any]:
+    operation = _loss_operation(request)
+    if not request.buffers:
+        return request.differentiate(operation, request.inputs, wanted, gradients)
+    if not request.settings.get("accumulate_in_forward"):
+        # The buffers wait for the backward, which knows the factor and may never come.
+        return request.call(operation, request.inputs, wanted + gradients, request.settings)
+    if torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            "accumulate_in_forward cannot be used under activation checkpointing, which runs a"
+            " forward twice"
+        )
+    return request.differentiate(operation, request.inputs, wanted, gradients)
+
+
+def _scale(
+    request: Request, name: str, gradient: torch.Tensor | None, factor: torch.Tensor
+) -> torch.Tensor | None:
+    """What autograd gets of a gradient that the forward computed for a factor of 1."""
+    if gradient is None:
+        return None
+    if request.buffers and name in request.buffers:
+        require_storage(f"{name}_buffer", request.buffers[name])
+        request.buffers[name].addcmul_(gradient, factor)
+        return None
+    if not request.eager:
         return (gradient.float() * factor).to(gradient.dtype)
-    _calls.call(Operation.SCALE_GRADIENT, {"gradient": gradient, "factor": factor}, (), ())
+    _calls.call("scale_gradient", {"gradient": gradient, "factor": factor}, (), {})
     return gradient
+
+
+def _backward_loss(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | None, Gradients]:
+    request, factor = ctx.request, upstream[0]
+    if factor is None:
+        return None, [None] * len(ctx.gradients_wanted)
+    gradients, ctx.gradients = ctx.gradients, None
+    if gradients is not None:
+        if request.buffers and request.settings.get("accumulate_in_forward"):
+            _device.require(
+                factor == 1,
+                RuntimeError,
+                "accumulate_in_forward has added the gradient of the loss itself, but the loss was"
+                " then scaled; pass the factor as loss_scale",
+            )
+        return None, [
+            _scale(request, name, gradient, factor)
+            for (name, _), gradient in zip(ctx.gradients_wanted, gradients)
+        ]
+    if ctx.overwritten:
+        raise RuntimeError("inplace=True overwrote the logits, so there can be no second backward")
+    with request.gather_head():
+        marker, inputs, _ = _restore(ctx)
+        scale = inputs.get("loss_scale", request.settings.get("loss_scale", 1))
+        inputs["loss_scale"] = factor * (float(scale) if isinstance(scale, str) else scale)
+        return marker, request.differentiate(
+            _loss_operation(request), inputs, (), ctx.gradients_wanted
+        )
 
 
 class _Loss(torch.autograd.Function):
     """The forward computes the gradients, and the first backward only scales them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, request: Request, *_differentiable: torch.Tensor
-    ) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, request: Request, *_inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.wanted = request.gradients_wanted(before_factor=True)
-        request.cast_head()
-        operation, wanted = _loss_operation(request), _loss_outputs(request)
-        ctx.gradients = None
-        ctx.overwritten = False
+        ctx.gradients_wanted = request.gradients_wanted(before_factor=True)
+        ctx.gradients, ctx.overwritten = None, False
         if _defers_gradient(request):
-            outputs = request.call(operation, request.inputs, wanted, request.options)
+            outputs = _forward_loss(request)
         else:
-            outputs = request.differentiate(operation, request.inputs, wanted, ctx.wanted)
+            request.cast_head()
+            wanted = _loss_outputs(request)
+            outputs = _forward_loss_gradients(request, wanted, ctx.gradients_wanted)
             outputs, ctx.gradients = outputs[: len(wanted)], outputs[len(wanted) :]
-            ctx.overwritten = request.overwrites()
-        if ctx.overwritten:
-            request.inputs = {}
-        request.save(ctx)
+            if request.overwrites:
+                ctx.overwritten, request.inputs = True, {}
         ctx.mark_non_differentiable(*outputs[1:])
-        return tuple(outputs)
+        return *outputs, _save(ctx, request, outputs[0])
 
     @staticmethod
-    @once_differentiable
-    def backward(
-        ctx: Any, factor: torch.Tensor | None, *_: None
-    ) -> tuple[torch.Tensor | None, ...]:
-        request = ctx.request
-        if factor is None:
-            return (None,) * (1 + len(ctx.wanted))
-        gradients, ctx.gradients = ctx.gradients, None
-        if gradients is not None:
-            return None, *(_scale(gradient, factor, request.eager) for gradient in gradients)
-        if ctx.overwritten:
-            raise RuntimeError(
-                "inplace=True overwrote the logits, so there can be no second backward"
-            )
-        inputs = _restore(ctx)[0]
-        scale = inputs.get("loss_scale", float(request.settings.get("loss_scale", 1)))
-        inputs["loss_scale"] = factor * scale
-        return None, *request.differentiate(_loss_operation(request), inputs, (), ctx.wanted)
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return _backward(_backward_loss, ctx, upstream)
 
 
-def loss(request: Request) -> tuple[torch.Tensor, ...]:
-    """The loss and a vector of metrics; with `return_logprobs`, the log-probs and entropy too."""
-    if request.differentiable:
-        return tuple(
-            _Loss.apply(request, *[request.inputs[name] for name in request.differentiable])
-        )
+def _forward_loss(request: Request) -> list[torch.Tensor]:
     request.cast_head()
-    return tuple(
-        request.call(
-            _loss_operation(request), request.inputs, _loss_outputs(request), request.options
-        )
+    return request.call(
+        _loss_operation(request), request.inputs, _loss_outputs(request), request.settings
     )
 
 
-def group_advantages(request: Request) -> tuple[torch.Tensor, ...]:
+def loss(request: Request) -> Sequence[torch.Tensor]:
+    """The loss and a vector of metrics; with `return_logprobs`, the log-probs and entropy too."""
+    return _apply(_Loss, request) if request.differentiable else _forward_loss(request)
+
+
+def group_advantages(request: Request) -> Sequence[torch.Tensor]:
     wanted = (("advantages", torch.float32),)
-    return tuple(request.call(Operation.GROUP_ADVANTAGES, request.inputs, wanted, request.options))
+    return request.call("group_advantages", request.inputs, wanted, request.settings)

@@ -2,29 +2,57 @@
 
 import ctypes
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from grpojit import _abi, _device
-from grpojit._layout import WORD, Layout, Tensors, Wanted
-from grpojit._settings import Options
+from grpojit._collective import Collective, group_named
+from grpojit._interfaces import OPTIONS
+from grpojit._layout import WORD, Layout, Tensors, TensorType, Wanted
+from grpojit._memory import FREED_ADDRESSES, require_storage
+from grpojit._schema import DTYPES, SETTINGS
+from grpojit._settings import LibrarySettings, Settings
 
 # As `saved_bytes`: keep a state for the backward, of whatever size the plan wants.
 PLANNED = -1
+# The numbers whose every value may have its own plan. A new value of any other reuses the layout.
+PLANNED_NUMBERS = frozenset(
+    [*OPTIONS, *(name for name, setting in SETTINGS.items() if setting["compiled"] == "value")]
+)
+# Of these numbers, a plan depends only on whether they have their default.
+_SWITCHES = {
+    name: setting["default"]
+    for name, setting in SETTINGS.items()
+    if setting["compiled"] == "presence"
+}
 
 _MOST_REMEMBERED = 1024
+# A call's structs as an array, whose elements are several times faster to set than their fields.
 _Words = ctypes.c_uint64 * (ctypes.sizeof(_abi.Call) // WORD)
 _OPTIONS_OFFSET = _abi.Call.options.offset
-_STREAM, _WORKSPACE, _WORKSPACE_BYTES = (
-    (_OPTIONS_OFFSET + getattr(_abi.CallOptions, name).offset) // WORD
-    for name in ("stream", "workspace", "workspace_bytes")
+_SETTINGS, _SAVED, _COLLECTIVE = (
+    getattr(_abi.Args, name).offset // WORD for name in ("settings", "saved", "all_reduce_context")
 )
-_LIMIT = (_OPTIONS_OFFSET + _abi.CallOptions.workspace_limit.offset) // WORD
+_STREAM, _WORKSPACE, _WORKSPACE_BYTES, _LIMIT = (
+    (_OPTIONS_OFFSET + getattr(_abi.CallOptions, name).offset) // WORD
+    for name in ("stream", "workspace", "workspace_bytes", "workspace_limit")
+)
+
+
+class _Record(NamedTuple):
+    """What a backward must know of a saved state, besides its bytes."""
+
+    storage: weakref.ref[Any]
+    contents: tuple[int, ...]
+    # Equal for states that are sure to be from one route.
+    origin: object
+
+
 _layouts: dict[object, Layout] = {}
-# The library's record of each saved state that no backward has consumed. It is kept here, and not
-# in a tensor, since a traced graph would carry that through the device.
-_records: dict[object, tuple[weakref.ref[Any], tuple[int, ...]]] = {}
+# Of the states that no backward has consumed. They are kept here, and not in a tensor, since a
+# traced graph would carry that through the device.
+_records: dict[object, _Record] = {}
 
 
 def _remember(memo: dict[object, Any], key: object, value: object) -> None:
@@ -34,43 +62,14 @@ def _remember(memo: dict[object, Any], key: object, value: object) -> None:
             memo.pop(old, None)
 
 
-def _record_key(state: torch.Tensor, inputs: Tensors, options: Options) -> object:
-    return state.data_ptr(), state.numel(), inputs["hidden"].shape, inputs["weight"].shape, options
+def _record_key(state: torch.Tensor, inputs: Tensors) -> object:
+    return state.data_ptr(), state.numel(), inputs["hidden"].shape, inputs["weight"].shape
 
 
-def _take_record(state: torch.Tensor, inputs: Tensors, options: Options) -> tuple[int, ...] | None:
+def _take_record(state: torch.Tensor, inputs: Tensors) -> _Record | None:
     """None for a hook's copy of a state, even one that lies where another state once did."""
-    storage, record = _records.pop(_record_key(state, inputs, options), (None, None))
-    return record if storage is not None and storage() is state.untyped_storage() else None
-
-
-class _Collective:
-    """The library's all-reduce, over the buffers that PyTorch gave the call."""
-
-    def __init__(self, group: Any) -> None:
-        self.group = group
-        self.buffers: list[torch.Tensor] = []
-        self.failures: list[BaseException] = []
-        # A bound method would make a cycle, which would keep the buffers alive.
-        buffers, failures = self.buffers, self.failures
-
-        def all_reduce(_context: int, address: int, count: int, _stream: int) -> int:
-            try:
-                (buffer,) = (
-                    each for each in buffers if 0 <= address - each.data_ptr() < each.numel()
-                )
-                start = address - buffer.data_ptr()
-                # Through `data`, so that a saved state's version stays as it is.
-                floats = buffer.data[start : start + count * torch.float32.itemsize].view(
-                    torch.float32
-                )
-                torch.distributed.all_reduce(floats, group=group)
-            except BaseException as failure:
-                failures.append(failure)
-                return 1
-            return 0
-
-        self.callback = _abi.AllReduce(all_reduce)
+    record = _records.pop(_record_key(state, inputs), None)
+    return record if record and record.storage() is state.untyped_storage() else None
 
 
 def _take_buffers(
@@ -88,7 +87,7 @@ def _take_buffers(
                 workspace = _device.buffer(layout.workspace_bytes, empty)
             return workspace, state
         except torch.cuda.OutOfMemoryError as shortage:
-            limit = layout.options.workspace_limit
+            limit = layout.workspace_limit
             layout.options.workspace_limit = (
                 min(limit, layout.workspace_bytes + layout.saved_bytes) * 2 // 3 + 1
             )
@@ -101,37 +100,46 @@ def _take_buffers(
 
 
 def call(
-    operation: int,
+    operation: str,
     inputs: Tensors,
     wanted: Wanted,
-    options: Options,
+    settings: Settings,
     state: torch.Tensor | None = None,
     saved_bytes: int = 0,
 ) -> list[torch.Tensor]:
     """Returns the wanted outputs, and after them the new saved state if `saved_bytes` is not 0.
 
     A backward passes its forward's `state`. Once that is consumed, the scores are computed again.
+    It is one long function, because each call of another would show in the time of a small call.
     """
-    record = None if state is None else _take_record(state, inputs, options)
-    weight = inputs.get("weight")
-    # The weight's alignment decides the route, and with it the workspace.
-    kind: list[object] = [
-        operation,
-        wanted,
-        options,
-        saved_bytes != 0,
-        record,
-        weight is not None and weight.data_ptr() % 16,
-    ]
+    record = None if state is None else _take_record(state, inputs)
+    kind: list[object] = [operation, wanted, saved_bytes != 0, record and record.origin]
     for name, tensor in inputs.items():
         kind += name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+    for name, value in settings.items():
+        is_planned = name in PLANNED_NUMBERS or isinstance(value, str)
+        kind += name, value if is_planned else value == _SWITCHES.get(name)
+    if "weight" in inputs:
+        # Its alignment decides the route, and with it the workspace.
+        kind.append(inputs["weight"].data_ptr() % 16)
+    collective = None
+    if "process_group" in settings:
+        collective = Collective(group_named(settings["process_group"]))
+        kind += collective.group.size(), collective.group.rank()
     key = tuple(kind)
-    known = _layouts.get(key)
-    layout = known or Layout(operation, inputs, wanted, options)
+    layout = known = _layouts.get(key)
+    if layout is None:
+        types = {
+            name: TensorType(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            for name, tensor in inputs.items()
+        }
+        layout = Layout(operation, types, wanted, settings)
 
     words = _Words.from_buffer_copy(layout.call)
-    for word, tensor in zip(layout.input_words, inputs.values()):
-        words[word] = tensor.data_ptr()
+    for word, name in zip(layout.input_words, inputs):
+        words[word] = address = inputs[name].data_ptr()
+        if address < FREED_ADDRESSES:
+            require_storage(name, inputs[name])
     results = []
     empty = _device.allocator_for(layout.is_cuda, layout.index)
     for shape, strides, dtype, places in layout.outputs:
@@ -140,19 +148,22 @@ def call(
         for word, offset in places:
             words[word] = address + offset
 
-    saved = collective = status = None
-    if saved_bytes or record or layout.group is not None or layout.validates:
-        args = _abi.Args.from_buffer(words)
-        if saved_bytes or record:
-            saved = _abi.SavedState(contents=record or ())
-            args.saved = ctypes.addressof(saved)
-        if layout.group is not None:
-            collective = _Collective(layout.group)
-            args.all_reduce = ctypes.cast(collective.callback, ctypes.c_void_p).value
-        if layout.validates:
-            status = torch.zeros((), dtype=torch.int64, device=layout.device)
-            args.status = _abi.Tensor(status.data_ptr(), _abi.DTYPES.index("int64"))
-
+    try:
+        held = layout.idle_settings.pop()
+    except IndexError:
+        held = LibrarySettings(settings)
+    if held.values != settings:
+        held.update(settings)
+    words[_SETTINGS] = held.address
+    saved = status = None
+    if saved_bytes or record:
+        saved = _abi.SavedState(contents=record.contents) if record else _abi.SavedState()
+        words[_SAVED] = ctypes.addressof(saved)
+    if layout.validates:
+        status = torch.zeros((), dtype=torch.int64, device=layout.device)
+        _abi.Args.from_buffer(words).status = _abi.Tensor(
+            data=status.data_ptr(), dtype=DTYPES.index("int64")
+        )
     if layout.is_cuda:
         words[_STREAM] = _device.current_stream(layout.index)
     if known is None:
@@ -165,7 +176,7 @@ def call(
         if not record or collective:
             raise
         results.clear()
-        return call(operation, inputs, wanted, options)
+        return call(operation, inputs, wanted, settings)
 
     state = state if record else new_state
     if workspace is not None:
@@ -174,19 +185,20 @@ def call(
         saved.data, saved.bytes = _device.span_of(state)
     if collective:
         collective.buffers += [buffer for buffer in (workspace, state) if buffer is not None]
-    error = _abi.run(layout.runtime, operation, words, ctypes.byref(words, _OPTIONS_OFFSET))
+        words[_COLLECTIVE] = id(collective)
+    error = _abi.run(layout.runtime, layout.operation, words, ctypes.byref(words, _OPTIONS_OFFSET))
+    layout.idle_settings.append(held)
     if error is not None:
         try:
             _abi.check(error)
         except RuntimeError as failure:
-            raise failure from (
-                collective.failures[0] if collective and collective.failures else None
-            )
+            raise failure from (collective.failure if collective else None)
 
     if status is not None:
         _abi.decode_status_word(status.item())
     if saved is not None and new_state is not None:
-        entry = weakref.ref(new_state.untyped_storage()), tuple(saved.contents)
-        _remember(_records, _record_key(new_state, inputs, options), entry)
+        storage = weakref.ref(new_state.untyped_storage())
+        record = _Record(storage, tuple(saved.contents), (layout.plan_id, saved.bytes))
+        _remember(_records, _record_key(new_state, inputs), record)
         results.append(new_state)
     return results

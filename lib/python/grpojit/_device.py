@@ -41,6 +41,15 @@ def buffer(size: int, empty: Allocator) -> torch.Tensor:
 
 def span_of(memory: torch.Tensor) -> tuple[int, int]:
     """The aligned address of a `buffer`, and its size."""
-    return -(
-        -memory.data_ptr() // BUFFER_ALIGNMENT
-    ) * BUFFER_ALIGNMENT, memory.numel() - BUFFER_ALIGNMENT
+    aligned = (memory.data_ptr() + BUFFER_ALIGNMENT - 1) & -BUFFER_ALIGNMENT
+    return aligned, memory.numel() - BUFFER_ALIGNMENT
+
+
+def require(condition: torch.Tensor, error: type[Exception], message: str) -> None:
+    """Waits for the device and raises. A graph cannot wait, so there the device asserts."""
+    if torch.compiler.is_compiling() or (
+        condition.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        torch._assert_async(condition, message)
+    elif not condition:
+        raise error(message)

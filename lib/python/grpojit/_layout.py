@@ -1,141 +1,150 @@
-"""What stays the same between calls of one kind: the C arguments but for their addresses."""
+"""What stays the same between calls of one kind: the C arguments, less addresses and numbers."""
 
 import ctypes
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from grpojit import _abi
-from grpojit._abi import Operation
-from grpojit._settings import Options, dtype_index, index_of, make_settings
+from grpojit import _abi, _collective
+from grpojit._schema import AUTOTUNE_MODES, OPERATIONS, ROUTES, TENSORS
+from grpojit._settings import LibrarySettings, Settings, dtype_index, index_of
 
 Tensors = dict[str, torch.Tensor]
-# The outputs to allocate, each with its dtype.
+# The outputs to allocate, each with its dtype. "metrics" is one vector, of `metric_names`.
 Wanted = tuple[tuple[str, torch.dtype], ...]
 
-METRICS = ("kl", "mean_entropy", "clip_ratio", "clip_ratio_low", "clip_ratio_high")
 WORD = ctypes.sizeof(ctypes.c_uint64)
 
-_LOSSES = (Operation.GRPO_LOSS, Operation.LINEAR_GRPO_LOSS)
-_TRANSFORM = ("temperature", "logit_scale", "logit_softcap")
-# Options that the functions above this module have acted on.
-_SPENT = ("inplace", "compute_dtype", "return_logprobs")
+
+class TensorType(NamedTuple):
+    """All of a tensor but its data."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
 
 
-def output_shape(name: str, inputs: Tensors) -> tuple[int, ...]:
-    if name.startswith("grad_"):
-        return tuple(inputs[name.removeprefix("grad_")].shape)
-    if name in ("logprobs", "entropy"):
-        return tuple(inputs["logits" if "logits" in inputs else "hidden"].shape[:-1])
-    if name == "advantages":
-        return tuple(inputs["rewards"].shape)
-    return (len(METRICS),) if name == "metrics" else ()
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[i + 1 :]) for i in range(len(shape)))
 
 
-def default_limit(device: torch.device) -> int:
-    """The library's default `workspace_limit`."""
-    return (
-        int(torch.cuda.get_device_properties(device).total_memory // 10)
-        if device.type == "cuda"
-        else 1 << 30
+def metric_names(settings: Settings) -> list[str]:
+    """Those that the call asks for. A direct call of `torch.ops` always gets the same five."""
+    names: str = settings.get(
+        "_metrics", "kl mean_entropy clip_ratio clip_ratio_low clip_ratio_high"
     )
+    return names.split()
+
+
+def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tuple[int, ...]:
+    if name == "metrics":
+        return (len(metric_names(settings)),)
+    like = "rewards" if name == "advantages" else TENSORS[name]["like"]
+    return tuple(inputs[like].shape) if like else ()
 
 
 def _word_of(name: str) -> int:
     return int(getattr(_abi.Args, name).offset // WORD)
 
 
-def _describe(
-    args: _abi.Args, name: str, dtype: torch.dtype, shape: Any, strides: Any = None
-) -> None:
-    if len(shape) > _abi.MAX_RANK:
-        raise ValueError(f"{name} has shape {list(shape)}; wanted at most {_abi.MAX_RANK} axes")
-    tensor = getattr(args, name)
-    tensor.dtype = dtype_index(f"the dtype of {name}", dtype)
-    tensor.rank = len(shape)
-    tensor.shape[: len(shape)] = shape
-    if strides is not None:
-        tensor.strides[: len(shape)] = strides
-        tensor.has_strides = 1
-
-
 class Layout:
-    """Built from one call's inputs, it serves all with their shapes, strides and options."""
+    """Built from one call, it serves all with the same tensor types and compiled settings."""
 
-    def __init__(self, operation: int, inputs: Tensors, wanted: Wanted, options: Options) -> None:
+    def __init__(
+        self, operation: str, inputs: dict[str, TensorType], wanted: Wanted, settings: Settings
+    ) -> None:
         first_name, first = next(iter(inputs.items()))
         self.device = first.device
         self.is_cuda = self.device.type == "cuda"
         if not self.is_cuda and self.device.type != "cpu":
             raise ValueError(f"{first_name} is on {self.device}; wanted a CPU or CUDA tensor")
-        if self.is_cuda:
-            _abi.load_cuda_wheels()
-        self.operation = operation
+        self.operation = OPERATIONS[operation]["value"]
         self.runtime = _abi.runtime()
         self.index = self.device.index or 0
         self.call = _abi.Call(
-            _abi.Args(), _abi.CallOptions(device_kind=self.is_cuda, device_index=self.index)
+            _abi.new(_abi.Args),
+            _abi.new(_abi.CallOptions, device_kind=self.is_cuda, device_index=self.index),
         )
         self.args, self.options = self.call.args, self.call.options
-        self._take_options(dict(options))
-        self.workspace_bytes = self.saved_bytes = 0
+        self._take_options(settings)
+        self._take_shard(settings)
+        # A call takes one while it runs, so that no other thread changes its numbers.
+        self.idle_settings = [LibrarySettings(settings)]
+        self.args.settings = self.idle_settings[0].address
+        self.workspace_bytes = self.saved_bytes = self.workspace_limit = 0
+        # Stands for the latest plan, and so for the route of the states that are saved under it.
+        self.plan_id: object = None
 
         self.input_words = [_word_of(name) for name in inputs]
-        for name, tensor in inputs.items():
-            if tensor.device != self.device:
-                raise ValueError(
-                    f"{name} is on {tensor.device}, and {first_name} is on {self.device}"
-                )
-            _describe(self.args, name, tensor.dtype, tensor.shape, tensor.stride())
+        for name, (shape, strides, dtype, device) in inputs.items():
+            if device != self.device:
+                raise ValueError(f"{name} is on {device}, and {first_name} is on {self.device}")
+            self._describe(name, shape, strides, dtype)
         self.outputs = []
         for name, dtype in wanted:
-            shape = output_shape(name, inputs)
-            parts = METRICS if name == "metrics" else (name,)
-            for part in parts:
-                _describe(self.args, part, dtype, () if name == "metrics" else shape)
+            shape = output_shape(name, inputs, settings)
+            strides = contiguous_strides(shape)
+            if name == "metrics":
+                parts = metric_names(settings)
+                for part in parts:
+                    self._describe(part, (), (), dtype)
+            else:
+                parts = [name]
+                self._describe(name, shape, strides, dtype)
             places = [(_word_of(part), i * dtype.itemsize) for i, part in enumerate(parts)]
-            self.outputs.append((shape, torch.empty(shape, device="meta").stride(), dtype, places))
+            self.outputs.append((shape, strides, dtype, places))
 
-    def _take_options(self, options: dict[str, Any]) -> None:
-        self.validates = bool(options.pop("validate", False))
-        self.options.route = index_of("route", options.pop("route", "auto"), _abi.ROUTES)
+    def _describe(
+        self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> None:
+        if len(shape) > _abi.MAX_RANK:
+            raise ValueError(f"{name} has shape {list(shape)}; wanted at most {_abi.MAX_RANK} axes")
+        tensor = getattr(self.args, name)
+        tensor.dtype = dtype_index(f"the dtype of {name}", dtype)
+        tensor.rank = len(shape)
+        tensor.shape[: len(shape)] = shape
+        tensor.strides[: len(shape)] = strides
+        tensor.has_strides = 1
+
+    def _take_options(self, settings: Settings) -> None:
+        self.validates = bool(settings.get("validate"))
+        self.options.route = index_of("route", settings.get("route", "auto"), ROUTES)
         self.options.autotune = index_of(
-            "autotune", options.pop("autotune", "default"), _abi.AUTOTUNE_MODES
+            "autotune", settings.get("autotune", "default"), AUTOTUNE_MODES
         )
-        self.options.allow_tf32 = bool(options.pop("allow_tf32", False))
-        limit = options.pop("workspace_limit", None)
+        self.options.allow_tf32 = bool(settings.get("allow_tf32"))
+        limit = settings.get("workspace_limit")
         if limit is not None and (isinstance(limit, str) or not 1 <= limit < 1 << 63):
             raise ValueError(f"workspace_limit is {limit!r}; wanted a number of bytes above 0")
-        self.options.workspace_limit = int(limit or default_limit(self.device))
-        self.args.max_seqlen = int(options.pop("max_seqlen", 0))
+        self.options.workspace_limit = int(limit or 0)
+        self.args.max_seqlen = int(settings.get("max_seqlen", 0))
+        self.args.accumulate = "_accumulate" in settings
 
-        self.group = None
-        if "process_group" in options:
-            self.group = torch.distributed.distributed_c10d._resolve_process_group(
-                options.pop("process_group")
-            )
-            self.args.ranks, self.args.rank = self.group.size(), self.group.rank()
-            self.args.vocab_offset = int(options.pop("vocab_offset"))
-            self.args.vocab_size = int(options.pop("vocab_size"))
-            self.args.keep_grad_hidden_local = not options.pop("sum_grad_hidden", True)
-        for name in ["vocab_offset", "vocab_size", "sum_grad_hidden"]:
-            if name in options:
-                raise TypeError(f"{name} needs a process_group")
-
-        settings = {name: value for name, value in options.items() if name not in _SPENT}
-        self._settings = make_settings(settings.items())
-        self.args.settings = self._settings.address
-        if self.operation not in (*_LOSSES, Operation.GROUP_ADVANTAGES):
-            for name in settings.keys() - _TRANSFORM:
-                raise TypeError(
-                    f"{name} is a setting of the loss, and log-probs have no use for it"
-                )
+    def _take_shard(self, settings: Settings) -> None:
+        if "process_group" not in settings:
+            for name in ["vocab_offset", "vocab_size"]:
+                if name in settings:
+                    raise TypeError(f"{name} needs a process_group")
+            if not settings.get("sum_grad_hidden", True):
+                raise TypeError("sum_grad_hidden needs a process_group")
+            return
+        group = _collective.group_named(settings["process_group"])
+        self.args.ranks, self.args.rank = group.size(), group.rank()
+        self.args.vocab_offset = int(settings["vocab_offset"])
+        self.args.vocab_size = int(settings["vocab_size"])
+        self.args.keep_grad_hidden_local = not settings.get("sum_grad_hidden", True)
+        self.args.all_reduce = ctypes.cast(_collective.all_reduce, ctypes.c_void_p)
 
     def plan(self, args: Any, stream: int) -> None:
         """Finds the sizes of the buffers for these arguments, and loads the kernels."""
         options = _abi.CallOptions.from_buffer_copy(self.options)
         options.stream = stream
         plan = _abi.Handle("plan", self.runtime, self.operation, args, ctypes.byref(options))
-        info = _abi.PlanInfo()
+        info = _abi.new(_abi.PlanInfo)
         _abi.plan_describe(plan, ctypes.byref(info))
         self.workspace_bytes, self.saved_bytes = info.workspace_bytes, info.saved_bytes
+        self.workspace_limit = info.workspace_limit
+        self.plan_id = object()

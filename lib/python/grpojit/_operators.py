@@ -1,73 +1,59 @@
 """The `torch.library` operators: `torch.ops.grpojit.logprobs` and the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from grpojit import _autograd
+from grpojit import _autograd, _interfaces
+from grpojit._arguments import sort_keywords
 from grpojit._layout import Tensors
-from grpojit._settings import Options
+from grpojit._request import Request
+from grpojit._settings import Settings
 from grpojit._tracing import LIBRARY, decode, encode, is_eager
-
-_ROLLOUT = (
-    "mask cu_seqlens old_logprobs ref_logprobs importance_weights sampling_logprobs token_weights"
-    " loss_scale num_items_in_batch num_sequences"
-)
 
 
 class Operator:
     def __init__(
-        self,
-        name: str,
-        body: Callable[[_autograd.Request], tuple[torch.Tensor, ...]],
-        required: str,
-        optional: str,
+        self, interface: _interfaces.Interface, body: Callable[[Request], Sequence[torch.Tensor]]
     ) -> None:
-        self.name = name
-        self.tensor_names = (*required.split(), *optional.split())
-        self._body = body
-        parameters = [f"Tensor {each}" for each in required.split()]
-        parameters += [f"Tensor? {each}=None" for each in optional.split()]
+        self.interface = interface
+        self.body = body
+        self._tensor_names = interface.required + interface.optional
+        parameters = [f"Tensor {name}" for name in interface.required]
+        parameters += [f"Tensor? {name}=None" for name in interface.optional]
         LIBRARY.define(
-            f"{name}({', '.join(parameters)}, *, str settings='', float[] numbers=[]) -> Tensor[]"
+            f"{interface.name}({', '.join(parameters)}, *, str settings='', Scalar[]? numbers=None,"
+            " Tensor[]? number_tensors=None) -> Tensor[]"
         )
         # Tracing sees through it, to the calls of its forward and backward.
-        LIBRARY.impl(name, self._dispatched, "CompositeImplicitAutograd")
+        LIBRARY.impl(interface.name, self._dispatched, "CompositeImplicitAutograd")
 
     def _dispatched(
-        self, *tensors: Any, settings: str = "", numbers: Any = ()
+        self, *tensors: Any, settings: str = "", numbers: Any = None, number_tensors: Any = None
     ) -> list[torch.Tensor]:
-        given = zip(self.tensor_names, tensors, strict=False)
+        given = zip(self._tensor_names, tensors)
         inputs = {name: tensor for name, tensor in given if tensor is not None}
-        return list(
-            self._body(
-                _autograd.Request(inputs, decode(settings, numbers), is_eager(inputs.values()))
-            )
+        plain = sort_keywords(
+            self.interface, inputs, decode(settings, numbers or (), number_tensors)
         )
+        return list(self.body(Request(inputs, plain, is_eager(inputs.values()))))
 
-    def __call__(self, inputs: Tensors, options: Options) -> tuple[torch.Tensor, ...]:
+    def run(self, inputs: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
         if is_eager(inputs.values()):
-            return self._body(_autograd.Request(inputs, options, True))
-        settings, numbers = encode(options)
-        operator = getattr(torch.ops.grpojit, self.name)
-        return tuple(
-            operator(
-                *[inputs.get(name) for name in self.tensor_names],
-                settings=settings,
-                numbers=numbers,
-            )
+            return self.body(Request(inputs, settings, True))
+        names, numbers, number_tensors = encode(settings)
+        outputs: list[torch.Tensor] = getattr(torch.ops.grpojit, self.interface.name)(
+            *[inputs.get(name) for name in self._tensor_names],
+            settings=names,
+            numbers=numbers,
+            number_tensors=number_tensors,
         )
+        return outputs
 
 
-LOGPROBS = Operator("logprobs", _autograd.logprobs, "logits token_ids", "mask cu_seqlens")
-LINEAR_LOGPROBS = Operator(
-    "linear_logprobs", _autograd.logprobs, "hidden weight token_ids", "bias mask cu_seqlens"
-)
-GRPO_LOSS = Operator("grpo_loss", _autograd.loss, "logits token_ids advantages", _ROLLOUT)
-LINEAR_GRPO_LOSS = Operator(
-    "linear_grpo_loss", _autograd.loss, "hidden weight token_ids advantages", f"bias {_ROLLOUT}"
-)
-GROUP_ADVANTAGES = Operator(
-    "group_advantages", _autograd.group_advantages, "rewards", "group_offsets"
-)
+LOGPROBS = Operator(_interfaces.LOGPROBS, _autograd.logprobs)
+LINEAR_LOGPROBS = Operator(_interfaces.LINEAR_LOGPROBS, _autograd.logprobs)
+GRPO_LOSS = Operator(_interfaces.GRPO_LOSS, _autograd.loss)
+LINEAR_GRPO_LOSS = Operator(_interfaces.LINEAR_GRPO_LOSS, _autograd.loss)
+GROUP_ADVANTAGES = Operator(_interfaces.GROUP_ADVANTAGES, _autograd.group_advantages)

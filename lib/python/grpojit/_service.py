@@ -1,12 +1,14 @@
 """Prewarming and counters. Neither needs PyTorch."""
 
 import ctypes
+import inspect
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from grpojit import _abi
-from grpojit._settings import dtype_index, flatten, make_settings
+from grpojit._schema import ROUTES, SETTINGS
+from grpojit._settings import PARAMETER, LibrarySettings, dtype_index, plain_name, unknown_keyword
 
 
 class Prewarm:
@@ -15,8 +17,8 @@ class Prewarm:
     def __init__(self, handle: _abi.Handle) -> None:
         self._handle = handle
 
-    def _poll(self) -> _abi.PrewarmProgress:
-        progress = _abi.PrewarmProgress()
+    def _poll(self) -> Any:
+        progress = _abi.new(_abi.PrewarmProgress)
         _abi.prewarm_poll(self._handle, ctypes.byref(progress))
         return progress
 
@@ -37,6 +39,16 @@ class Prewarm:
         _abi.prewarm_cancel(self._handle)
 
 
+def _settings_of(keywords: dict[str, Any]) -> LibrarySettings:
+    values = {plain_name(name): value for name, value in keywords.items() if value is not None}
+    for parameter, number in values.pop("surrogate_parameters", {}).items():
+        values[PARAMETER + parameter] = number
+    for name in values:
+        if name not in SETTINGS and name != "surrogate" and not name.startswith(PARAMETER):
+            raise unknown_keyword(name, [*SETTINGS, *inspect.signature(prewarm).parameters])
+    return LibrarySettings(values)
+
+
 def prewarm(
     manifest: str | os.PathLike[str] | None = None,
     *,
@@ -50,15 +62,10 @@ def prewarm(
     wait: bool = True,
     **settings: Any,
 ) -> Prewarm:
-    """Compiles all that a manifest, a Hugging Face config or a head of these sizes can launch.
-
-    `settings` are those of the loss, for `model` and `vocab`. With `wait=False` it returns at once.
-    """
     if manifest is None and model is None and vocab is None:
         raise TypeError("prewarm needs a manifest, a model or a vocab")
-    _abi.load_cuda_wheels()
     listed = _abi.Handle("manifest")
-    loss = make_settings(flatten(settings))
+    loss = _settings_of(settings).handle
     if manifest is not None:
         _abi.manifest_add_file(listed, os.fsencode(manifest))
     if model is not None:
@@ -78,8 +85,8 @@ def prewarm(
 
 def counters() -> dict[str, Any]:
     """This process's compiles, hits, tunings and calls by route."""
-    totals = _abi.Counters()
+    totals = _abi.new(_abi.Counters)
     _abi.runtime_counters(_abi.runtime(), ctypes.byref(totals))
-    result = {field[0]: getattr(totals, field[0]) for field in totals._fields_}
-    by_route = list(zip(_abi.ROUTES, totals.calls_by_route, strict=False))
+    result = {name: getattr(totals, name) for name in f"{_abi.COUNTS} {_abi.SECONDS}".split()}
+    by_route = list(zip(ROUTES, totals.calls_by_route, strict=False))
     return result | {"calls_by_route": dict(by_route[1:])}

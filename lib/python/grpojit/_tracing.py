@@ -1,23 +1,32 @@
 """The same calls under `torch.compile` and other modes, where tensors have no memory."""
 
+import ctypes
 from collections.abc import Iterable, Sequence
-from typing import cast
+from typing import Any
 
 import torch
 
 from grpojit import _abi, _calls
-from grpojit._layout import Tensors, Wanted, default_limit, output_shape
-from grpojit._settings import Options
+from grpojit._layout import Layout, Tensors, TensorType, Wanted, contiguous_strides, output_shape
+from grpojit._memory import make_rows_dense, require_storage
+from grpojit._schema import OPERATIONS
+from grpojit._settings import Settings
 
 LIBRARY = torch.library.Library("grpojit", "DEF")
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SEPARATOR = "\x1f"
+_IN_TENSOR = "@"
+_OPERATION_NAMES = {entry["value"]: name for name, entry in OPERATIONS.items()}
+
+
+def is_tracing() -> bool:
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
 
 
 def is_eager(tensors: Iterable[torch.Tensor]) -> bool:
     """Whether the dispatcher would only pass these on, at several times a small call's cost."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+    if is_tracing():
         return False
     for tensor in tensors:  # noqa: SIM110 - a generator would double the time.
         if type(tensor) not in _PLAIN_TYPES:
@@ -25,18 +34,34 @@ def is_eager(tensors: Iterable[torch.Tensor]) -> bool:
     return True
 
 
-def encode(options: Options) -> tuple[str, list[float]]:
-    """As an operator's arguments: each name with its text, if it has one, and then the numbers."""
-    names = [f"{name}={value}" if isinstance(value, str) else name for name, value in options]
-    return _SEPARATOR.join(names), [
-        float(value) for _, value in options if not isinstance(value, str)
-    ]
+def encode(settings: Settings) -> tuple[str, list[Any], list[torch.Tensor] | None]:
+    """As an operator's arguments: the names, the numbers, and the numbers that tensors hold.
+
+    A name is `name=text`, or `name` for the next number, or `@name` for the next tensor.
+    """
+    names, numbers, tensors = [], [], []
+    for name, value in settings.items():
+        if isinstance(value, str):
+            names.append(f"{name}={value}")
+        elif isinstance(value, torch.Tensor):
+            names.append(_IN_TENSOR + name)
+            tensors.append(value)
+        else:
+            names.append(name)
+            numbers.append(float(value) if isinstance(value, bool) else value)
+    return _SEPARATOR.join(names), numbers, tensors or None
 
 
-def decode(settings: str, numbers: Sequence[float]) -> Options:
-    remaining = iter(numbers)
-    items = [item.partition("=") for item in settings.split(_SEPARATOR) if item]
-    return tuple((name, text if has_text else next(remaining)) for name, has_text, text in items)
+def decode(names: str, numbers: Sequence[Any], tensors: Sequence[torch.Tensor] | None) -> Settings:
+    next_number, next_tensor = iter(numbers).__next__, iter(tensors or ()).__next__
+    settings: Settings = {}
+    for item in filter(None, names.split(_SEPARATOR)):
+        name, has_text, text = item.partition("=")
+        if name.startswith(_IN_TENSOR):
+            settings[name.removeprefix(_IN_TENSOR)] = next_tensor()
+        else:
+            settings[name] = text if has_text else next_number()
+    return settings
 
 
 def _decode_wanted(text: str) -> Wanted:
@@ -49,14 +74,22 @@ def _run(
     names: str,
     inputs: list[torch.Tensor],
     wanted: str,
-    settings: str,
+    setting_names: str,
     numbers: list[float],
     state: torch.Tensor | None,
     saved_bytes: int,
+    number_tensors: list[torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
+    # Not while tracing: a compiler drops such copies, and picks strides of its own.
+    make_rows_dense(named)
+    settings = decode(setting_names, numbers, number_tensors)
+    for name, value in settings.items():
+        if isinstance(value, torch.Tensor):
+            require_storage(name, value)
+            settings[name] = value.item()
     return _calls.call(
-        operation, named, _decode_wanted(wanted), decode(settings, numbers), state, saved_bytes
+        _OPERATION_NAMES[operation], named, _decode_wanted(wanted), settings, state, saved_bytes
     )
 
 
@@ -65,14 +98,16 @@ def _run_fake(
     names: str,
     inputs: list[torch.Tensor],
     wanted: str,
-    _settings: str,
-    _numbers: list[float],
+    setting_names: str,
+    numbers: list[float],
     _state: torch.Tensor | None,
     saved_bytes: int,
+    number_tensors: list[torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
+    settings = decode(setting_names, numbers, number_tensors)
     outputs = [
-        inputs[0].new_empty(output_shape(name, named), dtype=dtype)
+        inputs[0].new_empty(output_shape(name, named, settings), dtype=dtype)
         for name, dtype in _decode_wanted(wanted)
     ]
     if saved_bytes:
@@ -80,58 +115,79 @@ def _run_fake(
     return outputs
 
 
-# A backward changes the bytes of `state`, but no result depends on whether one has.
-LIBRARY.define(
-    "_call(int operation, str names, Tensor[] inputs, str wanted, str settings, float[] numbers,"
-    " Tensor? state, SymInt saved_bytes) -> Tensor[]",
-    tags=[torch.Tag.needs_fixed_stride_order],
-)
-LIBRARY.impl("_call", _run, "CompositeExplicitAutograd")
-LIBRARY.impl("_call", torch.library.fallthrough_kernel, "Autograd")
-torch.library.register_fake("grpojit::_call", _run_fake, lib=LIBRARY)
-
-
-def _saved_bytes_for(inputs: Tensors, options: Options) -> int:
-    """A size that follows from the shapes alone. The library takes the fastest route that fits."""
-    hidden, weight = inputs["hidden"], inputs["weight"]
-    settings = dict(options)
-    vocab, width = map(int, weight.shape)
-    has_fused = hidden.is_cuda and torch.cuda.get_device_capability(hidden.device)[0] == 9
-    fused = (
-        has_fused
-        and hidden.dtype == torch.bfloat16
-        and width % 8 == 0
-        and "portable" not in settings.get("route", "")
+def _define_call(name: str, *tags: Any) -> None:
+    # A backward changes the bytes of `state`, but no result depends on whether one has.
+    LIBRARY.define(
+        f"{name}(int operation, str names, Tensor[] inputs, str wanted, str settings,"
+        " Scalar[] numbers, Tensor? state, SymInt saved_bytes, Tensor[]? number_tensors=None)"
+        " -> Tensor[]",
+        tags=[torch.Tag.needs_fixed_stride_order, *filter(None, tags)],
     )
-    tokens = hidden.numel() // width
-    ranks = 0
-    if "process_group" in settings:
-        ranks = torch.distributed.distributed_c10d._resolve_process_group(
-            settings["process_group"]
-        ).size()
-    statistics = tokens * (64 + 16 * ranks) + 4096
-    scores = tokens * (vocab + 63) * (2 if fused else 4)
-    limit = int(settings.get("workspace_limit", default_limit(hidden.device)))
-    # `int` would fix the token count in the graph.
-    return cast(int, statistics + scores if statistics + scores <= limit else statistics)
+    LIBRARY.impl(name, _run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"grpojit::{name}", _run_fake, lib=LIBRARY)
+
+
+_define_call("_call")
+# The host reads its numbers at each call, so Inductor must keep it out of its CUDA graphs. A
+# PyTorch that lacks this tag makes none of a graph with a CPU tensor.
+_define_call("_call_with_varying_numbers", getattr(torch.Tag, "cudagraph_unsafe", None))
+
+
+def _varies(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, torch.SymInt))
+
+
+def _example_of(tensor: torch.Tensor) -> TensorType:
+    """With the sizes that the graph is being traced for, which this does not fix in the graph."""
+    shape = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
+    return TensorType(shape, contiguous_strides(shape), tensor.dtype, tensor.device)
+
+
+def _saved_state_bytes(operation: str, inputs: Tensors, wanted: Wanted, settings: Settings) -> Any:
+    """A size that is symbolic in the number of tokens, for as many as take the same route."""
+    # `int` fixes a symbolic value in the graph, and so does a comparison with its outcome.
+    _vocab, width = map(int, inputs["weight"].shape)
+    example = {
+        name: (int(value) if name in _calls.PLANNED_NUMBERS else 1) if _varies(value) else value
+        for name, value in settings.items()
+        if name != "max_seqlen"
+    }
+    types = {name: _example_of(tensor) for name, tensor in inputs.items()}
+    layout = Layout(operation, types, wanted, example)
+    saved, bound = _abi.SavedState(), _abi.new(_abi.SavedBound)
+    layout.args.saved = ctypes.addressof(saved)
+    structs = map(ctypes.byref, (layout.args, layout.options, bound))
+    _abi.saved_state_bound(layout.runtime, layout.operation, *structs)
+    tokens = inputs["hidden"].numel() // width
+    if not bound.min_tokens <= tokens <= bound.max_tokens:
+        raise RuntimeError(f"the library's bound on the saved state is not for {tokens} tokens")
+    return bound.fixed_bytes + bound.bytes_per_token * tokens
 
 
 def call(
-    operation: int,
+    operation: str,
     inputs: Tensors,
     wanted: Wanted,
-    options: Options,
+    settings: Settings,
     state: torch.Tensor | None = None,
     saved_bytes: int = 0,
 ) -> list[torch.Tensor]:
     """Like `_calls.call`, through the dispatcher."""
-    outputs: list[torch.Tensor] = torch.ops.grpojit._call(
-        int(operation),
+    operators = torch.ops.grpojit
+    varies = any(map(_varies, settings.values()))
+    names, numbers, number_tensors = encode(settings)
+    outputs: list[torch.Tensor] = (
+        operators._call_with_varying_numbers if varies else operators._call
+    )(
+        OPERATIONS[operation]["value"],
         " ".join(inputs),
         list(inputs.values()),
         " ".join(f"{name}:{str(dtype).removeprefix('torch.')}" for name, dtype in wanted),
-        *encode(options),
+        names,
+        numbers,
         state,
-        _saved_bytes_for(inputs, options) if saved_bytes else 0,
+        _saved_state_bytes(operation, inputs, wanted, settings) if saved_bytes else 0,
+        number_tensors,
     )
     return outputs

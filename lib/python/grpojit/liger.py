@@ -1,12 +1,13 @@
 """Liger's GRPO losses, with its arguments, defaults and return values."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpojit._functions import grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
+from grpojit import _device, grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
 
 _LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 _BY_GLOBAL_TOKENS = ("dapo", "cispo", "vespo")
@@ -31,6 +32,31 @@ def _check_loss_type(loss_type: str, level: str) -> None:
         raise ValueError(f"loss_type is {loss_type!r}; wanted one of {', '.join(_LOSS_TYPES)}")
     if level not in ("token", "sequence"):
         raise ValueError(f"importance_sampling_level is {level!r}; wanted token or sequence")
+
+
+def _refuse_weights(name: str, mask: Tensor | None) -> None:
+    """Liger weighs each token by its mask, and here all that is not 0 would count as 1."""
+    if mask is not None and mask.dtype != torch.bool:
+        _device.require(
+            ((mask == 0) | (mask == 1)).all(),
+            ValueError,
+            f"{name} holds values other than 0 and 1; to weigh tokens, pass token_weights to"
+            " grpojit's own loss",
+        )
+
+
+def _with_head_like(
+    operation: Callable[..., Any], hidden: Any, weight: Any, *arguments: Tensor, **keywords: Any
+) -> Any:
+    """Liger casts the head to the dtype of the hidden states."""
+    kind = hidden.device.type
+    if weight is None or hidden.dtype == weight.dtype or torch.is_autocast_enabled(kind):
+        return operation(hidden, weight, *arguments, **keywords)
+    if hidden.dtype == torch.float32:
+        return operation(hidden, weight.float(), *arguments, **keywords)
+    # Unlike a cast of ours, autocast leaves an fp32 head's gradient unrounded.
+    with torch.autocast(kind, hidden.dtype):
+        return operation(hidden, weight, *arguments, **keywords)
 
 
 def _tokens_per_rank(mask: Tensor, num_items_in_batch: Any) -> Any:
@@ -114,10 +140,12 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         if self.use_ref_model and ref_per_token_logps is None and ref_input is None:
             raise ValueError("use_ref_model is set, so ref_per_token_logps or ref_input is needed")
+        _refuse_weights("attention_mask", attention_mask)
         has_kl = self.use_ref_model and self.beta != 0
         if has_kl and ref_per_token_logps is None:
             with torch.no_grad():
-                ref_per_token_logps, _ = linear_logprobs(
+                ref_per_token_logps, _ = _with_head_like(
+                    linear_logprobs,
                     ref_input,
                     ref_weight,
                     selected_token_ids,
@@ -130,7 +158,8 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             or self.beta != 0
             or (vllm_is_ratio is not None and vllm_is_ratio.numel() > len(vllm_is_ratio))
         )
-        loss, metrics = linear_grpo_loss(
+        loss, metrics = _with_head_like(
+            linear_grpo_loss,
             _input,
             lin_weight,
             selected_token_ids,
@@ -286,6 +315,8 @@ def triton_grpo_loss(
     positions = completion_ids.shape[1]
     if logits.ndim != 3 or logits.shape[1] != positions + 1:
         raise ValueError(f"logits has shape {list(logits.shape)}; wanted [B, {positions + 1}, V]")
+    if reduce or importance_sampling_level == "sequence" or loss_type == "vespo":
+        _refuse_weights("completion_mask", completion_mask)
     live = (
         torch.ones_like(completion_ids, dtype=torch.bool)
         if completion_mask is None

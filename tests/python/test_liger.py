@@ -1,4 +1,4 @@
-"""The drop-ins against the installed liger-kernel and verl."""
+"""The drop-ins for Liger, against the installed liger-kernel."""
 
 import inspect
 
@@ -8,10 +8,8 @@ import liger_kernel.transformers.grpo_loss
 import pytest
 import torch
 from support import assert_near, make_batch, needs_gpu, on_each_device
-from verl_modules import import_verl
 
 import grpojit.liger
-import grpojit.verl
 
 LIGER_SETTINGS = [
     {},
@@ -27,8 +25,6 @@ LIGER_SETTINGS = [
 each_liger_setting = pytest.mark.parametrize(
     "settings", LIGER_SETTINGS, ids=lambda each: "-".join(map(str, each.values()))
 )
-verl_heads = import_verl("utils.experimental.torch_functional")
-verl_functions = import_verl("utils.torch_functional")
 
 
 def assert_same(got, want, leaves, tolerance=2e-4):
@@ -62,9 +58,6 @@ def assert_same(got, want, leaves, tolerance=2e-4):
             grpojit.liger.fused_selective_log_softmax,
             liger_kernel.ops.grpo_loss.fused_selective_log_softmax,
         ),
-        (grpojit.verl.FusedLinearForPPO.__init__, verl_heads.FusedLinearForPPO.__init__),
-        (grpojit.verl.FusedLinearForPPO.forward, verl_heads.FusedLinearForPPO.forward),
-        (grpojit.verl.logprobs_from_logits, verl_functions.logprobs_from_logits),
     ],
 )
 def test_names_and_defaults(ours, theirs):
@@ -94,6 +87,45 @@ def test_ligers_fused_loss(device, settings):
         for module in (grpojit.liger, liger_kernel.chunked_loss)
     )
     assert_same(got, want, [batch.hidden, batch.weight, bias])
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_ligers_fused_loss_casts_the_head_to_the_hidden_states(device, dtypes):
+    batch = make_batch(device, torch.bfloat16)
+    leaves = [
+        leaf.detach().to(dtype).requires_grad_()
+        for leaf, dtype in zip([batch.hidden, batch.weight], dtypes, strict=True)
+    ]
+
+    def loss_of(module, hidden, weight):
+        return module.LigerFusedLinearGRPOLoss(compiled=False)(
+            hidden,
+            weight,
+            batch.token_ids,
+            batch.mask,
+            batch.advantages,
+            ref_input=hidden.detach() / 2,
+            ref_weight=weight.detach(),
+        )
+
+    # The values are those of bf16, and Liger would round its logits to that too.
+    want = loss_of(liger_kernel.chunked_loss, *(leaf.float() for leaf in leaves))
+    assert_same(loss_of(grpojit.liger, *leaves), want, leaves, 5e-3)
+
+
+@pytest.mark.parametrize("value", [0.5, 2])
+def test_ligers_losses_refuse_a_mask_that_weighs(value):
+    batch = make_batch()
+    mask = batch.mask * value
+    with pytest.raises(ValueError, match="attention_mask holds values other than 0 and 1"):
+        grpojit.liger.LigerFusedLinearGRPOLoss(use_ref_model=False)(
+            batch.hidden, batch.weight, batch.token_ids, mask, batch.advantages
+        )
+    with pytest.raises(ValueError, match="completion_mask holds"):
+        grpojit.liger.triton_grpo_loss(*triton_arguments(batch)[:-1], mask, reduce=True)
 
 
 def triton_arguments(batch):
@@ -157,31 +189,3 @@ def test_ligers_selective_log_softmax(device):
         assert_near(
             got, liger_kernel.ops.grpo_loss.fused_selective_log_softmax(logits, ids, mask=mask)
         )
-
-
-@on_each_device
-def test_verls_fused_head_and_its_logprobs(device):
-    batch = make_batch(device, torch.float32)
-    arguments = batch.hidden, batch.weight, batch.token_ids, 0.7
-    got, want = (module.FusedLinearForPPO()(*arguments) for module in (grpojit.verl, verl_heads))
-    assert_same(*((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight])
-    got, want = (
-        module.logprobs_from_logits(batch.logits * 1, batch.token_ids)
-        for module in (grpojit.verl, verl_functions)
-    )
-    assert_same([got], [want], [batch.logits])
-
-
-@needs_gpu
-@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
-def test_verls_triton_head(reduction):
-    batch = make_batch("cuda", shape=(4, 64), width=256, vocab=4096)
-    arguments = batch.hidden, batch.weight, batch.token_ids, 0.7, reduction
-    got, want = (
-        module.linear_cross_entropy(*arguments)
-        for module in (grpojit.verl, import_verl("utils.kernel.linear_cross_entropy"))
-    )
-    assert_near(got[0], want[0], 1e-3)
-    assert_same(
-        *((each[0] + each[1], *each) for each in (got, want)), [batch.hidden, batch.weight], 1e-2
-    )

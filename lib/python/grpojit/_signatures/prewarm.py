@@ -1,0 +1,76 @@
+"""The signature of `prewarm`."""
+
+# Written by tools/python_signatures.py; do not edit.
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+
+from grpojit import _service
+from grpojit._interfaces import implemented_by
+from grpojit._service import Prewarm
+
+
+@implemented_by(_service.prewarm)
+def prewarm(
+    manifest: str | PathLike[str] | None = None,
+    *,
+    model: str | PathLike[str] | None = None,
+    vocab: int | None = None,
+    hidden: int = 0,
+    dtype: object = None,
+    bias: bool = False,
+    arch: str | Iterable[str] = (),
+    jobs: int = 0,
+    wait: bool = True,
+    temperature: float | None = 1.0,
+    logit_scale: float | None = 1.0,
+    logit_softcap: float | None = None,
+    loss_type: str | None = "dapo",
+    aggregation: str | None = None,
+    importance_sampling_level: str | None = "token",
+    epsilon_low: float | None = 0.2,
+    epsilon_high: float | None = 0.2,
+    delta: float | None = None,
+    beta: float | None = 0.0,
+    kl_estimator: str | None = "k3",
+    use_bias_correction_kl: bool | None = False,
+    entropy_coef: float | None = 0.0,
+    top_entropy_quantile: float | None = 1.0,
+    off_policy_mask_threshold: float | None = None,
+    loss_scale: float | None = 1.0,
+    num_items_in_batch: float | None = None,
+    num_sequences: float | None = None,
+    world_size: float | None = 1.0,
+    max_completion_length: float | None = None,
+    cispo_floor: float | None = 0.0,
+    sapo_temperature_pos: float | None = 1.0,
+    sapo_temperature_neg: float | None = 1.05,
+    vespo_k_pos: float | None = 2.0,
+    vespo_lambda_pos: float | None = 3.0,
+    vespo_k_neg: float | None = 3.0,
+    vespo_lambda_neg: float | None = 2.0,
+    surrogate: str | PathLike[str] | None = None,
+    surrogate_parameters: Mapping[str, float] | None = None,
+) -> Prewarm:
+    """Compiles all that a manifest, a Hugging Face model or a head of these sizes can launch.
+
+    The settings are those of the loss, for `model` and `vocab`.
+
+    Keyword Args:
+        model: A config.json, or its folder.
+        vocab: The rows of the head.
+        hidden: Its columns; 0 for only the operations on logits.
+        dtype: A `torch.dtype` or its name; bf16 by default.
+        bias: Whether the head has one.
+        arch: Such as sm_90 or host; this machine's.
+        jobs: Compiles at once; 0 for one to each processor.
+        wait: Without it, the work goes on in the background.
+        loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
+            geo_mean.
+        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
+        importance_sampling_level: One of token, sequence, sequence_token.
+        kl_estimator: One of k3, k3_clamped, k1, k2, abs, k3+, k3_clamped+, k1+, k2+, abs+.
+        surrogate: Your own surrogate: its C++ source, or the Path of a file.
+        surrogate_parameters: The numbers that the surrogate reads, by name.
+    """
