@@ -98,6 +98,9 @@ dist.init_process_group("gloo", init_method=f"file://{sys.argv[4]}", rank=rank, 
 if device == "cpu":
     for loss_type in ["dapo", "grpo"]:
         check_data_parallel(torch.nn.parallel.DistributedDataParallel, loss_type)
+        if torch.__version__ < "2.7":
+            print("SKIPPED: FSDP2, which runs on the CPU from PyTorch 2.7")
+            continue
         check_data_parallel(
             lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (ranks,))), loss_type
         )

@@ -42,7 +42,7 @@ class Batch:
         function = getattr(grpojit, operation)
         if operation.endswith("logprobs"):
             return self.formula(*function(*leaves, self.token_ids, mask=self.mask, **keywords))
-        keywords |= {"mask": self.mask, "old_logprobs": self.old_logprobs, "entropy_coef": 0.01}
+        keywords.update(mask=self.mask, old_logprobs=self.old_logprobs, entropy_coef=0.01)
         return function(*leaves, self.token_ids, self.advantages, **keywords)[0]
 
     def formula(self, logprobs, entropy):

@@ -28,3 +28,6 @@ def test_ranks_match_one_process(tmp_path, ranks, device):
         for process in processes:
             process.kill()
     assert all("all match" in output for output in outputs), "\n".join(outputs)
+    for line in outputs[0].splitlines():
+        if line.startswith("SKIPPED: "):
+            pytest.skip(f"all else matches, but not tried: {line.removeprefix('SKIPPED: ')}")

@@ -16,23 +16,25 @@ _PER_TOKEN: Wanted = (("logprobs", torch.float32), ("entropy", torch.float32))
 _LOSS: Wanted = (("loss", torch.float32), ("metrics", torch.float32))
 
 
-def _apply(function: Any, request: Request) -> tuple[torch.Tensor, ...]:
-    """Runs one of the functions below, and drops the marker that `_save` adds to its outputs."""
+def _apply(function: Any, request: Request) -> list[torch.Tensor]:
+    """Runs one of the functions below, and returns its differentiable outputs and then the rest."""
     # `Function.apply` only serves functorch before it calls its base, at a tenth of a small call.
     if not torch._C._are_functorch_transforms_active():
         function = super(torch.autograd.Function, function)
-    outputs: tuple[torch.Tensor, ...] = function.apply(
+    *outputs, _marker = function.apply(
         request, *map(request.inputs.__getitem__, request.differentiable)
     )
-    return outputs[:-1]
+    outputs += request.constants
+    request.constants = ()
+    return outputs
 
 
-def _save(ctx: Any, request: Request, like: torch.Tensor, *more: torch.Tensor) -> torch.Tensor:
+def _save(ctx: Any, request: Request, *more: torch.Tensor) -> torch.Tensor:
     """Only autograd keeps the tensors, so that its hooks and version checks apply.
 
     Returns the marker: an empty last output, by which a backward finds its own place in the graph.
     """
-    marker = like.new_empty(0, dtype=torch.float32)
+    marker = _device.empty_on_cpu((0,), (1,), torch.float32) if request.eager else torch.empty(0)
     tensors = [marker]
     for tensor in request.inputs.values():
         # Autograd refuses what was made under `inference_mode`, as it has no version to check.
@@ -111,7 +113,7 @@ class _Logprobs(torch.autograd.Function):
         logprobs, entropy, *state = _forward_logprobs(
             request, _calls.PLANNED if request.linear else 0
         )
-        return logprobs, entropy, _save(ctx, request, logprobs, *state)
+        return logprobs, entropy, _save(ctx, request, *state)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -219,8 +221,8 @@ class _Loss(torch.autograd.Function):
             outputs, ctx.gradients = outputs[: len(wanted)], outputs[len(wanted) :]
             if request.overwrites:
                 ctx.overwritten, request.inputs = True, {}
-        ctx.mark_non_differentiable(*outputs[1:])
-        return *outputs, _save(ctx, request, outputs[0])
+        request.constants = outputs[1:]
+        return outputs[0], _save(ctx, request)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

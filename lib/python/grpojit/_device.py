@@ -10,7 +10,6 @@ from grpojit._abi import BUFFER_ALIGNMENT
 Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
 
 _SHORTCUTS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-_EMPTY_ON_CPU = getattr(_SHORTCUTS, "_empty_strided_cpu", None)
 _EMPTY_ON_CURRENT_GPU = getattr(_SHORTCUTS, "_empty_strided_cuda", None)
 _current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
@@ -27,9 +26,14 @@ def _empty_on(
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+empty_on_cpu: Allocator = getattr(
+    _SHORTCUTS, "_empty_strided_cpu", functools.partial(_empty_on, "cpu")
+)
+
+
 def allocator_for(is_cuda: bool, index: int) -> Allocator:
     if not is_cuda:
-        return _EMPTY_ON_CPU or functools.partial(_empty_on, "cpu")
+        return empty_on_cpu
     shortcut = _EMPTY_ON_CURRENT_GPU if index == _current_gpu() else None
     return shortcut or functools.partial(_empty_on, f"cuda:{index}")
 

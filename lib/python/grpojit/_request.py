@@ -1,7 +1,7 @@
 """One call on its way through autograd: what it reads, and where its gradients go."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,8 @@ class Request:
     gather_head: Callable[[], Any] = contextlib.nullcontext
     # The caller's fp32 tensors that take `grad_weight` or `grad_bias`, in place of autograd.
     buffers: Tensors | None = None
+    # A forward leaves here its outputs that have no gradient, which spares autograd their upkeep.
+    constants: Sequence[torch.Tensor] = ()
 
     def __init__(self, inputs: Tensors, settings: Settings, eager: bool) -> None:
         self.inputs = inputs
