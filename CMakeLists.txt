@@ -11,6 +11,10 @@ option(GRPOJIT_WERROR "Make warnings errors" OFF)
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
+# Most of a build goes on headers, so a release compiles the sources of each directory as one unit.
+if(CMAKE_BUILD_TYPE STREQUAL Release AND NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -35,7 +39,20 @@ find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19/lib/cmake/llvm)
 # Only headers are needed here: the driver, NVRTC and cuBLASLt are opened at run time.
 find_path(GRPOJIT_CUDA_INCLUDE_DIR cudaTypedefs.h REQUIRED
           HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda PATH_SUFFIXES include nvidia/cu13/include)
-get_filename_component(cuda_root ${GRPOJIT_CUDA_INCLUDE_DIR} DIRECTORY)
+# The library also looks for NVRTC there, unless it is for a wheel, whose build directories are
+# temporary.
+if(NOT SKBUILD)
+  get_filename_component(cuda_root ${GRPOJIT_CUDA_INCLUDE_DIR} DIRECTORY)
+endif()
+
+function(grpojit_unite_by_directory target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source ${ARGN})
+    cmake_path(GET source PARENT_PATH directory)
+    cmake_path(GET directory FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
 
 function(grpojit_embed output namespace function)
   set(script ${PROJECT_SOURCE_DIR}/tools/embed_files.sh)
@@ -49,6 +66,7 @@ grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files
 # The library with its internals in reach, for the command and the tests.
 file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/*/*.cc)
 add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
+grpojit_unite_by_directory(grpojit_internal ${library_sources})
 target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)
 target_include_directories(grpojit_internal SYSTEM PUBLIC ${LLVM_INCLUDE_DIRS} ${GRPOJIT_CUDA_INCLUDE_DIR})
 set_source_files_properties(lib/cuda/toolkit.cc PROPERTIES COMPILE_DEFINITIONS GRPOJIT_BUILD_CUDA_ROOT="${cuda_root}")
@@ -74,6 +92,7 @@ if(GRPOJIT_BUILD_HOST_PLUGIN)
   find_library(GRPOJIT_BLAS_LIBRARY openblas REQUIRED)
   file(GLOB plugin_sources CONFIGURE_DEPENDS lib/host/plugin/*.cc)
   add_library(grpojit_host MODULE ${plugin_sources})
+  grpojit_unite_by_directory(grpojit_host ${plugin_sources})
   target_include_directories(grpojit_host PRIVATE ${PROJECT_SOURCE_DIR})
   target_include_directories(grpojit_host SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
   target_link_libraries(grpojit_host PRIVATE ${GRPOJIT_CLANG_LIBRARY} LLVM ${GRPOJIT_BLAS_LIBRARY})

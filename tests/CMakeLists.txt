@@ -22,6 +22,7 @@ file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
 # It runs against the fake driver, in a program of its own.
 list(FILTER test_sources EXCLUDE REGEX /driver_test.cc$)
 grpojit_test_program(grpojit_tests ${test_sources})
+grpojit_unite_by_directory(grpojit_tests ${test_sources})
 target_precompile_headers(grpojit_tests PRIVATE <gmock/gmock.h> support/venue.h)
 # These take many gigabytes each.
 gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES

@@ -2,10 +2,12 @@ find_package(CLI11 REQUIRED CONFIG)
 
 file(GLOB case_sources CONFIGURE_DEPENDS case/*.cc)
 add_library(grpojit_case STATIC ${case_sources})
+grpojit_unite_by_directory(grpojit_case ${case_sources})
 target_link_libraries(grpojit_case PUBLIC grpojit_internal)
 
 file(GLOB reference_sources CONFIGURE_DEPENDS reference/*.cc)
 add_library(grpojit_reference STATIC ${reference_sources})
+grpojit_unite_by_directory(grpojit_reference ${reference_sources})
 target_compile_options(grpojit_reference PRIVATE -O3)
 target_link_libraries(grpojit_reference PUBLIC grpojit_case)
 
@@ -13,6 +15,7 @@ grpojit_embed(bench_files.cc grpojit::tools bench_files
               ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernel_args.h ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernels.h)
 file(GLOB command_sources CONFIGURE_DEPENDS bench/*.cc commands/*.cc selftest/*.cc)
 add_executable(grpojit_command main.cc ${command_sources} bench_files.cc)
+grpojit_unite_by_directory(grpojit_command ${command_sources})
 set_target_properties(grpojit_command PROPERTIES OUTPUT_NAME grpojit)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(grpojit_command PRIVATE grpojit_reference CLI11::CLI11)

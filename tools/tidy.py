@@ -7,6 +7,7 @@ the sources that `grpojit emit` specialises.
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -35,20 +36,26 @@ def parsing_flags(command: str) -> list[str]:
     return flags + [f"-isystem{words[i + 1]}" for i, word in enumerate(words) if word == "-isystem"]
 
 
+def sources_of(compiled: Path, build: Path) -> list[Path]:
+    """Looks through the files of CMake's unity builds, and leaves out what is generated."""
+    files = [compiled]
+    if compiled.parent.name == "Unity":
+        files = [Path(name) for name in re.findall(r'#include "(.*)"', compiled.read_text())]
+    return [file.resolve() for file in files if not file.resolve().is_relative_to(build)]
+
+
 def source_units(build: Path, scratch: Path) -> list[Unit]:
     sources: dict[Path, list[Path]] = defaultdict(list)
     flags: dict[Path, list[str]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        source = Path(entry["file"]).resolve()
-        if source.is_relative_to(build):
-            continue
-        # Programs cannot share a unit with each other.
-        alone = source.suffix == ".c" or source.parent.name == "examples"
-        group = source if alone else source.parent
-        if source.name.endswith("_test.cc") and source.name != "driver_test.cc":
-            group = ROOT / "tests"
-        sources[group].append(source)
-        flags[group] += parsing_flags(entry["command"])
+        for source in sources_of(Path(entry["file"]), build):
+            # Programs cannot share a unit with each other.
+            alone = source.suffix == ".c" or source.parent.name == "examples"
+            group = source if alone else source.parent
+            if source.name.endswith("_test.cc") and source.name != "driver_test.cc":
+                group = ROOT / "tests"
+            sources[group].append(source)
+            flags[group] += parsing_flags(entry["command"])
     units = []
     for group, files in sorted(sources.items(), key=lambda item: -len(item[1])):
         unit = scratch / ("-".join(group.relative_to(ROOT).parts) + files[0].suffix)
