@@ -94,9 +94,8 @@ def command_facts(build):
     program = build / "bin/grpojit"
     subcommands = output_of(program, "--help").lower().partition("subcommands:")[2]
     for command in re.findall(r"^  (\w+)", subcommands, re.M):
-        for flags in re.findall(
-            r"^ {2,10}((?:-[\w-]+,? ?)+)", output_of(program, command, "-h"), re.M
-        ):
+        usage = output_of(program, command, "--help")
+        for flags in re.findall(r"^ {2,10}(-[\w-]+(?:, *-[\w-]+)*)", usage, re.M):
             yield from (f"flag {command} {flag}" for flag in re.findall(r"-[\w-]+", flags))
 
 

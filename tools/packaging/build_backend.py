@@ -10,6 +10,7 @@ from scikit_build_core.build import *  # noqa: F403
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     requirements: list[str] = build.get_requires_for_build_wheel(config_settings)
-    if Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include/cublasLt.h").is_file():
+    include = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
+    if all((include / name).is_file() for name in ("nvrtc.h", "cublasLt.h", "nvtx3/nvToolsExt.h")):
         return requirements
     return requirements + Path(__file__).with_name("cuda-wheels.txt").read_text().split()
