@@ -90,6 +90,14 @@ def test_any_spelling_of_the_loss_scale_reaches_a_deferred_gradient(spelling, va
     batch.check("grpo_loss", batch.loss("grpo_loss", **{spelling: value}) / 4, 64.0)
 
 
+@pytest.mark.parametrize(("text", "kept"), [("False", True), ("Backward", True), ("true", False)])
+def test_a_flag_may_be_text(text, kept):
+    batch = make_batch()
+    logits = batch.logits * 1
+    batch.loss("grpo_loss", logits, inplace=text)
+    assert torch.equal(logits, batch.logits) == kept
+
+
 def test_an_operator_takes_the_same_spellings():
     batch = make_batch(dtype=torch.float16)
     arguments = batch.logits, batch.token_ids, batch.advantages
@@ -198,6 +206,7 @@ def test_a_surrogate_is_source_or_a_path(tmp_path, mark):
         ("grpo_loss", {"beta": torch.ones(2)}, TypeError, r"beta has shape \[2\]"),
         ("grpo_loss", {"beta": [0.1]}, TypeError, "beta is .*wanted a number"),
         ("grpo_loss", {"beta": "much"}, ValueError, "beta is 'much'"),
+        ("grpo_loss", {"validate": "maybe"}, ValueError, "validate is 'maybe'"),
         ("grpo_loss", {"surrogate": 3}, TypeError, "surrogate is a int"),
         ("grpo_loss", {"surrogate_parameters": 3}, TypeError, "surrogate_parameters is a int"),
         ("grpo_loss", {"gather_head": print}, TypeError, "does not take gather_head"),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpojit._interfaces import OPTIONS, Interface
+from grpojit._interfaces import FLAGS, OPTIONS, Interface
 from grpojit._layout import Tensors
 from grpojit._memory import require_storage
 from grpojit._schema import SETTINGS, TENSORS
@@ -62,6 +62,8 @@ def _not_a_tensor(name: str, value: object) -> TypeError:
 
 
 def _take(interface: Interface, name: str, value: Any, inputs: Tensors, settings: Settings) -> None:
+    if name in FLAGS and isinstance(value, str):
+        value = _parse_flag(name, value)
     has_surrogate = "surrogate" in interface.keywords
     if name in _ADDED:
         settings[name] = value
@@ -92,6 +94,16 @@ def _take(interface: Interface, name: str, value: Any, inputs: Tensors, settings
         settings["_outputs"] = value if isinstance(value, str) else " ".join(value)
     else:
         settings[name] = value if name in _OBJECTS else _number(name, value)
+
+
+def _parse_flag(name: str, text: str) -> bool | str:
+    """To Python, the text "false" would be true."""
+    word = plain_name(text)
+    if word == "backward" and name == "inplace":
+        return word
+    if word not in ("true", "yes", "1", "false", "no", "0"):
+        raise ValueError(f"{name} is {text!r}; wanted true or false")
+    return word in ("true", "yes", "1")
 
 
 def _take_tensor_setting(name: str, value: Tensor, inputs: Tensors, settings: Settings) -> None:
@@ -143,7 +155,7 @@ def _refuse_or_ignore(interface: Interface, name: str, value: Any, settings: Set
         name = "surrogate"
     if name not in SETTINGS and name not in OPTIONS:
         raise unknown_keyword(name, interface.keywords)
-    if name in OPTIONS and (value is False or (isinstance(value, (int, dict)) and not value)):
+    if name in OPTIONS and isinstance(value, (int, dict)) and not value:
         return
     if name == "inplace":
         raise TypeError("inplace is for the operations on logits")

@@ -24,9 +24,8 @@ def _apply(function: Any, request: Request) -> list[torch.Tensor]:
     *outputs, _marker = function.apply(
         request, *map(request.inputs.__getitem__, request.differentiable)
     )
-    outputs += request.constants
-    request.constants = ()
-    return outputs
+    constants, request.constants = request.constants, ()
+    return [*outputs, *constants]
 
 
 def _save(ctx: Any, request: Request, *more: torch.Tensor) -> torch.Tensor:

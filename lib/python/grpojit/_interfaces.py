@@ -77,7 +77,8 @@ OPTIONS = {
     "allow_tf32": Option("bool", False, "Lets a GPU round fp32 operands to TF32."),
     "validate": Option("bool", False, "Waits for the device, and raises on a bad id or offset."),
 }
-_COLLECTIONS = {"surrogate_parameters", "outputs"}
+FLAGS = frozenset(name for name, option in OPTIONS.items() if option.type.startswith("bool"))
+_NOT_PLAIN = FLAGS | {"surrogate_parameters", "outputs"}
 
 
 class Interface:
@@ -102,7 +103,7 @@ class Interface:
         self.keywords = frozenset(self.optional + self.settings + self.options)
         # Keywords that need no more than a glance, if the value is of the usual type.
         self.plain_tensors = frozenset(self.optional) - frozenset(self.settings)
-        self.plain_settings = frozenset(self.settings + self.options) - _COLLECTIONS
+        self.plain_settings = frozenset(self.settings + self.options) - _NOT_PLAIN
 
 
 _CALL = (
