@@ -10,13 +10,15 @@
 
 namespace grpojit::c {
 
-// The size that a struct had when it was first released. When one first grows, it is listed here
-// with the offset of its first new field.
+// The size that a struct had when it was first released. When one first grows, it is listed here.
 template <typename Struct>
 inline constexpr size_t kFirstSize = sizeof(Struct);
 template <>
 inline constexpr size_t kFirstSize<grpojit_plan_info> =
     offsetof(grpojit_plan_info, workspace_limit);
+template <>
+inline constexpr size_t kFirstSize<grpojit_args> =
+    offsetof(grpojit_args, all_reduce_context) + sizeof(void*);
 
 // A later struct is taken as long as it leaves the fields that this release lacks at zero.
 template <typename Struct>

@@ -57,6 +57,22 @@ abi::Batch take_batch(Arena& arena, const Problem& problem, const Shape& shape) 
           .sequence_count = shape.sequences};
 }
 
+void take_entries(Arena& arena, const Problem& problem, const Shape& shape, Route route,
+                  Buffers& buffers) {
+  const int64_t most = int64_t{shape.tokens} + shape.support_ids + shape.score_ids;
+  buffers.entries = {.offsets_ok = arena.take<int>(1),
+                     .ranges = arena.take<abi::EntryRange>(shape.tokens),
+                     .keys = arena.take<abi::u32>(most),
+                     .logits = arena.take<float>(most),
+                     .gradients = arena.take<float>(problem.has_gradient() ? most : 0)};
+  if (problem.support) buffers.dense_statistics = arena.take<abi::RowStatistics>(shape.tokens);
+  if (problem.scored && problem.sharded) buffers.score_sums = arena.take<float>(shape.score_ids);
+  if (route != Route::kSparse || !(problem.grad_weight || problem.grad_bias)) return;
+  buffers.entries_by_column = {.counts = arena.take<int>(problem.vocab + 1),
+                               .starts = arena.take<int>(problem.vocab),
+                               .items = arena.take<abi::u64>(most)};
+}
+
 class HeadLayout {
  public:
   HeadLayout(const Problem& problem, const Target& target, const Shape& shape,
@@ -115,12 +131,14 @@ class HeadLayout {
       buffers_.scores = workspace_.matrix(rows, problem_.vocab, score_);
     }
     if (!wgmma_) return;
-    if (!lean_) buffers_.rivals = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
+    if (!lean_)
+      buffers_.best_others = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
     buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
+    const int64_t blocks = rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns);
+    if (problem_.extras.any()) buffers_.block_extras = workspace_.take<abi::BlockExtras>(blocks);
     // The rows' sums are spent by the time that the hidden gradient's tiles are split.
     const size_t before_sums = workspace_.mark();
-    buffers_.sums = workspace_.take<abi::BlockSums>(
-        rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns));
+    buffers_.sums = workspace_.take<abi::BlockSums>(blocks);
     workspace_.rewind(before_sums);
     const int64_t tiles = schedule_.split_tiles;
     buffers_.split = {
@@ -186,14 +204,31 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   Arena saved_arena(saved);
   Arena& lasting = problem.saved ? saved_arena : workspace_arena;
   buffers.batch = take_batch(lasting, problem, shape);
+  buffers.dense_statistics = buffers.batch.statistics;
   buffers.shares = lasting.take<abi::ShardShare>(int64_t{shape.ranks} * shape.tokens);
   if (problem.sums_grad_hidden) {
     buffers.hidden_term = {.data = reinterpret_cast<char*>(
                                workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)),
                            .position_stride = problem.hidden * size_of(DType::kFloat32)};
   }
-  if (problem.is_linear())
-    HeadLayout(problem, target, shape, schedule, workspace_arena, buffers).take_all(saved_arena);
+  if (problem.has_entries()) take_entries(workspace_arena, problem, shape, schedule.route, buffers);
+  if (problem.extras.any()) {
+    buffers.extras = workspace_arena.take<abi::RowExtras>(shape.tokens);
+    buffers.extra_shares =
+        workspace_arena.take<abi::RowExtras>(int64_t{shape.ranks} * shape.tokens);
+  }
+  const auto take_head = [&](const Problem& dense, const Schedule& dense_schedule) {
+    if (dense_schedule.route != Route::kDirect)
+      HeadLayout(dense, target, shape, dense_schedule, workspace_arena, buffers)
+          .take_all(saved_arena);
+  };
+  if (schedule.route == Route::kSparse) {
+    take_head(problem.without_gradients(),
+              {.route = kernels::dense_route(problem, target, schedule.route),
+               .chunk_rows = schedule.chunk_rows});
+  } else {
+    take_head(problem, schedule);
+  }
   buffers.workspace_bytes = workspace_arena.peak();
   buffers.saved_bytes = saved_arena.peak();
   return buffers;
@@ -201,7 +236,7 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
 
 bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Schedule& schedule) {
   return problem.objective.needs_sequence && problem.has_gradient() && !is_lean(schedule.route) &&
-         schedule.chunk_rows < shape.tokens;
+         schedule.route != Route::kSparse && schedule.chunk_rows < shape.tokens;
 }
 
 int chunk_count(const Problem& problem, const Shape& shape, const Schedule& schedule) {

@@ -20,8 +20,15 @@ struct Schedule {
 
 struct Buffers {
   abi::Batch batch{};
+  // Over the whole vocabulary. Without a support, they are the batch's own.
+  abi::RowStatistics* dense_statistics = nullptr;
   abi::ShardShare* shares = nullptr;
   abi::Field hidden_term;  // This rank's term of the hidden gradient, in fp32.
+  abi::Entries entries{};
+  abi::EntriesByColumn entries_by_column{};
+  float* score_sums = nullptr;
+  abi::RowExtras* extras = nullptr;
+  abi::RowExtras* extra_shares = nullptr;
   int* chunk_starts = nullptr;
   abi::Selection selection{};
   float* bias = nullptr;
@@ -33,7 +40,8 @@ struct Buffers {
   abi::Field scores;  // The fp32 logits, or the fused route's exponentials.
   abi::RowAnchor* anchors = nullptr;
   abi::BlockSums* sums = nullptr;
-  float* rivals = nullptr;
+  abi::BlockExtras* block_extras = nullptr;
+  float* best_others = nullptr;
 
   // For the gradient products. On the lean routes these reuse the chunk's memory, and on the
   // others the first three are its `inputs` and `scores`.
@@ -47,6 +55,13 @@ struct Buffers {
 
   size_t workspace_bytes = 0;
   size_t saved_bytes = 0;
+
+  // The batch as the dense kernels see it.
+  abi::Batch dense_batch() const {
+    abi::Batch dense = batch;
+    dense.statistics = dense_statistics;
+    return dense;
+  }
 };
 
 // The sizes never shrink as the shape or the schedule grows.

@@ -6,6 +6,7 @@
 #include "grpojit/plan.h"
 #include "lib/schema/problem.h"
 #include "lib/schema/tensors.h"
+#include "templates/abi/entries.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/rows.h"
 
@@ -16,6 +17,9 @@ struct Shape {
   int sequences = 0;
   int longest = 0;  // No sequence has more positions.
   int ranks = 0;    // That share the vocabulary.
+  // In all, with any padding.
+  int support_ids = 0;
+  int score_ids = 0;
 
   bool operator==(const Shape&) const = default;
 };
@@ -37,6 +41,11 @@ struct Call {
   Shape shape;
   Shard shard;
   std::array<abi::Field, tensor::kCount> fields;  // Those of absent tensors have no data.
+
+  abi::IdLists support;
+  abi::IdLists scored;
+  abi::ListField score_logprobs;
+  abi::ListField grad_score_logprobs;
 
   abi::Transform transform{};
   abi::Loss loss{};
@@ -68,5 +77,12 @@ struct Call {
   }
   abi::i64* status() const { return reinterpret_cast<abi::i64*>(fields[tensor::kStatus].data); }
 };
+
+// A matrix with a row for each token, addressed like the caller's tensors.
+inline abi::Field by_token(const Call& call, abi::Field matrix) {
+  if (call[tensor::kCuSeqlens].data == nullptr)
+    matrix.sequence_stride = call.shape.longest * matrix.position_stride;
+  return matrix;
+}
 
 }  // namespace grpojit::head

@@ -12,6 +12,11 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
                              Route wanted) {
   std::string text = concat(name_of(schedule.route), " route");
   if (!problem.is_linear()) return text + ", as the operation has no product";
+  if (schedule.route == Route::kSparse) {
+    return text + (problem.needs_dense_statistics()
+                       ? ", with one dense GEMM for the statistics of the whole vocabulary"
+                       : ", with no dense GEMM");
+  }
   const int chunks = chunk_count(problem, shape, schedule);
   if (is_lean(schedule.route)) {
     text += concat(", in slabs of ", schedule.slab_rows, " rows by ", schedule.slab_columns,
@@ -22,6 +27,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
   }
   if (wanted != Route::kAuto) return text + ", as asked";
 
+  if (problem.support)
+    text += "; not sparse, since the entropy over the whole vocabulary has a gradient";
   if (const char* obstacle = kernels::wgmma_obstacle(problem, device.target)) {
     text += concat("; not fused, since ", obstacle);
   } else if (schedule.route == Route::kPortable && device.target.fused_needs_proof) {

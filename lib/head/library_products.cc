@@ -2,6 +2,9 @@
 
 #include <array>
 
+#include "lib/head/entries.h"
+#include "lib/head/extras.h"
+
 namespace grpojit::head {
 
 // The library needs row counts on the host. A capture cannot wait for one, so it runs dense.
@@ -42,6 +45,8 @@ void LibraryProducts::forward(const abi::RowList& rows) {
   const Buffers& buffers = steps_.buffers;
   logits_product(buffers.inputs, buffers.scores, rows.limit, {.columns = steps_.problem.vocab});
   steps_.launch_rows(kernels::kRowStatistics, row_args(rows, buffers.scores), rows.limit);
+  sum_extras(steps_, rows, buffers.scores);
+  read_entry_logits(steps_, rows, buffers.scores);
 }
 
 bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {

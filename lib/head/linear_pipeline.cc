@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/head/entries.h"
+
 namespace grpojit::head {
 namespace {
 
@@ -38,7 +40,7 @@ class LinearPipeline {
   void run(Saved saved) {
     if (problem_.bias)
       steps_.convert(call_[tensor::kBias], floats_at(buffers_.bias), 1, problem_.vocab);
-    if (!problem_.has_gradient()) return forward_everything();
+    if (!problem_.has_gradient() || schedule_.route == Route::kSparse) return forward_everything();
     if (kernels::is_lean(schedule_.route)) {
       if (saved == Saved::kNothing) forward_everything();
       backward_by_slabs();
@@ -96,6 +98,7 @@ class LinearPipeline {
       gather(chunk, buffers_.inputs, false);
       differentiated = products_.forward_to_coefficients(chunk);
     }
+    differentiate_entries(steps_, chunk);
     if (!differentiated) products_.differentiate_in_place(chunk);
 
     // Filling the holes that rows with no gradient leave costs far less than their products.
@@ -108,6 +111,7 @@ class LinearPipeline {
     products_.differentiate_packed(active);
 
     const Slab all{.columns = problem_.vocab};
+    patch_entries(steps_, active, logit_gradient(buffers_), all);
     if (problem_.grad_input) products_.hidden_product(active, all, {});
     if (problem_.grad_weight) {
       steps_.launch(kernels::kClearPaddingRows, active.limit, scores);
@@ -144,6 +148,11 @@ class LinearPipeline {
     products_.begin_slabs(rows);
   }
 
+  void recompute_gradient(const abi::RowList& rows, Slab slab) {
+    products_.recompute_gradient(rows, slab);
+    patch_entries(steps_, rows, logit_gradient(buffers_), slab);
+  }
+
   template <typename Visit>
   void for_each_slab(Visit visit) {
     for_each_part(problem_.vocab, schedule_.slab_columns, [&](int first, int count, Turn turn) {
@@ -154,13 +163,14 @@ class LinearPipeline {
   // With all rows at once, one sweep serves both gradients. Otherwise each has a sweep of its own,
   // so that only one part of one gradient is ever held in fp32.
   void backward_by_slabs() {
+    differentiate_entries(steps_, steps_.live_rows());
     const abi::RowList active = products_.narrow(steps_.select_active(steps_.live_rows()));
     const bool one_sweep = active.limit <= schedule_.slab_rows;
     if (one_sweep || problem_.grad_input) {
       for_each_part(active, schedule_.slab_rows, [&](const abi::RowList& rows, Turn /*turn*/) {
         load_for_slabs(rows);
         for_each_slab([&](Slab slab, Turn turn) {
-          products_.recompute_gradient(rows, slab);
+          recompute_gradient(rows, slab);
           if (problem_.grad_input) products_.hidden_product(rows, slab, turn);
           if (one_sweep) parameter_gradients(rows, rows, slab, {});
         });
@@ -170,7 +180,7 @@ class LinearPipeline {
     for_each_slab([&](Slab slab, Turn /*turn*/) {
       for_each_part(active, schedule_.slab_rows, [&](const abi::RowList& rows, Turn turn) {
         load_for_slabs(rows);
-        products_.recompute_gradient(rows, slab);
+        recompute_gradient(rows, slab);
         parameter_gradients(rows, rows, slab, turn);
       });
     });

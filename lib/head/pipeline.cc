@@ -1,5 +1,7 @@
 #include "lib/head/pipeline.h"
 
+#include "lib/head/entries.h"
+#include "lib/head/extras.h"
 #include "lib/head/mixed_products.h"
 #include "lib/head/saved_state.h"
 #include "lib/head/shard_gradients.h"
@@ -11,22 +13,30 @@ void run_logit_rows(Steps& steps) {
   const abi::RowArgs args = steps.row_args(steps.call.input(), steps.grad_input);
   const int tokens = steps.call.shape.tokens;
   if (steps.problem.is_one_pass()) return steps.launch_rows(kernels::kRowOnePass, args, tokens);
-  steps.launch_rows(kernels::kRowStatistics, args, tokens);
+  if (steps.problem.needs_dense_statistics())
+    steps.launch_rows(kernels::kRowStatistics, args, tokens);
+  sum_extras(steps, {}, args.logits);
   steps.apply_objective(steps.live_rows());
-  if (steps.problem.has_gradient()) steps.launch_rows(kernels::kRowBackward, args, tokens);
+  if (!steps.problem.has_gradient()) return;
+  differentiate_entries(steps, steps.live_rows());
+  steps.launch_rows(kernels::kRowBackward, args, tokens);
+  patch_entries(steps, {}, args.gradient, {.columns = steps.problem.vocab});
 }
 
 void run_linear(Steps& steps, Saved saved) {
-  if (!kernels::uses_library(steps.device.info().target, steps.schedule.route)) {
+  if (steps.dense_route == Route::kDirect) {
+    steps.apply_objective(steps.live_rows());
+  } else if (!kernels::uses_library(steps.device.info().target, steps.dense_route)) {
     WgmmaProducts products(steps);
     run_products(steps, products, saved);
-  } else if (steps.schedule.route == Route::kFused) {
+  } else if (steps.dense_route == Route::kFused) {
     MixedProducts products(steps);
     run_products(steps, products, saved);
   } else {
     LibraryProducts products(steps);
     run_products(steps, products, saved);
   }
+  if (steps.schedule.route == Route::kSparse) gather_gradients(steps);
 }
 
 }  // namespace
@@ -38,20 +48,28 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   const auto add = [&](Family family, bool needed) {
     if (needed) families.push_back(family);
   };
-  const bool wgmma = kernels::uses_wgmma(route);
-  const bool fused_gradients = wgmma && !kernels::uses_library(target, route);
+  const Route dense = kernels::dense_route(problem, target, route);
+  const bool wgmma = kernels::uses_wgmma(dense);
+  const bool sums_rows =
+      problem.is_linear() ? dense != Route::kDirect : problem.needs_dense_statistics();
+  const bool dense_gradient = problem.has_gradient() && route != Route::kSparse;
+  const bool fused_gradients = dense_gradient && wgmma && !kernels::uses_library(target, dense);
   const bool one_pass = !wgmma && !kernels::is_lean(route) && problem.is_one_pass();
   add(Family::kSelection,
-      (problem.is_linear() && problem.has_gradient()) || problem.objective.entropy_quantile);
-  add(Family::kMatrix, problem.is_linear() || (problem.sharded && problem.has_gradient()));
+      (problem.is_linear() && dense_gradient) || problem.objective.entropy_quantile);
+  add(Family::kMatrix, dense != Route::kDirect || (problem.sharded && problem.has_gradient()));
   add(Family::kShards, problem.sharded);
+  add(Family::kEntries, problem.has_entries());
+  add(Family::kSparseProducts,
+      problem.has_entries() && problem.is_linear() && !reads_entry_logits(problem, route));
+  add(Family::kExtras, problem.extras.any());
   add(Family::kObjective, problem.is_loss() && !one_pass);
   add(Family::kRowOnePass, one_pass);
-  add(Family::kRowStatistics, !wgmma && !one_pass);
-  add(Family::kRowBackward, !wgmma && !one_pass && problem.has_gradient());
+  add(Family::kRowStatistics, !wgmma && !one_pass && sums_rows);
+  add(Family::kRowBackward, !wgmma && !one_pass && dense_gradient);
   add(Family::kScoreRows, wgmma);
   add(Family::kScores, wgmma);
-  add(Family::kSlabGradient, route == Route::kLean && problem.has_gradient());
+  add(Family::kSlabGradient, route == Route::kLean && dense_gradient);
   add(Family::kHiddenGradient, fused_gradients && problem.grad_input);
   add(Family::kWeightGradient, fused_gradients && problem.grad_weight);
   return families;
@@ -67,10 +85,11 @@ void run_tokens(Steps& steps) {
     if (!found.ok()) return steps.keep(found.status());
     saved = *found;
   }
-  if (problem.sums_grad_hidden) steps.grad_input = hidden_term_by_token(call, steps.buffers);
+  if (problem.sums_grad_hidden) steps.grad_input = by_token(call, steps.buffers.hidden_term);
 
   if (saved == Saved::kNothing) steps.prepare_batch();
   if (problem.is_backward()) steps.load_upstream();
+  list_entries(steps);
   steps.has_shares = saved != Saved::kNothing;
   if (call.shard.columns == 0) {
     steps.apply_objective(steps.live_rows());
@@ -80,6 +99,8 @@ void run_tokens(Steps& steps) {
     run_logit_rows(steps);
   }
   if (problem.sharded) finish_shard_gradients(steps);
+  publish_score_logprobs(steps);
+  publish_extras(steps);
   steps.publish_loss();
 
   if (!problem.saved) return;

@@ -175,12 +175,12 @@ class Planner {
 
   void grow_forward(Schedule& schedule) const {
     const auto bytes = [&](int rows) {
-      Problem forward = problem_;
-      forward.grad_input = forward.grad_weight = forward.grad_bias = false;
-      return lay_out(forward, device_.target, {}, {.route = schedule.route, .chunk_rows = rows})
+      return lay_out(problem_.without_gradients(), device_.target, {},
+                     {.route = schedule.route, .chunk_rows = rows})
           .workspace_bytes;
     };
-    const size_t useful = uses_wgmma(schedule.route) ? kWgmmaForwardBytes : kPortableForwardBytes;
+    const bool fused = uses_wgmma(kernels::dense_route(problem_, device_.target, schedule.route));
+    const size_t useful = fused ? kWgmmaForwardBytes : kPortableForwardBytes;
     const int most = largest(least_rows_, shape_.tokens, [&](int rows) {
       schedule.chunk_rows = rows;
       return (rows <= kTileSide || bytes(rows) <= useful) && fits(schedule);
@@ -269,6 +269,13 @@ absl::StatusOr<RoutePair> routes_for(const Problem& problem, const Target& targe
   return RoutePair{.chunked = Route::kPortable, .lean = Route::kPortableLean};
 }
 
+const char* sparse_obstacle(const Problem& problem) {
+  if (!problem.support) return "there are no support_ids";
+  if (problem.vocabulary_entropy_gradient)
+    return "the entropy over the whole vocabulary has a gradient";
+  return nullptr;
+}
+
 std::optional<Schedule> choose_backward(Planner& planner, const Shape& shape, RoutePair routes,
                                         Route wanted) {
   std::optional<Schedule> chunked;
@@ -307,10 +314,19 @@ absl::StatusOr<Schedule> plan_linear(const Problem& problem, const jit::DeviceIn
                                      const Shape& shape, const Budget& budget, Route wanted) {
   GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes,
                            routes_for(problem, device.target, wanted, budget.may_fuse));
+  const char* obstacle = sparse_obstacle(problem);
+  if (wanted == Route::kSparse && obstacle != nullptr)
+    return invalid("the sparse route cannot run, since ", obstacle);
   Planner planner(problem, device, shape, budget);
-  std::optional<Schedule> schedule = problem.has_gradient() || problem.saved
-                                         ? choose_backward(planner, shape, routes, wanted)
-                                         : planner.forward_only(routes.chunked);
+  std::optional<Schedule> schedule;
+  if (obstacle == nullptr && (wanted == Route::kAuto || wanted == Route::kSparse)) {
+    // Its gradients take all rows at once, so only a dense forward has chunks.
+    schedule = planner.forward_only(Route::kSparse);
+  } else if (problem.has_gradient() || problem.saved) {
+    schedule = choose_backward(planner, shape, routes, wanted);
+  } else {
+    schedule = planner.forward_only(routes.chunked);
+  }
   if (!schedule) return too_little_memory(problem, shape, budget, planner.least_bytes(), wanted);
   planner.add_split_room(*schedule);
   return *schedule;
@@ -365,6 +381,7 @@ size_t schedule_bytes(const Problem& problem, const jit::DeviceInfo& device, con
 
 std::vector<Route> possible_routes(const Problem& problem, const Target& target) {
   if (!problem.is_linear()) return {Route::kDirect};
+  if (sparse_obstacle(problem) == nullptr) return {Route::kSparse};
   const RoutePair routes = *routes_for(problem, target, Route::kAuto, true);
   if (!problem.has_gradient() && !problem.saved) return {routes.chunked};
   return {routes.chunked, routes.lean};

@@ -11,10 +11,11 @@ enum Slot : uint8_t { kHeld, kRoute, kFingerprint };
 
 uint64_t fingerprint(const Call& call) {
   const Problem& problem = call.problem;
-  return absl::HashOf(std::tie(call.shape.tokens, call.shape.sequences, problem.vocab,
-                               problem.hidden, problem.dtype, problem.bias, problem.softcap,
-                               call.transform.exponent, call.transform.cap_scale, call.shape.ranks,
-                               call.shard.first_id));
+  const bool own_temperatures = call[tensor::kTemperature].data != nullptr;
+  return absl::HashOf(std::tie(own_temperatures, call.shape.tokens, call.shape.sequences,
+                               problem.vocab, problem.hidden, problem.dtype, problem.bias,
+                               problem.softcap, call.transform.exponent, call.transform.cap_scale,
+                               call.shape.ranks, call.shard.first_id));
 }
 
 }  // namespace

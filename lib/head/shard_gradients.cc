@@ -19,13 +19,6 @@ void spread(Steps& steps, const abi::Field& source, const abi::Field& destinatio
 
 }  // namespace
 
-abi::Field hidden_term_by_token(const Call& call, const Buffers& buffers) {
-  abi::Field term = buffers.hidden_term;
-  if (call[tensor::kCuSeqlens].data == nullptr)
-    term.sequence_stride = call.shape.longest * term.position_stride;
-  return term;
-}
-
 void finish_shard_gradients(Steps& steps) {
   const Call& call = steps.call;
   const abi::Field& grad_input = call.grad_input();

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "lib/head/entries.h"
+
 namespace grpojit::head {
 
 abi::RowList part_of(abi::RowList list, int first, int rows) {
@@ -30,7 +32,9 @@ void Steps::prepare_batch() {
           .token_ids = call[tensor::kTokenIds],
           .mask = call[tensor::kMask],
           .offsets = call[tensor::kCuSeqlens],
-          .upstream = call.upstream(),
+          .temperature = call[tensor::kTemperature],
+          // A token with no other upstream gradient may still have one at its score ids.
+          .upstream = problem.scored ? abi::Upstream{} : call.upstream(),
           .outputs = call.outputs(),
           .status = call.status(),
           .positions = call.shape.longest,
@@ -59,15 +63,16 @@ void Steps::all_reduce(void* floats, size_t count) {
     keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
 }
 
-void Steps::merge_shards() {
-  const abi::ShardArgs args{
-      .batch = buffers.batch,
-      .shares = buffers.shares,
-      .outputs = call.outputs(),
-      .anchor_unit = kernels::uses_wgmma(schedule.route) ? 1 : call.transform.exponent,
-      .ranks = call.shape.ranks,
-      .rank = call.shard.rank,
-      .empty = call.shard.columns == 0};
+void Steps::merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outputs,
+                         bool scaled_anchors) {
+  const abi::ShardArgs args{.batch = batch,
+                            .shares = buffers.shares,
+                            .outputs = outputs,
+                            .transform = call.transform,
+                            .scaled_anchors = scaled_anchors,
+                            .ranks = call.shape.ranks,
+                            .rank = call.shard.rank,
+                            .empty = call.shard.columns == 0};
   const int blocks = abi::ceil_div(call.shape.tokens, abi::kShardTokensPerBlock);
   if (!has_shares) {
     launch(kernels::kShareStatistics, blocks, args);
@@ -78,7 +83,9 @@ void Steps::merge_shards() {
 }
 
 void Steps::apply_objective(const abi::RowList& rows) {
-  if (problem.sharded) merge_shards();
+  if (problem.sharded && problem.needs_dense_statistics())
+    merge_shards(buffers.dense_batch(), dense_outputs(), kernels::uses_wgmma(dense_route));
+  normalise_over_supports(*this, rows);
   if (!problem.is_loss()) return;
   if (problem.objective.entropy_quantile) {
     launch(kernels::kFindEntropyThreshold, 1,
@@ -90,7 +97,7 @@ void Steps::apply_objective(const abi::RowList& rows) {
 
 abi::RowList Steps::select_active(const abi::RowList& rows) {
   launch(kernels::kSelectRows, 1,
-         {.batch = buffers.batch,
+         {.batch = buffers.dense_batch(),
           .rows = rows,
           .selection = buffers.selection,
           .normalised = normalises_rows(problem, device.info().target),
@@ -114,11 +121,11 @@ void Steps::publish_loss() {
 }
 
 abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradient) const {
-  return {.batch = buffers.batch,
+  return {.batch = buffers.dense_batch(),
           .logits = logits,
           .gradient = gradient,
           .transform = call.transform,
-          .outputs = call.outputs(),
+          .outputs = dense_outputs(),
           .columns = problem.vocab,
           .normalised = normalises_rows(problem, device.info().target),
           .loss = call.loss};
@@ -143,14 +150,14 @@ void Steps::launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArg
 
 abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,
                                    const abi::Field& destination, int columns) const {
-  return {.batch = buffers.batch,
-          .rows = rows,
-          .source = source,
-          .destination = destination,
-          .columns = columns,
-          // A wgmma product stops at the end of the last box; the matrix library reads every row.
-          .pad_multiple =
-              kernels::uses_library(device.info().target, schedule.route) ? 0 : abi::kBoxSide};
+  return {
+      .batch = buffers.batch,
+      .rows = rows,
+      .source = source,
+      .destination = destination,
+      .columns = columns,
+      // A wgmma product stops at the end of the last box; the matrix library reads every row.
+      .pad_multiple = kernels::uses_library(device.info().target, dense_route) ? 0 : abi::kBoxSide};
 }
 
 void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,

@@ -1,6 +1,8 @@
 // The launches that every route shares, over one call's buffers.
 #pragma once
 
+#include <algorithm>
+
 #include "lib/head/buffers.h"
 #include "lib/jit/device.h"
 #include "lib/kernels/kernel_set.h"
@@ -19,6 +21,7 @@ class Steps {
         kernels(kernels),
         device(device),
         stream(stream),
+        dense_route(kernels::dense_route(problem, device.info().target, schedule.route)),
         grad_input(call.grad_input()) {}
 
   const Call& call;
@@ -28,6 +31,7 @@ class Steps {
   const kernels::KernelSet& kernels;
   jit::Device& device;
   jit::Stream stream;
+  Route dense_route;
   // Where the kernels write it: the caller's tensor, or a buffer that the ranks will sum.
   abi::Field grad_input;
   // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
@@ -50,6 +54,17 @@ class Steps {
                        &args, stream));
   }
 
+  // For a kernel in which one thread takes one item.
+  template <typename Args>
+  void launch_threads(const kernels::Kernel<Args>& kernel, int items, const Args& args) {
+    launch(kernel, abi::ceil_div(items, std::max(kernels[kernel.family].threads, 1)), args);
+  }
+
+  // Under a support, the dense kernels' log-probs and entropy are not the call's.
+  abi::TokenOutputs dense_outputs() const {
+    return problem.support ? abi::TokenOutputs{} : call.outputs();
+  }
+
   // A list's `limit` is the most rows that it can have, as far as the host knows.
   abi::RowList live_rows() const;
 
@@ -61,6 +76,8 @@ class Steps {
   // The rows that have a gradient.
   abi::RowList select_active(const abi::RowList& rows);
   void publish_loss();
+  // Takes this rank's statistics in `batch` to the whole vocabulary's.
+  void merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outputs, bool scaled_anchors);
   void all_reduce(void* floats, size_t count);
 
   abi::RowArgs row_args(const abi::Field& logits, const abi::Field& gradient) const;
@@ -73,8 +90,6 @@ class Steps {
                bool add = false);
 
  private:
-  void merge_shards();
-
   absl::Status status_;
 };
 

@@ -16,7 +16,7 @@ bool tma_can_store(const abi::Field& field) {
 
 abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
   const Buffers& buffers = steps_.buffers;
-  return {.batch = buffers.batch,
+  return {.batch = buffers.dense_batch(),
           .rows = rows,
           .inputs = buffers.inputs,
           .weight = steps_.call[tensor::kWeight],
@@ -24,15 +24,19 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .bias = buffers.bias,
           .anchors = buffers.anchors,
           .sums = buffers.sums,
+          .block_extras = buffers.block_extras,
+          .extras = buffers.extras,
           .gradients = buffers.row_gradients,
           .row_scales = buffers.selection.scales,
-          .rivals = buffers.rivals,
+          .best_others = buffers.best_others,
           .split = buffers.split,
           .transform = steps_.call.transform,
-          .outputs = steps_.call.outputs(),
+          .outputs = steps_.dense_outputs(),
           .vocab = steps_.problem.vocab,
+          .whole_vocab = steps_.call.shard.whole_vocab,
           .hidden = steps_.problem.hidden,
-          .sharded = steps_.problem.sharded};
+          .sharded = steps_.problem.sharded,
+          .has_entries = steps_.problem.has_entries()};
 }
 
 abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab,
@@ -46,6 +50,8 @@ abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab
                         .bias = buffers.bias,
                         .anchors = buffers.anchors,
                         .sums = buffers.sums,
+                        .block_extras = buffers.block_extras,
+                        .extras = buffers.extras,
                         .gradients = buffers.row_gradients,
                         .tokens = buffers.batch.tokens};
   if (rows.limit == 0) return args;
@@ -91,6 +97,8 @@ void WgmmaProducts::forward(const abi::RowList& rows) {
     store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
   launch(kernels::kScores, rows.limit, all.columns, args);
   steps_.launch(kernels::kFinishRows, row_blocks, by_row);
+  if (steps_.problem.extras.any())
+    steps_.launch_threads(kernels::kSumBlockExtras, rows.limit, by_row);
 }
 
 bool WgmmaProducts::forward_to_coefficients(const abi::RowList& rows) {
@@ -104,8 +112,7 @@ void WgmmaProducts::differentiate_packed(const abi::RowList& active) {
 }
 
 void WgmmaProducts::begin_slabs(const abi::RowList& rows) {
-  steps_.launch(kernels::kDescribeRows, ceil_div(rows.limit, abi::kScoreRowThreads),
-                row_args(rows));
+  steps_.launch_threads(kernels::kDescribeRows, rows.limit, row_args(rows));
 }
 
 void WgmmaProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {

@@ -22,6 +22,10 @@ void define_softcap(SourceBuilder& source, const Problem& problem) {
   source.flag("kSoftcap", problem.softcap);
 }
 
+void define_model(SourceBuilder& source, const Problem& problem) {
+  source.dtype("Model", problem.dtype);
+}
+
 struct FamilyInfo {
   Family id;
   std::string_view name;
@@ -63,6 +67,19 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "shards",
      .configs = one_config<256>,
      .headers = {"common/shards.h"}},
+    {.id = Family::kEntries,
+     .name = "entries",
+     .configs = one_config<abi::kEntryThreads, 8>,
+     .headers = {"common/entries/logprobs.h", "common/entries/gradients.h"}},
+    {.id = Family::kSparseProducts,
+     .name = "sparse_products",
+     .configs = one_config<abi::kEntryThreads, 6>,
+     .headers = {"common/entries/sparse_products.h"},
+     .define = define_model},
+    {.id = Family::kExtras,
+     .name = "extras",
+     .configs = one_config<256, 4>,
+     .headers = {"common/extras.h"}},
     {.id = Family::kRowStatistics,
      .name = "row_statistics",
      .configs = row_configs,

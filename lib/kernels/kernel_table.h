@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "lib/kernels/family.h"
+#include "templates/abi/entries.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/product.h"
 #include "templates/abi/scratch.h"
@@ -32,11 +33,30 @@
   X(kRewardsToAdvantages, group_advantages, kAdvantages, AdvantagesArgs)             \
   X(kFillScratch, fill_scratch, kScratch, FillArgs)                                  \
   X(kHashScratch, hash_scratch, kScratch, HashArgs)                                  \
+  X(kCheckListOffsets, check_list_offsets, kEntries, EntryArgs)                      \
+  X(kListEntries, list_entries, kEntries, EntryArgs)                                 \
+  X(kReadEntryLogits, read_entry_logits, kEntries, EntryArgs)                        \
+  X(kSumSupports, sum_supports, kEntries, EntryArgs)                                 \
+  X(kPublishSupports, publish_supports, kEntries, EntryArgs)                         \
+  X(kScoreEntries, score_entries, kEntries, EntryArgs)                               \
+  X(kSpreadScores, spread_scores, kEntries, EntryArgs)                               \
+  X(kDifferentiateEntries, differentiate_entries, kEntries, EntryArgs)               \
+  X(kPatchEntries, patch_entries, kEntries, EntryArgs)                               \
+  X(kDotEntryLogits, dot_entry_logits, kSparseProducts, EntryArgs)                   \
+  X(kSparseHiddenGradient, sparse_hidden_gradient, kSparseProducts, EntryArgs)       \
+  X(kReserveColumns, reserve_columns, kSparseProducts, EntryArgs)                    \
+  X(kPlaceByColumn, place_by_column, kSparseProducts, EntryArgs)                     \
+  X(kSortColumns, sort_columns, kSparseProducts, EntryArgs)                          \
+  X(kSparseWeightGradient, sparse_weight_gradient, kSparseProducts, EntryArgs)       \
+  X(kSumRowExtras, sum_row_extras, kExtras, ExtraArgs)                               \
+  X(kShareExtras, share_extras, kExtras, ExtraArgs)                                  \
+  X(kPublishExtras, publish_extras, kExtras, ExtraArgs)                              \
   X(kRowStatistics, row_statistics, kRowStatistics, RowArgs)                         \
   X(kRowOnePass, row_one_pass, kRowOnePass, RowArgs)                                 \
   X(kRowBackward, row_backward, kRowBackward, RowArgs)                               \
   X(kAnchorRows, anchor_rows, kScoreRows, ScoreRowArgs)                              \
   X(kFinishRows, finish_rows, kScoreRows, ScoreRowArgs)                              \
+  X(kSumBlockExtras, sum_block_extras, kScoreRows, ScoreRowArgs)                     \
   X(kScaleRows, scale_rows, kScoreRows, ScoreRowArgs)                                \
   X(kDescribeRows, describe_rows, kScoreRows, ScoreRowArgs)                          \
   X(kScores, product, kScores, ProductArgs)                                          \

@@ -34,6 +34,11 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
     source.flag("kSoftcap", problem.softcap);
     source.flag("kBias", problem.bias);
   }
+  if (family == Family::kScores) {
+    source.flag("kSquares", problem.extras.log_sum_sq_probs);
+    source.flag("kMeanLogits", problem.extras.mean_logits);
+    source.flag("kTop1", problem.extras.is_top1);
+  }
   source.include("cuda/fragment.h");
   const auto epilogue = [&](std::string_view header, std::string_view type) {
     source.include(concat("cuda/epilogue/", header, ".h"));

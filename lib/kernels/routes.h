@@ -13,7 +13,8 @@ inline bool uses_wgmma(Route route) { return route == Route::kFused || route == 
 
 // Whether any GEMM is cuBLASLt's or the BLAS's.
 inline bool uses_library(const Target& target, Route route) {
-  return route != Route::kDirect && !(uses_wgmma(route) && target.has_fused_gradients);
+  return route != Route::kDirect && route != Route::kSparse &&
+         !(uses_wgmma(route) && target.has_fused_gradients);
 }
 
 // Whether the backward computes the logits again, in place of keeping the scores.
@@ -26,6 +27,15 @@ inline const char* wgmma_obstacle(const Problem& problem, const Target& target) 
   if (problem.dtype != DType::kBFloat16) return "the inputs are not bf16";
   if (!problem.aligned) return "the weight's rows do not start and end on multiples of 16 bytes";
   return nullptr;
+}
+
+// The route that does a call's dense work. The sparse one borrows the forward of another for the
+// statistics that need all logits, and gives kDirect if none does.
+inline Route dense_route(const Problem& problem, const Target& target, Route route) {
+  if (route != Route::kSparse) return route;
+  if (!problem.needs_dense_statistics()) return Route::kDirect;
+  const bool fuses = wgmma_obstacle(problem, target) == nullptr && !target.fused_needs_proof;
+  return fuses ? Route::kFused : Route::kPortable;
 }
 
 // The dtype of a linear operation's logit gradient and gathered rows. The CPU's BLAS has only fp32.

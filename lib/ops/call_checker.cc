@@ -30,10 +30,11 @@ void CallChecker::take_transform() {
   fail(check_settings(transform));
   if (!ok()) return;
   call.problem.softcap = transform.logit_softcap.has_value();
+  const double temperature = args.has(tensor::kTemperature) ? 1 : transform.temperature;
   const double unit = transform.logit_softcap.value_or(transform.logit_scale);
-  call.transform = {.exponent = to_float(unit / transform.temperature * std::numbers::log2e),
+  call.transform = {.exponent = to_float(unit / temperature * std::numbers::log2e),
                     .cap_scale = to_float(transform.logit_scale / unit),
-                    .slope = to_float(transform.logit_scale / transform.temperature)};
+                    .slope = to_float(transform.logit_scale / temperature)};
 }
 
 void CallChecker::take_shard(int32_t width) {
@@ -67,6 +68,8 @@ void CallChecker::take_shard(int32_t width) {
 void CallChecker::take_logits() {
   take_shard(take_rows(tensor::kLogits, "V"));
   take_tensors();
+  take_entries();
+  take_wanted_statistics();
   // A single row has no stride to tell by, and must not compile anew.
   call.problem.aligned = is_aligned(call[tensor::kLogits]) &&
                          call.problem.vocab * size_of(call.problem.dtype) % abi::kPackBytes == 0;
@@ -87,6 +90,8 @@ void CallChecker::take_head() {
   if (args.has(tensor::kGradBias) && !problem.bias)
     fail(invalid("grad_bias is wanted, but there is no bias"));
   take_tensors();
+  take_entries();
+  take_wanted_statistics();
   problem.aligned = is_aligned(call[tensor::kWeight]) &&
                     problem.hidden * size_of(problem.dtype) % abi::kPackBytes == 0;
 }
@@ -120,8 +125,12 @@ abi::Field CallChecker::field_of(const TensorInfo& info) {
       return per_token_or_sequence(given, dtypes);
     case Axes::kSequenceOffsets:
       return vector(given, dtypes, call.shape.sequences + 1);
+    case Axes::kTokenOffsets:
+      return vector(given, dtypes, call.shape.tokens + 1);
     case Axes::kScalar:
       return one_element(given, dtypes);
+    case Axes::kSupport:
+    case Axes::kScored:
     case Axes::kOwn:
       break;
   }
@@ -136,6 +145,65 @@ void CallChecker::take_tensors() {
       require(named(info.id));
     }
   }
+}
+
+abi::IdLists CallChecker::take_id_lists(tensor::Id ids, tensor::Id offsets, int& total) {
+  const Named given = named(ids);
+  const bool flat = args.has(offsets);
+  if (flat) require(given);
+  if (!ok() || !given.tensor.present()) return {};
+  const int rank = given.tensor.rank;
+  const int rows_rank = args[call.input_id()].rank;
+  if (rank != (flat ? 1 : rows_rank)) {
+    const char* name = kTensors[offsets].name;
+    fail_shape(given, flat ? concat("one axis, as ", name, " is given")
+                           : concat(rows_rank == 2 ? "[N, K]" : "[B, T, K]",
+                                    ", or one axis beside ", name));
+    return {};
+  }
+  // With the targets and both lists, the entries still have 32-bit indices.
+  constexpr int64_t kMostIds = int64_t{1} << 29;
+  const int64_t width = given.tensor.shape[rank - 1];
+  const int64_t lists = flat ? 1 : call.shape.tokens;
+  if (width < 0 || width > kMostIds || width * lists > kMostIds) {
+    fail_shape(given, concat("from 0 to ", kMostIds, " ids in all"));
+    return {};
+  }
+  total = static_cast<int>(width * lists);
+  return {.ids = token_lists(given, kTensors[ids].dtypes, flat, width),
+          .offsets = call[offsets],
+          .width = static_cast<int>(width)};
+}
+
+void CallChecker::take_entries() {
+  call.problem.support = args.has(tensor::kSupportIds);
+  call.problem.scored = args.has(tensor::kScoreLogprobs) || args.has(tensor::kGradScoreLogprobs);
+  call.support =
+      take_id_lists(tensor::kSupportIds, tensor::kSupportOffsets, call.shape.support_ids);
+  if (!call.problem.scored) return;
+  require(named(tensor::kScoreIds));
+  call.scored = take_id_lists(tensor::kScoreIds, tensor::kScoreOffsets, call.shape.score_ids);
+  const auto like_ids = [&](tensor::Id id) {
+    return token_lists(named(id), kTensors[id].dtypes, args.has(tensor::kScoreOffsets),
+                       call.scored.width);
+  };
+  call.score_logprobs = like_ids(tensor::kScoreLogprobs);
+  call.grad_score_logprobs = like_ids(tensor::kGradScoreLogprobs);
+}
+
+void CallChecker::take_wanted_statistics() {
+  call.problem.extras = {.log_sum_sq_probs = args.has(tensor::kLogSumSqProbs),
+                         .mean_logits = args.has(tensor::kMeanLogits),
+                         .is_top1 = args.has(tensor::kIsTop1)};
+  if (args.has(tensor::kEntropy) || args.has(tensor::kMeanEntropy)) need_entropy(false);
+  if (args.has(tensor::kGradEntropy)) need_entropy(true);
+}
+
+void CallChecker::need_entropy(bool with_gradient) {
+  Problem& problem = call.problem;
+  if (!problem.support || args.transform->entropy_over != EntropyOver::kVocabulary) return;
+  problem.vocabulary_entropy = true;
+  problem.vocabulary_entropy_gradient |= with_gradient;
 }
 
 void CallChecker::take_logit_gradient() {
@@ -168,8 +236,9 @@ void CallChecker::take_head_gradients() {
 }
 
 void CallChecker::take_saved_state() {
-  call.saved = args.saved;
-  call.problem.saved = args.saved != nullptr;
+  // Whether a backward under a support needs any scores is not known at its forward.
+  call.saved = call.problem.support ? nullptr : args.saved;
+  call.problem.saved = call.saved != nullptr;
 }
 
 }  // namespace grpojit::ops

@@ -41,6 +41,8 @@ class CallChecker : public TensorChecker {
   void take_head_gradients();
   void take_saved_state();
 
+  // Notes that some result depends on the entropy, which under a support may take dense work.
+  void need_entropy(bool with_gradient);
   // Whether this tensor has one value for each sequence.
   bool is_per_sequence(tensor::Id id) const { return per_sequence_.contains(id); }
 
@@ -48,6 +50,9 @@ class CallChecker : public TensorChecker {
   int32_t take_rows(tensor::Id rows, const char* columns_name);
   void take_shard(int32_t width);
   void take_transform();
+  abi::IdLists take_id_lists(tensor::Id ids, tensor::Id offsets, int& total);
+  void take_entries();
+  void take_wanted_statistics();
   DTypes dtypes_of(const TensorInfo& info) const;
   abi::Field field_of(const TensorInfo& info);
   // The V of the caller's tensors.

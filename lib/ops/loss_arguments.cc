@@ -70,6 +70,12 @@ void take_loss(CallChecker& checker) {
   absl::StatusOr<ObjectiveForm> form = form_of(objective, checker.args.has(tensor::kRefLogprobs));
   if (!form.ok()) return checker.fail(form.status());
   call.problem.objective = *std::move(form);
+  const bool has_gradient = std::ranges::any_of(
+      std::array{tensor::kGradLogits, tensor::kGradHidden, tensor::kGradWeight, tensor::kGradBias},
+      [&](tensor::Id id) { return checker.args.has(id); });
+  if (objective.entropy_coef != 0 || mentions(call.problem.objective.user_source, "entropy"))
+    checker.need_entropy(has_gradient);
+  if (call.problem.objective.entropy_quantile) checker.need_entropy(false);
   call.entropy_quantile = objective.top_entropy_quantile;
   call.loss.settings = launch_settings(objective);
   call.loss.settings.weights_per_sequence = checker.is_per_sequence(tensor::kImportanceWeights);

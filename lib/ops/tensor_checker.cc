@@ -205,10 +205,22 @@ abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtype
   return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
 }
 
+bool TensorChecker::has_token_rows(const Named& named, DTypes dtypes, int64_t columns) {
+  return flat_ ? check(named, dtypes, {shape_.tokens, columns})
+               : check(named, dtypes, {shape_.sequences, shape_.longest, columns});
+}
+
 abi::Field TensorChecker::token_rows(const Named& named, DTypes dtypes, int64_t columns) {
-  const bool good = flat_ ? check(named, dtypes, {shape_.tokens, columns})
-                          : check(named, dtypes, {shape_.sequences, shape_.longest, columns});
-  return good && check_contiguous_rows(named) ? token_field(named.tensor) : abi::Field{};
+  const bool good = has_token_rows(named, dtypes, columns) && check_contiguous_rows(named);
+  return good ? token_field(named.tensor) : abi::Field{};
+}
+
+abi::ListField TensorChecker::token_lists(const Named& named, DTypes dtypes, bool flat,
+                                          int64_t length) {
+  const bool good = flat ? check(named, dtypes, {length}) : has_token_rows(named, dtypes, length);
+  if (!good) return {};
+  return {.rows = flat ? make_field(named.tensor, 0, 0) : token_field(named.tensor),
+          .stride = byte_stride(named.tensor, named.tensor.rank - 1)};
 }
 
 abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns) {

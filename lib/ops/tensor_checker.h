@@ -40,6 +40,8 @@ class TensorChecker {
   // Also takes [B] and [B, 1]. In the packed layout, [N] wins where N equals B.
   abi::Field per_token_or_sequence(const Named& named, DTypes dtypes);
   abi::Field token_rows(const Named& named, DTypes dtypes, int64_t columns);
+  // [B, T, `length`] with any strides, or [`length`] if it is `flat`.
+  abi::ListField token_lists(const Named& named, DTypes dtypes, bool flat, int64_t length);
   abi::Field matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns);
   abi::Field vector(const Named& named, DTypes dtypes, int64_t size);
   abi::Field contiguous_vector(const Named& named, DTypes dtypes, int64_t size);
@@ -53,6 +55,7 @@ class TensorChecker {
 
  private:
   bool check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape);
+  bool has_token_rows(const Named& named, DTypes dtypes, int64_t columns);
   bool check_memory(const Named& named);
   bool check_contiguous_rows(const Named& named);
   abi::Field token_field(const ConstTensor& tensor) const;

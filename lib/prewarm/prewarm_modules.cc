@@ -36,6 +36,23 @@ std::vector<ObjectiveForm> forms_of(Objective objective) {
   return forms;
 }
 
+// The problem itself, and its forms with a support, score ids and each set of extra statistics.
+void add_variants(const Problem& plain, std::vector<Problem>& problems) {
+  problems.push_back(plain);
+  Problem listed = plain;
+  listed.scored = !plain.is_loss();
+  listed.support = plain.is_loss();
+  listed.vocabulary_entropy = listed.vocabulary_entropy_gradient = listed.support;
+  problems.push_back(listed);
+  if (plain.is_loss() || plain.is_backward()) return;
+  for (unsigned set = 1; set < 8; ++set) {
+    problems.push_back(plain);
+    problems.back().extras = {.log_sum_sq_probs = (set & 1) != 0,
+                              .mean_logits = (set & 2) != 0,
+                              .is_top1 = (set & 4) != 0};
+  }
+}
+
 // Fewer gradients only leave families out, so each operation is listed with all or with none.
 void add_operation(const PrewarmProblem& model, const OperationKind& op,
                    std::vector<Problem>& problems) {
@@ -62,7 +79,7 @@ void add_operation(const PrewarmProblem& model, const OperationKind& op,
         problem.saved = problem.is_linear() && !problem.is_loss() && option;
         for (const bool sharded : {false, true}) {
           problem.sharded = sharded;
-          problems.push_back(problem);
+          add_variants(problem, problems);
         }
       }
     }

@@ -13,7 +13,9 @@ absl::Status Plan::State::run(const Arguments& args, const Launch& launch) const
   call.allow_tf32 = plan.options.allow_tf32;
   // Only the vectorised row kernels and TMA rely on alignment.
   const bool relies = plan.device->info().target.is_gpu && plan.problem.aligned &&
-                      (!plan.problem.is_linear() || kernels::uses_wgmma(plan.schedule.route));
+                      (!plan.problem.is_linear() ||
+                       kernels::uses_wgmma(kernels::dense_route(
+                           plan.problem, plan.device->info().target, plan.schedule.route)));
   if (!relies) call.problem.aligned = plan.problem.aligned;
   if (call.problem != plan.problem) {
     return invalid("the plan is for '", plan.problem.text(), "', and the call is '",

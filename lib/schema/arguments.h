@@ -29,7 +29,7 @@ struct Arguments {
 
 // The members of the operations' structs that hold tensors of their own.
 #define GRPOJIT_TENSOR_GROUPS(X) \
-  X(head) X(tokens) X(rollout) X(objective) X(upstream) X(outputs) X(gradients)
+  X(head) X(tokens) X(rollout) X(objective) X(upstream) X(outputs) X(gradients) X(scored) X(stats)
 
 template <typename Field>
 concept HoldsTensor = std::same_as<Field, Tensor> || std::same_as<Field, ConstTensor> ||

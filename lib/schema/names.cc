@@ -10,6 +10,11 @@ Names names_of(DType /*type*/) {
   return kNames;
 }
 
+Names names_of(EntropyOver /*type*/) {
+  static constexpr std::string_view kNames[] = {"vocabulary", "support"};
+  return kNames;
+}
+
 Names names_of(LossType /*type*/) {
   static_assert(is_indexed_by_id(kLossTypes));
   return kNamesIn<kLossTypes>;
@@ -37,8 +42,8 @@ Names names_of(AdvantageEstimator /*type*/) {
 }
 
 Names names_of(Route /*type*/) {
-  static constexpr std::string_view kNames[] = {"auto", "direct",   "fused",
-                                                "lean", "portable", "portable_lean"};
+  static constexpr std::string_view kNames[] = {"auto",     "direct",        "fused", "lean",
+                                                "portable", "portable_lean", "sparse"};
   return kNames;
 }
 

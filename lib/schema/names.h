@@ -11,6 +11,7 @@ namespace grpojit {
 
 // Each list is in the order of its enum's values.
 Names names_of(DType /*type*/);
+Names names_of(EntropyOver /*type*/);
 Names names_of(LossType /*type*/);
 Names names_of(Aggregation /*type*/);
 Names names_of(ImportanceSamplingLevel /*type*/);

@@ -19,6 +19,13 @@ std::string Problem::text() const {
   flag(grad_bias, "grad_bias");
   flag(saved, "saved");
   flag(sharded, sums_grad_hidden ? "sharded sum_grad_hidden" : "sharded");
+  flag(support, "support");
+  flag(vocabulary_entropy,
+       vocabulary_entropy_gradient ? "vocabulary_entropy_gradient" : "vocabulary_entropy");
+  flag(scored, "score_ids");
+  flag(extras.log_sum_sq_probs, "log_sum_sq_probs");
+  flag(extras.mean_logits, "mean_logits");
+  flag(extras.is_top1, "is_top1");
   return is_loss() ? concat(text, " ", text_of(objective)) : text;
 }
 

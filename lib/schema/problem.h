@@ -25,6 +25,16 @@ struct OperationKind {
 // For the kernel families that belong to no operation.
 inline constexpr OperationKind kNoOperation;
 
+// Which of the extra statistics are wanted.
+struct Extras {
+  bool log_sum_sq_probs = false;
+  bool mean_logits = false;
+  bool is_top1 = false;
+
+  bool any() const { return log_sum_sq_probs || mean_logits || is_top1; }
+  bool operator==(const Extras&) const = default;
+};
+
 struct Problem {
   const OperationKind* op = &kNoOperation;
   int32_t vocab = 0;
@@ -43,6 +53,12 @@ struct Problem {
   ObjectiveForm objective;
   bool sharded = false;  // `vocab` is then the shard's, less its padding.
   bool sums_grad_hidden = false;
+  Extras extras;
+  bool scored = false;  // Score ids have their log-probs wanted, or a gradient.
+  bool support = false;
+  // Only under a support: whether the whole vocabulary's entropy is needed, and has a gradient.
+  bool vocabulary_entropy = false;
+  bool vocabulary_entropy_gradient = false;
 
   // An operation without tokens is one kernel, and needs no workspace.
   bool has_tokens() const { return op->rows != OperationKind::Rows::kNone; }
@@ -50,9 +66,18 @@ struct Problem {
   bool is_loss() const { return op->task == OperationKind::Task::kLoss; }
   bool is_backward() const { return op->task == OperationKind::Task::kBackward; }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
+  bool has_entries() const { return support || scored; }
+  // Whether any result depends on all of a row's logits.
+  bool needs_dense_statistics() const { return !support || vocabulary_entropy || extras.any(); }
   // Whether one kernel can take a row of logits all the way to its gradient.
   bool is_one_pass() const {
-    return has_gradient() && !saved && !sharded && objective.is_token_local();
+    return has_gradient() && !saved && !sharded && !has_entries() && objective.is_token_local();
+  }
+
+  Problem without_gradients() const {
+    Problem forward = *this;
+    forward.grad_input = forward.grad_weight = forward.grad_bias = false;
+    return forward;
   }
 
   std::string text() const;

@@ -37,6 +37,7 @@ constexpr SettingInfo kSettings[] = {
     {GRPOJIT_SETTING(LogitTransform, logit_scale), .range = kScale},
     {GRPOJIT_SETTING(LogitTransform, logit_softcap), .range = kScale,
      .compiled = Compiled::kPresence},
+    {GRPOJIT_SETTING(LogitTransform, entropy_over), .compiled = Compiled::kValue},
 
     {GRPOJIT_SETTING(Objective, loss_type), .compiled = Compiled::kValue},
     {GRPOJIT_SETTING(Objective, aggregation)},
@@ -47,7 +48,9 @@ constexpr SettingInfo kSettings[] = {
     {GRPOJIT_PASSED(beta, kFinite)},
     {GRPOJIT_SETTING(Objective, kl_estimator), .compiled = Compiled::kValue},
     {GRPOJIT_SETTING(Objective, use_bias_correction_kl), .compiled = Compiled::kValue},
-    {GRPOJIT_PASSED(entropy_coef, kFinite)},
+    // Under a support, an entropy bonus needs the dense gradient.
+    {GRPOJIT_SETTING(Objective, entropy_coef), .range = kFinite, .compiled = Compiled::kPresence,
+     .launch_argument = &abi::Settings::entropy_coef},
     {GRPOJIT_SETTING(Objective, top_entropy_quantile), .range = kFraction,
      .compiled = Compiled::kPresence},
     {GRPOJIT_SETTING(Objective, off_policy_mask_threshold), .range = kNumber,

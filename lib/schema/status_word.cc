@@ -7,13 +7,20 @@ namespace grpojit {
 
 Status decode_status_word(int64_t word) {
   const auto position = static_cast<uint32_t>(word);
+  const auto at_live_position = [&](const char* fault) {
+    return to_public(
+        invalid(fault, " at the live position ", position, " (counted over the flattened batch)"));
+  };
+  const auto of_list_offsets = [&](const char* list) {
+    return to_public(invalid(list, "_offsets must rise from 0 to at most the number of ", list,
+                             "_ids, and entry ", position, " does not"));
+  };
   switch (static_cast<abi::Fault>(word >> 32)) {
     case abi::Fault::kNone:
       if (word == 0) return {};
       break;
     case abi::Fault::kTokenId:
-      return to_public(invalid("token_ids holds an id outside [0, V) at the live position ",
-                               position, " (counted over the flattened batch)"));
+      return at_live_position("token_ids holds an id outside [0, V)");
     case abi::Fault::kSequenceOffsets:
       return to_public(invalid("cu_seqlens must rise from 0 to the number of tokens, and entry ",
                                position, " does not"));
@@ -23,6 +30,16 @@ Status decode_status_word(int64_t word) {
       return to_public(
           invalid("group_offsets must rise from 0 to the number of rewards, and entry ", position,
                   " does not"));
+    case abi::Fault::kTemperature:
+      return at_live_position("temperature is not a number from 1e-4 to 1e4");
+    case abi::Fault::kSupportOffsets:
+      return of_list_offsets("support");
+    case abi::Fault::kScoreOffsets:
+      return of_list_offsets("score");
+    case abi::Fault::kSupportId:
+      return at_live_position("support_ids holds an id of V or more");
+    case abi::Fault::kScoreId:
+      return at_live_position("score_ids holds an id of V or more");
   }
   return to_public(invalid(word, " is not a status word"));
 }

@@ -14,8 +14,8 @@ std::vector<std::string_view> names_in(DTypes dtypes) {
 
 Names names_of(Axes /*type*/) {
   static constexpr std::string_view kNames[] = {
-      "logits",           "hidden", "weight", "bias", "token", "token_or_sequence",
-      "sequence_offsets", "scalar", "own"};
+      "logits",           "hidden",        "weight",  "bias",   "token",  "token_or_sequence",
+      "sequence_offsets", "token_offsets", "support", "scored", "scalar", "own"};
   return kNames;
 }
 

@@ -42,6 +42,9 @@ enum class Axes : uint8_t {
   kToken,            // [B, T]
   kTokenOrSequence,  // [B, T], [B] or [B, 1]
   kSequenceOffsets,  // [B + 1]
+  kTokenOffsets,     // [B * T + 1]
+  kSupport,          // [B, T, K], or flat beside support_offsets
+  kScored,           // [B, T, K], or flat beside score_offsets
   kScalar,           // [] or [1]
   kOwn,              // Its operation checks it.
 };
@@ -59,6 +62,11 @@ Names names_of(Axes /*type*/);
   X(kTokenIds, token_ids, kInput, kToken, kIndices)                                               \
   X(kMask, mask, kInput, kToken, kAnyDType)                                                       \
   X(kCuSeqlens, cu_seqlens, kInput, kSequenceOffsets, kIndices)                                   \
+  X(kSupportIds, support_ids, kInput, kSupport, kIndices)                                         \
+  X(kSupportOffsets, support_offsets, kInput, kTokenOffsets, kIndices)                            \
+  X(kScoreIds, score_ids, kInput, kScored, kIndices)                                              \
+  X(kScoreOffsets, score_offsets, kInput, kTokenOffsets, kIndices)                                \
+  X(kTemperature, temperature, kInput, kTokenOrSequence, kFloats)                                 \
   X(kAdvantages, advantages, kInput, kTokenOrSequence, kFloats, kAdvantage)                       \
   X(kOldLogprobs, old_logprobs, kInput, kToken, kFloats, kOldLogprob)                             \
   X(kRefLogprobs, ref_logprobs, kInput, kToken, kFloats, kRefLogprob)                             \
@@ -70,12 +78,17 @@ Names names_of(Axes /*type*/);
   X(kNumSequences, num_sequences, kInput, kScalar, kFloats | kIndices, kNumSequences)             \
   X(kGradLogprobs, grad_logprobs, kInput, kToken, kFloats)                                        \
   X(kGradEntropy, grad_entropy, kInput, kToken, kFloats)                                          \
+  X(kGradScoreLogprobs, grad_score_logprobs, kInput, kScored, kFloats)                            \
   X(kRewards, rewards, kInput, kOwn, kAnyDType)                                                   \
   X(kGroupOffsets, group_offsets, kInput, kOwn, kIndices)                                         \
   X(kFactor, factor, kInput, kScalar, kFloats | kIndices)                                         \
   X(kGradient, gradient, kOutput, kOwn, kModelFloats)                                             \
   X(kLogprobs, logprobs, kOutput, kToken, kFloat32)                                               \
   X(kEntropy, entropy, kOutput, kToken, kFloat32)                                                 \
+  X(kLogSumSqProbs, log_sum_sq_probs, kOutput, kToken, kFloat32)                                  \
+  X(kMeanLogits, mean_logits, kOutput, kToken, kFloat32)                                          \
+  X(kIsTop1, is_top1, kOutput, kToken, only(DType::kBool))                                        \
+  X(kScoreLogprobs, score_logprobs, kOutput, kScored, kFloat32)                                   \
   X(kGradLogits, grad_logits, kOutput, kLogits, kRowsDType)                                       \
   X(kGradHidden, grad_hidden, kOutput, kHidden, kFloat32 | kRowsDType)                            \
   X(kGradWeight, grad_weight, kOutput, kWeight, kFloat32 | kRowsDType)                            \

@@ -158,7 +158,8 @@ absl::StatusOr<SharedKernels> KernelChooser::load(const Request& request) {
       loaded[i] = load_any_config(request, family);
     GRPOJIT_ASSIGN_OR_RETURN((*set)[family], std::move(loaded[i]));
   }
-  if (kernels::uses_library(request.device.info().target, route))
+  if (const Target& target = request.device.info().target;
+      kernels::uses_library(target, kernels::dense_route(problem, target, route)))
     GRPOJIT_RETURN_IF_ERROR(request.device.prepare_products());
   if (request.autotune == Autotune::kOn && !untuned.empty()) tune(request, untuned, *set);
   telemetry_.log(LogLevel::kInfo,

@@ -14,6 +14,8 @@ namespace {
 // More tokens than these only repeat the same waves of blocks.
 constexpr int kMostTrialTokens = 16384;
 constexpr int64_t kMostTrialLogitBytes = int64_t{1} << 30;
+// Any support of more than the target gives every row a gradient.
+constexpr int kTrialSupport = 2;
 constexpr size_t kGuardBytes = 4096;
 constexpr uint8_t kNanByte = 0xff;
 
@@ -71,6 +73,7 @@ class ScratchCall final : public Trial {
     call_.problem = like.problem;
     call_.shape = {
         .tokens = tokens, .sequences = 1, .longest = tokens, .ranks = like.problem.sharded ? 1 : 0};
+    call_.shape.support_ids = like.problem.support ? tokens * kTrialSupport : 0;
     call_.shard = {.whole_vocab = like.problem.vocab,
                    .columns = like.problem.vocab,
                    .all_reduce = &no_other_rank_};
@@ -94,8 +97,8 @@ class ScratchCall final : public Trial {
     // After a forward and one backward, each later backward computes the scores again.
     head::Call forward = call_;
     forward[tensor::kGradLogprobs] = {};
+    forward.problem = call_.problem.without_gradients();
     forward.problem.op = &ops::kLinearLogprobs.kind;
-    forward.problem.grad_input = forward.problem.grad_weight = forward.problem.grad_bias = false;
     forward.problem.sums_grad_hidden = false;
     GRPOJIT_RETURN_IF_ERROR(ops::execute(forward, schedule_, defaults_, device_,
                                          {.stream = stream_, .workspace = workspace_}));
@@ -174,8 +177,13 @@ class ScratchCall final : public Trial {
   void place_inputs() {
     const Problem& problem = call_.problem;
     const int tokens = call_.shape.tokens;
-    call_[tensor::kTokenIds] =
-        random(tokens, 1, DType::kInt32, 0, static_cast<float>(problem.vocab) * 0.99F);
+    const auto random_ids = [&](int each) {
+      return random(tokens, each, DType::kInt32, 0, static_cast<float>(problem.vocab) * 0.99F);
+    };
+    call_[tensor::kTokenIds] = random_ids(1);
+    if (problem.support)
+      call_.support = {.ids = {.rows = random_ids(kTrialSupport), .stride = sizeof(int)},
+                       .width = kTrialSupport};
     call_[call_.input_id()] =
         random(tokens, problem.is_linear() ? problem.hidden : problem.vocab, problem.dtype, -4, 4);
     if (problem.is_backward())

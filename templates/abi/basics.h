@@ -69,7 +69,18 @@ struct Operand {
   float otherwise = 0;
 };
 
-enum class Fault : int { kNone, kTokenId, kSequenceOffsets, kSequenceLength, kGroupOffsets };
+enum class Fault : int {
+  kNone,
+  kTokenId,
+  kSequenceOffsets,
+  kSequenceLength,
+  kGroupOffsets,
+  kTemperature,
+  kSupportOffsets,
+  kScoreOffsets,
+  kSupportId,
+  kScoreId
+};
 
 constexpr i64 status_word(Fault fault, int position) {
   return static_cast<i64>(fault) << 32 | position;

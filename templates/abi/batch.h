@@ -14,7 +14,10 @@ struct alignas(16) Token {
   int target;  // The id's column, kMasked or kForeign.
   int sequence;
   int position;
+  // Of its own, on top of the call's transform. NaN marks a live token that was refused.
+  float inverse_temperature = 1;
 
+  constexpr bool is_faulty() const { return inverse_temperature != inverse_temperature; }
   // A column that can be read in the target's place.
   constexpr int readable_target() const { return target == kForeign ? 0 : target; }
 };
@@ -29,11 +32,13 @@ struct alignas(16) RowStatistics {
 };
 
 // The gradient of the loss with respect to a token's log-prob and entropy.
-struct alignas(8) Coefficients {
+struct Coefficients {
   float logprob;
   float entropy;
+  float entries;  // A bound on the gradients of the row's entries, which these two leave out.
 
-  constexpr bool zero() const { return logprob == 0 && entropy == 0; }
+  constexpr bool has_dense_part() const { return logprob != 0 || entropy != 0; }
+  constexpr bool zero() const { return !has_dense_part() && entries == 0; }
 };
 
 // A token's share of the loss and the metrics.
@@ -107,6 +112,7 @@ struct PrepareArgs {
   Field token_ids;
   Field mask;
   Field offsets;
+  Field temperature;
   Upstream upstream;  // If given, a token with no upstream gradient counts as masked.
   TokenOutputs outputs;
   i64* status;

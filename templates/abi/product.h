@@ -1,7 +1,7 @@
 // The arguments and sizes of the tensor-core products and of the row kernels around them.
 #pragma once
 
-#include "templates/abi/rows.h"
+#include "templates/abi/extras.h"
 
 namespace grpojit::abi {
 
@@ -33,6 +33,7 @@ struct alignas(16) RowAnchor {
   int target;
   float anchor;
   float target_logit;  // After the bias and the cap.
+  float exponent;      // The transform's, at the row's temperature.
 };
 
 // Over one block of a row, less the target, with v = y k - anchor: the sums of 2^v and v 2^v.
@@ -51,6 +52,7 @@ struct alignas(16) RowGradient {
   float linear;
   float anchor;
   float log2_sum;
+  float exponent;
 };
 
 // Where the parts of tiles that are cut along k meet.
@@ -87,7 +89,9 @@ struct ProductArgs {
   Transform transform;
   const float* bias;  // Padded to whole blocks.
   const RowAnchor* anchors;
-  BlockSums* sums;  // [blocks, rows.limit].
+  BlockSums* sums;            // [blocks, rows.limit].
+  BlockExtras* block_extras;  // Laid out like `sums`.
+  RowExtras* extras;          // By token.
   const RowGradient* gradients;
 
   const Token* tokens;
@@ -109,15 +113,19 @@ struct ScoreRowArgs {
   const float* bias;
   RowAnchor* anchors;
   const BlockSums* sums;
+  const BlockExtras* block_extras;
+  RowExtras* extras;
   RowGradient* gradients;
   float* row_scales;
-  float* rivals;  // With the scores: for each token, its largest but the target's, unrounded.
+  float* best_others;  // With the scores: for each token, its largest but the target's, unrounded.
   SplitRoom split;
   Transform transform;
   TokenOutputs outputs;
   int vocab;
+  int whole_vocab;
   int hidden;
   bool sharded;
+  bool has_entries;
 };
 
 inline constexpr int kScoreRowThreads = 256;

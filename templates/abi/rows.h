@@ -12,6 +12,11 @@ struct Transform {
   float slope;  // logit_scale / temperature.
 };
 
+constexpr Transform row_transform(const Transform& transform, const Token& token) {
+  return {transform.exponent * token.inverse_temperature, transform.cap_scale,
+          transform.slope * token.inverse_temperature};
+}
+
 struct RowArgs {
   Batch batch;
   // With tokens, row i of `logits` and `gradient` is the list's i-th token. Without, both are

@@ -1,7 +1,7 @@
 // What the ranks of a split vocabulary tell each other of each token.
 #pragma once
 
-#include "templates/abi/batch.h"
+#include "templates/abi/rows.h"
 
 namespace grpojit::abi {
 
@@ -17,7 +17,8 @@ struct ShardArgs {
   Batch batch;
   ShardShare* shares;  // [ranks, tokens].
   TokenOutputs outputs;
-  float anchor_unit;  // Takes the statistics' anchor to a base-2 exponent.
+  Transform transform;
+  bool scaled_anchors;  // See `RowStatistics`.
   int ranks;
   int rank;
   bool empty;  // The shard is all padding, and has no statistics.

@@ -70,14 +70,16 @@ GRPOJIT_INLINE int partition_point(int count, Predicate reached) {
 
 // The first of `segments + 1` offsets that is not part of a rise from 0 to `end`, or kNoPosition.
 template <typename Team>
-int first_bad_offset(Team team, const Field& offsets, int segments, int end) {
+int first_bad_offset(Team team, const Field& offsets, int segments, int end,
+                     bool may_end_early = false) {
   int first = kNoPosition;
 #pragma unroll 1
   for (int i = team.rank(); i <= segments; i += Team::kSize) {
     const i64 offset = read_index(offsets.row(i), offsets.element);
     const bool rises =
         i == 0 ? offset == 0 : offset >= read_index(offsets.row(i - 1), offsets.element);
-    if (!rises || offset > end || (i == segments && offset != end)) first = smaller(first, i);
+    if (!rises || offset > end || (i == segments && offset != end && !may_end_early))
+      first = smaller(first, i);
   }
   return team.minimum(first);
 }

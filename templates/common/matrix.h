@@ -3,63 +3,10 @@
 
 #include "templates/abi/matrix.h"
 #include "templates/common/fields.h"
+#include "templates/common/runs.h"
 #include "templates/common/team.h"
 
 namespace grpojit::kernel {
-
-inline constexpr int kRun = 8;
-
-template <typename T>
-struct alignas(16) Run {
-  T values[kRun];
-};
-
-GRPOJIT_INLINE bool is_whole_run(const void* address, int count) {
-  return count >= kRun && reinterpret_cast<u64>(address) % 16 == 0;
-}
-
-template <typename T>
-GRPOJIT_INLINE void load_run_as(const char* row, int column, int count, float (&values)[kRun]) {
-  const T* address = reinterpret_cast<const T*>(row) + column;
-  if (is_whole_run(address, count)) {
-    const Run<T> run = *reinterpret_cast<const Run<T>*>(address);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = to_float(run.values[i]);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) values[i] = i < count ? to_float(address[i]) : 0.0F;
-}
-
-template <typename T>
-GRPOJIT_INLINE void store_run_as(char* row, int column, int count, const float (&values)[kRun]) {
-  T* address = reinterpret_cast<T*>(row) + column;
-  Run<T> run;
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) assign(run.values[i], values[i]);
-  if (is_whole_run(address, count)) {
-    *reinterpret_cast<Run<T>*>(address) = run;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    if (i < count) address[i] = run.values[i];
-  }
-}
-
-GRPOJIT_INLINE void load_run(const char* row, Element element, int column, int count,
-                             float (&values)[kRun]) {
-  if (element == Element::kBF16) return load_run_as<BFloat16>(row, column, count, values);
-  if (element == Element::kF16) return load_run_as<Float16>(row, column, count, values);
-  load_run_as<float>(row, column, count, values);
-}
-
-GRPOJIT_INLINE void store_run(char* row, Element element, int column, int count,
-                              const float (&values)[kRun]) {
-  if (element == Element::kBF16) return store_run_as<BFloat16>(row, column, count, values);
-  if (element == Element::kF16) return store_run_as<Float16>(row, column, count, values);
-  store_run_as<float>(row, column, count, values);
-}
 
 // A null source stands for zeros.
 GRPOJIT_INLINE void copy_row(const MatrixArgs& args, Team team, const char* source,

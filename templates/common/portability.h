@@ -83,6 +83,13 @@ GRPOJIT_INLINE float fast_exp2(float x) {
   return x;
 }
 GRPOJIT_INLINE float at_least(float x, float floor) { return ::fmaxf(x, floor); }
+
+// Each is atomic among all blocks, and orders no other access.
+GRPOJIT_INLINE int atomic_add(int* address, int value) { return atomicAdd(address, value); }
+GRPOJIT_INLINE void atomic_min(i64* address, i64 value) { atomicMin(address, value); }
+GRPOJIT_INLINE void atomic_replace_zero(i64* address, i64 value) {
+  atomicCAS(reinterpret_cast<u64*>(address), 0, static_cast<u64>(value));
+}
 #else
 GRPOJIT_INLINE float to_float(Float16 x) { return bit_cast<_Float16>(x.bits); }
 GRPOJIT_INLINE void assign(Float16& to, float x) {
@@ -95,6 +102,17 @@ GRPOJIT_INLINE void assign(BFloat16& to, float x) {
 
 GRPOJIT_INLINE float fast_exp2(float x) { return x < -126.0F ? 0.0F : exp2(x); }
 GRPOJIT_INLINE float at_least(float x, float floor) { return x > floor ? x : floor; }
+
+GRPOJIT_INLINE int atomic_add(int* address, int value) {
+  return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);
+}
+GRPOJIT_INLINE void atomic_min(i64* address, i64 value) {
+  __atomic_fetch_min(address, value, __ATOMIC_RELAXED);
+}
+GRPOJIT_INLINE void atomic_replace_zero(i64* address, i64 value) {
+  i64 zero = 0;
+  __atomic_compare_exchange_n(address, &zero, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
 #endif
 
 }  // namespace grpojit::kernel

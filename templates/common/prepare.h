@@ -69,9 +69,26 @@ GRPOJIT_INLINE u32 nonzero_bits(const Field& field, const Token (&tokens)[kCount
   return bits;
 }
 
-inline constexpr int kBadId = -2;
+GRPOJIT_INLINE int sequence_holding(const PrepareArgs& args, int index) {
+  return partition_point(args.batch.sequence_count - 1,
+                         [&](int i) { return sequence_offset(args, i + 1) > index; });
+}
 
-// Sets each token's target to its id, kMasked or kBadId.
+// Unlike the other tensors here, it may have one value for each packed sequence.
+GRPOJIT_OUTLINE float temperature_of(const PrepareArgs& args, Token token) {
+  if (args.offsets.data != nullptr && args.temperature.sequence_stride != 0)
+    token.sequence = sequence_holding(args, token.position);
+  return read_or(args.temperature, token, 1);
+}
+
+// The target of a live token whose id or temperature is out of range.
+inline constexpr int kRefused = -2;
+
+GRPOJIT_INLINE bool is_usable_temperature(float temperature) {
+  return temperature >= 1e-4F && temperature <= 1e4F;
+}
+
+// Sets each token's target to its id, kMasked or kRefused.
 template <int kCount>
 GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&tokens)[kCount]) {
   i64 ids[kCount];
@@ -88,13 +105,15 @@ GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&t
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const bool valid = offsets_ok && ids[i] >= 0 && ids[i] < args.vocab;
-    if ((wanted >> i & 1) != 0) tokens[i].target = valid ? static_cast<int>(ids[i]) : kBadId;
+    const bool valid = offsets_ok && ids[i] >= 0 && ids[i] < args.vocab &&
+                       (args.temperature.data == nullptr ||
+                        is_usable_temperature(temperature_of(args, tokens[i])));
+    if ((wanted >> i & 1) != 0) tokens[i].target = valid ? static_cast<int>(ids[i]) : kRefused;
   }
 }
 
 inline int count_live_before(const PrepareArgs& args, Team team, int end, bool offsets_ok,
-                             int& first_bad_id) {
+                             int& first_refused) {
   constexpr int kAtOnce = 4;
   int live = 0;
 #pragma unroll 1
@@ -108,7 +127,8 @@ inline int count_live_before(const PrepareArgs& args, Team team, int end, bool o
     for (int i = 0; i < kAtOnce; ++i) {
       const int index = first + i * Team::kSize;
       if (index < end && tokens[i].target >= 0) ++live;
-      if (index < end && tokens[i].target == kBadId) first_bad_id = smaller(first_bad_id, index);
+      if (index < end && tokens[i].target == kRefused)
+        first_refused = smaller(first_refused, index);
     }
   }
   return team.sum(live);
@@ -118,10 +138,7 @@ inline int count_live_before(const PrepareArgs& args, Team team, int end, bool o
 GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token, int slot,
                                  bool offsets_ok) {
   const Batch& batch = args.batch;
-  if (args.offsets.data != nullptr) {
-    token.sequence = partition_point(batch.sequence_count - 1,
-                                     [&](int i) { return sequence_offset(args, i + 1) > index; });
-  }
+  if (args.offsets.data != nullptr) token.sequence = sequence_holding(args, index);
   // Empty sequences start where the next one does.
 #pragma unroll 1
   for (int i = token.sequence; offsets_ok && i >= 0 && sequence_offset(args, i) == index; --i) {
@@ -129,12 +146,15 @@ GRPOJIT_INLINE void record_token(const PrepareArgs& args, int index, Token token
   }
   if (token.target >= 0) {
     batch.live[slot] = index;
+    if (args.temperature.data != nullptr)
+      token.inverse_temperature = 1 / temperature_of(args, token);
     token.target -= args.first_id;
     if (token.target < 0 || token.target >= args.columns) token.target = kForeign;
   } else {
-    const float output = token.target == kBadId ? not_a_number() : 0.0F;
+    const float output = token.target == kRefused ? not_a_number() : 0.0F;
     write(args.outputs.logprobs, token, output);
     write(args.outputs.entropy, token, output);
+    token.inverse_temperature += output;
     token.target = kMasked;
   }
   batch.tokens[index] = token;
@@ -147,8 +167,8 @@ GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
   const bool offsets_ok = status == 0;
   const int begin = team.block() * args.tokens_per_block;
   const int end = smaller(begin + args.tokens_per_block, batch.token_count);
-  int first_bad_id = kNoPosition;
-  int live = begin == 0 ? 0 : count_live_before(args, team, begin, offsets_ok, first_bad_id);
+  int first_refused = kNoPosition;
+  int live = begin == 0 ? 0 : count_live_before(args, team, begin, offsets_ok, first_refused);
 
 #pragma unroll 1
   for (int base = begin; base < end; base += Team::kSize) {
@@ -160,7 +180,7 @@ GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
         live + team.exclusive_sum(index < end && token[0].target >= 0 ? 1 : 0, live_in_pass);
     live += live_in_pass;
     if (index >= end) continue;
-    if (token[0].target == kBadId) first_bad_id = smaller(first_bad_id, index);
+    if (token[0].target == kRefused) first_refused = smaller(first_refused, index);
     record_token(args, index, token[0], slot, offsets_ok);
   }
   if (end < batch.token_count) return;
@@ -169,10 +189,12 @@ GRPOJIT_KERNEL(prepare_batch, PrepareArgs) {
   for (int i = team.rank(); i <= batch.sequence_count; i += Team::kSize) {
     if (!offsets_ok || sequence_offset(args, i) == end) batch.sequence_starts[i] = live;
   }
-  first_bad_id = team.minimum(first_bad_id);
+  first_refused = team.minimum(first_refused);
   if (team.rank() != 0) return;
-  if (offsets_ok && first_bad_id != kNoPosition)
-    status = status_word(Fault::kTokenId, first_bad_id);
+  if (offsets_ok && first_refused != kNoPosition) {
+    const bool usable = is_usable_temperature(temperature_of(args, place_of(args, first_refused)));
+    status = status_word(usable ? Fault::kTokenId : Fault::kTemperature, first_refused);
+  }
   *batch.summary = {status, {0, live}, {0, 0}, -infinity(), live, {1, 0, 1}};
   if (args.status != nullptr) *args.status = status;
 }

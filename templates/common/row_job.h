@@ -18,6 +18,7 @@ struct RowJob {
   // Rows of a list that have no gradient are dropped later, so they need no zeros.
   bool needs_zeros;
 
+  Transform transform(const RowArgs& args) const { return row_transform(args.transform, token); }
   bool live() const { return token.target != kMasked; }
 };
 

@@ -3,23 +3,9 @@
 #pragma once
 
 #include "templates/common/softmax.h"
-#include "templates/common/team.h"
+#include "templates/common/team_algorithms.h"
 
 namespace grpojit::kernel {
-
-// Calls `visit(row, chosen, chosen rows before it)` for each row of [begin, end).
-template <typename Choose, typename Visit>
-GRPOJIT_INLINE void enumerate(Team team, int begin, int end, Choose choose, Visit visit) {
-  int before = 0;
-  for (int base = begin; base < end; base += Team::kSize) {
-    const int row = base + team.rank();
-    const bool chosen = row < end && choose(row);
-    int in_pass = 0;
-    const int order = before + team.exclusive_sum(chosen ? 1 : 0, in_pass);
-    before += in_pass;
-    if (row < end) visit(row, chosen, order);
-  }
-}
 
 GRPOJIT_KERNEL(select_rows, SelectArgs) {
   const Selection& selection = args.selection;
@@ -41,8 +27,9 @@ GRPOJIT_KERNEL(select_rows, SelectArgs) {
   enumerate(team, 0, active, is_hole, [&](int row, bool hole, int order) {
     const int source = hole ? selection.movers[order] : row;
     const int token = tokens[source];
+    const float slope = args.slope * args.batch.tokens[token].inverse_temperature;
     const float scale = args.normalised ? gradient_scale(args.batch.statistics[token],
-                                                         args.batch.coefficients[token], args.slope)
+                                                         args.batch.coefficients[token], slope)
                                         : 1.0F;
     selection.source_rows[row] = source;
     selection.tokens[row] = token;

@@ -23,11 +23,18 @@ GRPOJIT_INLINE ShardShare& share_of(const ShardArgs& args, int rank, int index) 
   return args.shares[i64{rank} * args.batch.token_count + index];
 }
 
+// A row's anchor as a base-2 exponent.
+GRPOJIT_INLINE double anchor_exponent(const ShardArgs& args, int index, float anchor) {
+  if (args.scaled_anchors) return anchor;
+  return static_cast<double>(anchor) *
+         row_transform(args.transform, args.batch.tokens[index]).exponent;
+}
+
 GRPOJIT_INLINE ShardShare own_share(const ShardArgs& args, int index, const Token& token) {
   const bool foreign = token.target == kForeign;
   const RowStatistics row =
       args.empty ? RowStatistics{0, 0, 0, -infinity()} : args.batch.statistics[index];
-  const double mass = static_cast<double>(row.anchor) * args.anchor_unit + row.log2_sum;
+  const double mass = anchor_exponent(args, index, row.anchor) + row.log2_sum;
   if (mass <= kNoMass) return {kNoMass, 0, 0, foreign ? 1.0F : -infinity()};
   const auto high = static_cast<float>(mass);
   return {high, static_cast<float>(mass - high), row.entropy, foreign ? 1.0F : row.logprob};
@@ -71,7 +78,12 @@ GRPOJIT_INLINE RowStatistics whole_statistics(const ShardArgs& args, int index) 
     // The anchor stays this shard's own, since its stored scores are measured from it.
     const RowStatistics own = args.batch.statistics[index];
     whole.anchor = own.anchor;
-    whole.log2_sum = share.log2_mass == kNoMass ? -kNoMass : own.log2_sum - log_weight / kLn2;
+    whole.log2_sum = own.log2_sum - log_weight / kLn2;
+    if (share.log2_mass != kNoMass) continue;
+    const double above_anchor =
+        top.log2_mass - anchor_exponent(args, index, own.anchor) + top.log2_mass_rest;
+    whole.log2_sum =
+        static_cast<float>(smaller<double>(above_anchor, -kNoMass)) + log1p(others) / kLn2;
   }
   return whole;
 }

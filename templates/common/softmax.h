@@ -9,6 +9,9 @@ namespace grpojit::kernel {
 // 2^v is 0 well above this, so flooring v here keeps v 2^v finite for a logit of -inf.
 inline constexpr float kExponentFloor = -200;
 
+// Stands for -inf in the fused GEMMs: its exponential is 0, and 0 times it is not NaN.
+inline constexpr float kImpossible = -1e30F;
+
 template <bool kSoftcap, typename Value>
 GRPOJIT_INLINE Value capped(Value logit, const Transform& transform) {
   if constexpr (kSoftcap) return tanh(logit * transform.cap_scale);
@@ -68,22 +71,24 @@ GRPOJIT_INLINE float gradient_scale(const RowStatistics& row, const Coefficients
   // No column of the log-prob's gradient passes 1 - p, and none of the entropy's passes the
   // entropy.
   const float doubt = smaller(at_least(-row.logprob, 0x1p-60F), 1.0F);
-  const float bound = larger(abs(coefficients.logprob) * doubt,
-                             abs(coefficients.entropy) * at_least(row.entropy, doubt)) *
-                      slope;
+  const float dense = larger(abs(coefficients.logprob) * doubt,
+                             abs(coefficients.entropy) * at_least(row.entropy, doubt));
+  const float bound = larger(dense, coefficients.entries) * slope;
   const float power_below = bit_cast<float>(bit_cast<u32>(bound) & 0x7f800000U);
   return larger(power_below * 0x1p-9F, 0x1p-100F);
 }
 
 GRPOJIT_INLINE RowGradient row_gradient(int target, const RowStatistics& row,
-                                        const Coefficients& coefficients, float slope,
-                                        bool normalised) {
+                                        const Coefficients& coefficients,
+                                        const Transform& transform, bool normalised) {
+  const float slope = transform.slope;
   const float unit = normalised ? gradient_scale(row, coefficients, slope) : 1.0F;
   const float c = coefficients.logprob / unit * slope;
   const float g = coefficients.entropy / unit * slope;
   const float surprise = at_least(row.logprob, kExponentFloor) + row.entropy;
   const float at_target = -c * expm1(row.logprob) - g * exp(row.logprob) * surprise;
-  return {target, at_target, -(c + g * row.entropy), -g * kLn2, row.anchor, row.log2_sum};
+  return {target,     at_target,    -(c + g * row.entropy), -g * kLn2,
+          row.anchor, row.log2_sum, transform.exponent};
 }
 
 // The gradient of a column that is not the target.

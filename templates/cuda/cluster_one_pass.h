@@ -54,7 +54,8 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
       // A shifted load touches the column after its own.
       slice.wait_for(span * kSpanColumns, (span + 1) * kSpanColumns + (spec::kAligned ? 0 : 1));
       __syncwarp();
-      const SpanSums sums = sum_span<true>(slice.row(), span, job.token.target, args.transform);
+      const SpanSums sums =
+          sum_span<true>(slice.row(), span, job.token.target, job.transform(args));
       share_with_cluster(&spans[span], sums, sums_arrived);
     }
     if constexpr (!kShared) team.sync();
@@ -63,14 +64,14 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
     if (warp == Team::kWarps - 1) {
       if constexpr (kShared) sums_arrived.wait(0);
       __syncwarp();
-      const RowStatistics statistics = combine_spans(spans, job.token.target, args.transform);
+      const RowStatistics statistics = combine_spans(spans, job.token.target, job.transform(args));
       if (finishes) {
         const bool publish = own.begin == 0;
         if (publish) publish_statistics(args.batch, args.outputs, job.index, job.token, statistics);
         const Coefficients coefficients =
             Source::apply(args.batch, args.loss, job.index, inputs, statistics, publish);
         has_gradient = !coefficients.zero();
-        gradient = row_gradient(job.token.target, statistics, coefficients, args.transform.slope,
+        gradient = row_gradient(job.token.target, statistics, coefficients, job.transform(args),
                                 args.normalised);
       }
     }

@@ -55,7 +55,7 @@ GRPOJIT_INLINE void logits_to_gradient(float (&values)[kCount], int column, cons
 #pragma unroll
   for (int j = 0; j < kCount; ++j) {
     y[j] = capped<spec::kSoftcap>(values[j], transform);
-    values[j] = column_gradient(fma(y[j] - row.anchor, transform.exponent, -row.log2_sum), row);
+    values[j] = column_gradient(fma(y[j] - row.anchor, row.exponent, -row.log2_sum), row);
   }
   const int target = row.target - column;
   // One pack of a row holds the target, so the whole warp nearly always skips this.

@@ -5,6 +5,7 @@
 
 #include "templates/common/fields.h"
 #include "templates/common/softmax.h"
+#include "templates/common/top_contest.h"
 #include "templates/cuda/team.h"
 
 namespace grpojit::kernel {
@@ -76,9 +77,11 @@ GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
   if (lane_index() != 0) return;
   if (args.bias != nullptr) logit += args.bias[target];
   logit = capped<spec::kSoftcap>(logit, args.transform);
+  const float exponent = row_transform(args.transform, token).exponent;
   // Below this floor, whole numbers would be too far apart in a float.
-  const float anchor = larger(::floorf(logit * args.transform.exponent), -0x1p22F);
-  args.anchors[row] = {token.target, anchor, token.target == kForeign ? -infinity() : logit};
+  const float anchor = larger(::floorf(logit * exponent), -0x1p22F);
+  args.anchors[row] = {token.target, anchor, token.target == kForeign ? -infinity() : logit,
+                       exponent};
 }
 
 GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
@@ -92,10 +95,9 @@ GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
           at_least(a.maximum, b.maximum)};
 }
 
-GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others,
-                                           const Transform& transform) {
+GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others) {
   return add_target(others.anchor, others.sum, others.weighted,
-                    fma(row.target_logit, transform.exponent, -others.anchor));
+                    fma(row.target_logit, row.exponent, -others.anchor));
 }
 
 // Adds up each row's blocks, and finishes its stored scores.
@@ -127,7 +129,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
     totals[slot] = total;
     const int index = args.rows.token(row);
     publish_statistics(args.batch, args.outputs, index, args.batch.tokens[index],
-                       statistics_of(anchor, total, args.transform));
+                       statistics_of(anchor, total));
   }
   if (args.scores.data == nullptr) return;
   team.sync();
@@ -145,18 +147,52 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   team.sync();
   if (team.rank() >= rows) return;
   if (anchor.target != kForeign) assign(scores_of(args, row)[anchor.target], -total.sum);
-  args.rivals[args.rows.token(row)] =
-      fast_exp2(fma(total.maximum, args.transform.exponent, -total.anchor));
+  args.best_others[args.rows.token(row)] =
+      fast_exp2(fma(total.maximum, anchor.exponent, -total.anchor));
+}
+
+// Adds up each row's blocks for the extra statistics, after `finish_rows`. One thread takes one
+// row.
+GRPOJIT_KERNEL(sum_block_extras, ScoreRowArgs) {
+  const int row = team.block() * spec::kThreads + team.rank();
+  if (row >= args.rows.count()) return;
+  const int index = args.rows.token(row);
+  const RowAnchor own = args.anchors[row];
+  const float anchor = args.batch.statistics[index].anchor;
+  const bool foreign = own.target == kForeign;
+  const int target_block = own.target / kScoreBlockColumns;
+  double squares = exp2(2 * fma(own.target_logit, own.exponent, -anchor));
+  double sum = 0;
+  TopContest blocks;
+#pragma unroll 8
+  for (int block = 0; block < ceil_div(args.vocab, kScoreBlockColumns); ++block) {
+    const i64 place = i64{block} * args.rows.limit + row;
+    const BlockSums sums = args.sums[place];
+    const BlockExtras extras = args.block_extras[place];
+    squares += extras.squares * fast_exp2(2 * (sums.anchor - anchor));
+    sum += extras.sum;
+    blocks.add(sums.maximum, block, target_block);
+  }
+  // The epilogue has settled the contest within the target's own block.
+  const RowExtras within =
+      foreign ? RowExtras{.to_beat = -infinity(), .target = -infinity()} : args.extras[index];
+  args.extras[index] = {
+      .squares = static_cast<float>(squares),
+      .mean = sum < kImpossible / 2 ? -infinity() : static_cast<float>(sum / args.whole_vocab),
+      .to_beat = at_least(blocks.to_beat(own.target), within.to_beat),
+      .target = within.target};
 }
 
 GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
-  return row_gradient(args.batch.tokens[index].target, args.batch.statistics[index],
-                      args.batch.coefficients[index], args.transform.slope, false);
+  const Token token = args.batch.tokens[index];
+  return row_gradient(token.target, args.batch.statistics[index], args.batch.coefficients[index],
+                      row_transform(args.transform, token), false);
 }
 
 // Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
-// or a softcap there is none, so the row is rewritten, and keeps its factor of 1. One block takes
-// one row. It also clears the counters of the product after it, which saves a launch.
+// or a softcap there is none, and entries need a factor that cannot be 0. Then the row is
+// rewritten, and keeps its factor of 1. One block takes one row. It also clears the split-K
+// counters of the GEMM after it, which saves a launch.
 GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const int row = team.block();
   if (row == 0) {
@@ -169,7 +205,8 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
   const float per_score = exp2(-gradient.log2_sum);
   const bool foreign = gradient.target == kForeign;
   // Other shards can hold so much more than this one that the target's score would overflow.
-  const bool rewrite = spec::kSoftcap || gradient.linear != 0 || gradient.log2_sum > kMostLog2Sum;
+  const bool rewrite = spec::kSoftcap || args.has_entries || gradient.linear != 0 ||
+                       gradient.log2_sum > kMostLog2Sum;
   if (!rewrite) {
     if (team.rank() != 0) return;
     if (foreign) {
@@ -183,16 +220,16 @@ GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
     return;
   }
 
-  const float per_exponent = 1 / args.transform.exponent;
+  const float per_exponent = 1 / gradient.exponent;
   const auto with_cap = [&](float value, float log2_score) {
     return through_cap<spec::kSoftcap>(value, (log2_score + gradient.anchor) * per_exponent);
   };
   // The entropy's gradient magnifies a score's rounding, and the largest score matters most.
-  const float rival = args.rivals[index];
-  BFloat16 stored_rival;
-  assign(stored_rival, rival);
+  const float best = args.best_others[index];
+  BFloat16 stored_best;
+  assign(stored_best, best);
   update_scores(args, row, [&](int /*column*/, float score) {
-    if (score == to_float(stored_rival)) score = rival;
+    if (score == to_float(stored_best)) score = best;
     float log2_score;
     asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2_score) : "f"(at_least(score, 0x1p-126F)));
     const float factor = fma(log2_score - gradient.log2_sum, gradient.linear, gradient.constant);

@@ -10,8 +10,9 @@ namespace grpojit::kernel {
 
 inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
   const int target = job.token.target;
+  const Transform transform = job.transform(args);
   const auto load_capped = [&](int column, int count) {
-    return capped<spec::kSoftcap>(load_lanes(job.logits + column, count), args.transform);
+    return capped<spec::kSoftcap>(load_lanes(job.logits + column, count), transform);
   };
   // The target, and lanes past the row's end, read as -inf.
   const auto load = [&](int column, int count) {
@@ -31,7 +32,7 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
     Lanes sum = 0;
     Lanes weighted = 0;
     for_each_lanes(begin, smaller(begin + kSpan, spec::kVocab), [&](int column, int count) {
-      const Lanes exponent = (load(column, count) - maximum) * args.transform.exponent;
+      const Lanes exponent = (load(column, count) - maximum) * transform.exponent;
       const Lanes power = fast_exp2(exponent);
       sum += power;
       weighted = fma(power, at_least(exponent, kExponentFloor), weighted);
@@ -46,20 +47,19 @@ inline RowStatistics sum_row(const RowArgs& args, const RowJob& job) {
     weighted += weighted_sums[lane];
   }
   return finish_statistics({maximum, static_cast<float>(sum), static_cast<float>(weighted)},
-                           target == kForeign ? -infinity() : load_capped(target, 1)[0],
-                           args.transform);
+                           target == kForeign ? -infinity() : load_capped(target, 1)[0], transform);
 }
 
 inline void write_gradient(const RowArgs& args, const RowJob& job, const RowStatistics& statistics,
                            const Coefficients& coefficients, int begin, int end) {
-  if (coefficients.zero()) {
+  if (!coefficients.has_dense_part()) {
     if (job.needs_zeros)
       __builtin_memset(job.gradient + begin, 0, (end - begin) * sizeof(Gradient));
     return;
   }
-  const Transform transform = args.transform;
+  const Transform transform = job.transform(args);
   const RowGradient row = row_gradient(job.token.target - args.first_column, statistics,
-                                       coefficients, transform.slope, args.normalised);
+                                       coefficients, transform, args.normalised);
   for_each_lanes(begin, end, [&](int column, int count) {
     const Lanes y = capped<spec::kSoftcap>(load_lanes(job.logits + column, count), transform);
     const Lanes others =

@@ -145,7 +145,7 @@ Arrays VenueTest::run_loss(const Case& source, const PlanOptions& plan,
 Arrays VenueTest::run_logprobs(const Case& source, const PlanOptions& plan,
                                const tools::LayoutFor& layout, Engine& engine) {
   Stage stage(device(), layout);
-  return must(run_case_logprobs(engine, source, plan, stage));
+  return must(run_case_logprobs(engine, source, plan, stage)).results;
 }
 
 void VenueTest::check_loss(const Case& source, const PlanOptions& plan,

@@ -13,9 +13,10 @@ namespace {
 
 constexpr std::string_view kExpectedPrefix = "expected.";
 
-// The losses' inputs, and their outputs after the prefix.
+// The inputs of the operations on tokens, and their outputs after the prefix.
 std::vector<std::string> case_tensor_names() {
-  constexpr TensorUse kUse = tensors_of<GrpoLossArgs>(tensors_of<LinearGrpoLossArgs>());
+  constexpr TensorUse kUse = tensors_of<GrpoLossArgs>(
+      tensors_of<LinearGrpoLossArgs>(tensors_of<LogprobsArgs>(tensors_of<LogprobsBackwardArgs>())));
   std::vector<std::string> names;
   for (const TensorInfo& info : kTensors) {
     // A number is a setting, and so lies in the metadata.
@@ -52,7 +53,20 @@ absl::Status check_head(const Arrays& inputs) {
 
 }  // namespace
 
+bool Case::is_loss() const {
+  constexpr TensorUse kLoss = tensors_of<GrpoLossArgs>();
+  constexpr TensorUse kOther = tensors_of<LogprobsArgs>(tensors_of<LogprobsBackwardArgs>());
+  return std::ranges::any_of(kTensors, [&](const TensorInfo& info) {
+    return kLoss.all.contains(info.id) && !kOther.all.contains(info.id) &&
+           (inputs.contains(info.name) || expected.contains(info.name));
+  });
+}
+
 bool Case::has_output(const TensorInfo& output) const {
+  // These cost work, so a case asks for them.
+  if (output.id == tensor::kLogSumSqProbs || output.id == tensor::kMeanLogits ||
+      output.id == tensor::kIsTop1)
+    return extra_statistics;
   if (const TensorInfo* like = input_shaped_like(output)) return inputs.contains(like->name);
   const SettingSet own{.transform = transform, .objective = objective};
   const std::vector<std::string> needs =
@@ -82,6 +96,9 @@ absl::StatusOr<Case> decode_case(std::string_view bytes) {
   for (auto& [name, array] : file.tensors)
     GRPOJIT_RETURN_IF_ERROR(add_tensor(name, std::move(array), result));
   GRPOJIT_RETURN_IF_ERROR(check_head(result.inputs));
+  if (result.is_loss() && (result.inputs.contains("score_ids") || result.has_upstream()))
+    return invalid("a case of a loss takes no score_ids and no upstream gradients");
+  result.extra_statistics = !result.is_loss();
   return result;
 }
 

@@ -1,4 +1,4 @@
-// A case: one loss call's inputs and settings, and perhaps its right answers.
+// A case: one call's inputs and settings, and perhaps its right answers.
 #pragma once
 
 #include "grpojit/objective.h"
@@ -14,7 +14,14 @@ struct Case {
   Arrays expected;
   Objective objective;
   LogitTransform transform;
+  bool extra_statistics = false;  // Whether its log-probs come with log_sum_sq_probs and the rest.
 
+  // Whether it has a tensor that only the losses take or give.
+  bool is_loss() const;
+  bool has_upstream() const {
+    return inputs.contains("grad_logprobs") || inputs.contains("grad_entropy") ||
+           inputs.contains("grad_score_logprobs");
+  }
   bool is_linear() const { return !inputs.contains("logits"); }
   // The logits or the hidden states.
   const Array& rows() const { return inputs.at(is_linear() ? "hidden" : "logits"); }

@@ -61,7 +61,8 @@ std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, D
                                ops::format_shape(want.shape), " is expected");
     } else if (name.starts_with("grad_")) {
       compare_norms(got, want, model_dtype, result);
-    } else if (name == "logprobs" || name == "entropy") {
+    } else if (name.ends_with("logprobs") || name == "entropy" || name == "log_sum_sq_probs" ||
+               name == "mean_logits") {
       compare_elements(got, want, 2e-4, 1e-5, result);
     } else {
       compare_elements(got, want, 1e-5, 2e-4, result);

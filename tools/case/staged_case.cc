@@ -64,18 +64,23 @@ absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanO
   return run;
 }
 
-absl::StatusOr<Arrays> run_case_logprobs(Engine& engine, const Case& source,
-                                         const PlanOptions& options, Stage& stage) {
+absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
+                                          const PlanOptions& options, Stage& stage) {
   StagedCase staged(source, stage);
+  CaseRun done;
   const auto run = [&](ArgsRef args) {
-    return plan_and_run(engine, args, options, stage).status();
+    GRPOJIT_ASSIGN_OR_RETURN(done.plan, plan_and_run(engine, args, options, stage));
+    return absl::OkStatus();
   };
-  const bool backward =
-      source.inputs.contains("grad_logprobs") || source.inputs.contains("grad_entropy");
+  const auto finish = [&]() -> absl::StatusOr<CaseRun> {
+    GRPOJIT_ASSIGN_OR_RETURN(done.results, collect_results(stage));
+    return done;
+  };
+  const bool backward = source.has_upstream();
   if (!source.is_linear()) {
     GRPOJIT_RETURN_IF_ERROR(run(staged.logprobs()));
     if (backward) GRPOJIT_RETURN_IF_ERROR(run(staged.logprobs_backward()));
-    return collect_results(stage);
+    return finish();
   }
   SavedState saved;
   LinearLogprobsArgs forward = staged.linear_logprobs();
@@ -90,7 +95,7 @@ absl::StatusOr<Arrays> run_case_logprobs(Engine& engine, const Case& source,
     args.saved = &saved;
     GRPOJIT_RETURN_IF_ERROR(run(args));
   }
-  return collect_results(stage);
+  return finish();
 }
 
 }  // namespace grpojit::tools

@@ -61,8 +61,8 @@ struct CaseRun {
 absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanOptions& options,
                                  Stage& stage);
 
-// The log-probs and the entropy; then their backward, if the case has upstream gradients.
-absl::StatusOr<Arrays> run_case_logprobs(Engine& engine, const Case& source,
-                                         const PlanOptions& options, Stage& stage);
+// The log-probs and the other statistics; then their backward, if the case has upstream gradients.
+absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
+                                          const PlanOptions& options, Stage& stage);
 
 }  // namespace grpojit::tools

@@ -37,15 +37,16 @@ absl::Status run_command(const RunOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(plan.device));
   Engine engine(options.runtime_options());
   Stage stage(*device);
-  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, plan, stage));
+  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, (source.is_loss() ? run_case : run_case_logprobs)(
+                                                  engine, source, plan, stage));
 
   const Counters counters = engine.counters();
-  absl::PrintF("%s on %s: %s\n", source.is_linear() ? "linear_grpo_loss" : "grpo_loss",
-               device->info().model, run.plan);
+  absl::PrintF("%s%s on %s: %s\n", source.is_linear() ? "linear_" : "",
+               source.is_loss() ? "grpo_loss" : "logprobs", device->info().model, run.plan);
   absl::PrintF("kernels: %d compiled, %d from the cache\n", counters.compiles, counters.disk_hits);
-  for (const char* name :
-       {"loss", "kl", "mean_entropy", "clip_ratio", "clip_ratio_low", "clip_ratio_high"}) {
-    if (run.results.contains(name)) absl::PrintF("%-16s %.8g\n", name, run.results.at(name).get(0));
+  for (const TensorInfo& info : kTensors) {
+    if (info.axes == Axes::kScalar && run.results.contains(info.name))
+      absl::PrintF("%-16s %.8g\n", info.name, run.results.at(info.name).get(0));
   }
   if (!options.out.empty())
     GRPOJIT_RETURN_IF_ERROR(write_output(options.out, encode_safetensors({run.results})));

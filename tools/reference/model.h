@@ -1,4 +1,4 @@
-// The part of the reference that goes from the inputs to log-probs and entropy, and back.
+// The part of the reference that goes from the inputs to each token's statistics, and back.
 #pragma once
 
 #include <vector>
@@ -17,16 +17,29 @@ class Model {
   const std::vector<double>& entropy() const { return entropy_; }
 
   tools::Arrays outputs() const;
+  // It also takes the case's grad_score_logprobs.
   void add_gradients(const std::vector<double>& by_logprob, const std::vector<double>& by_entropy,
                      tools::Arrays& results) const;
 
  private:
   struct Row {
-    std::vector<double> log_probabilities;
-    std::vector<double> slopes;  // Of the transformed logits, by the raw ones.
+    std::vector<double> logits;  // After the transform.
+    std::vector<double> slopes;  // Of those, by the raw ones.
+    std::vector<double> log_vocabulary;
+    // Under the call's normalisation. Outside a support these are no log-probs.
+    std::vector<double> log_normalised;
+    std::vector<bool> in_support;
   };
 
   Row row(int64_t token) const;
+  int64_t target_of(int64_t token) const;
+  double temperature_of(int64_t token) const;
+  // The indices into `name`_ids of a token's list.
+  std::vector<int64_t> list_of(const std::string& name, int64_t token) const;
+  // The log-prob of a column in the distribution whose entropy is taken.
+  double entropy_logprob(const Row& row, int64_t column) const;
+  std::vector<double> logit_gradient(int64_t token, double by_logprob, double by_entropy) const;
+  void add_extra_statistics(tools::Arrays& results) const;
 
   const tools::Case& case_;
   std::vector<double> rows_;

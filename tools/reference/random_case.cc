@@ -129,4 +129,34 @@ void add_per_token(tools::Case& source, const std::string& name, double low, dou
                                [&](int64_t) { return draws.uniform(low, high); });
 }
 
+void add_id_lists(tools::Case& source, const std::string& name, int64_t width, bool flat,
+                  unsigned seed) {
+  Draws draws(seed + 2);
+  const Array& targets = source.inputs.at("token_ids");
+  const int64_t vocab =
+      source.is_linear() ? source.inputs.at("weight").shape[0] : source.rows().shape.back();
+  std::vector<double> ids;
+  std::vector<double> offsets{0};
+  for (int64_t token = 0; token < targets.size(); ++token) {
+    const int64_t length = draws.below(width + 1);
+    for (int64_t k = 0; k < (flat ? length : width); ++k) {
+      const double kind = k < length ? draws.uniform() : 0;
+      double id = static_cast<double>(draws.below(vocab));
+      if (kind < 0.3) id = targets.get(token);
+      if (kind < 0.2 && k > 0) id = ids.back();
+      ids.push_back(kind < 0.1 ? -1 : id);
+    }
+    offsets.push_back(static_cast<double>(ids.size()));
+  }
+  std::vector<int64_t> shape = targets.shape;
+  shape.push_back(width);
+  if (flat) {
+    ids.resize(ids.size() + 3);
+    shape = {std::ssize(ids)};
+    source.inputs[name + "_offsets"] =
+        filled(DType::kInt32, {std::ssize(offsets)}, [&](int64_t i) { return offsets[i]; });
+  }
+  source.inputs[name + "_ids"] = filled(DType::kInt64, shape, [&](int64_t i) { return ids[i]; });
+}
+
 }  // namespace grpojit::reference

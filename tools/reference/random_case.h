@@ -34,4 +34,9 @@ void make_confident(tools::Case& source);
 void add_per_token(tools::Case& source, const std::string& name, double low, double high,
                    unsigned seed);
 
+// Adds `name`_ids, with lists of up to `width` ids that have padding and repeats among them. A flat
+// one also gets `name`_offsets, and ends in some ids that belong to no token.
+void add_id_lists(tools::Case& source, const std::string& name, int64_t width, bool flat,
+                  unsigned seed);
+
 }  // namespace grpojit::reference

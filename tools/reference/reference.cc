@@ -300,7 +300,7 @@ tools::Arrays logprobs(const tools::Case& source) {
   tools::Arrays results = model.outputs();
   std::vector<double> by_logprob = values_of(source, "grad_logprobs");
   std::vector<double> by_entropy = values_of(source, "grad_entropy");
-  if (by_logprob.empty() && by_entropy.empty()) return results;
+  if (!source.has_upstream()) return results;
   by_logprob.resize(model.tokens());
   by_entropy.resize(model.tokens());
   model.add_gradients(by_logprob, by_entropy, results);

@@ -137,6 +137,10 @@ typedef struct {
   int64_t vocab_offset, vocab_size;
   grpojit_all_reduce all_reduce;
   void* all_reduce_context;
+
+  grpojit_tensor support_ids, support_offsets, score_ids, score_offsets, temperature;
+  grpojit_tensor grad_score_logprobs;
+  grpojit_tensor log_sum_sq_probs, mean_logits, is_top1, score_logprobs;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };
@@ -146,7 +150,8 @@ enum {
   GRPOJIT_ROUTE_FUSED = 2,
   GRPOJIT_ROUTE_LEAN = 3,
   GRPOJIT_ROUTE_PORTABLE = 4,
-  GRPOJIT_ROUTE_PORTABLE_LEAN = 5
+  GRPOJIT_ROUTE_PORTABLE_LEAN = 5,
+  GRPOJIT_ROUTE_SPARSE = 6
 };
 enum {
   GRPOJIT_AUTOTUNE_DEFAULT = 0,

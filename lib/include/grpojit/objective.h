@@ -13,11 +13,14 @@
 
 namespace grpojit {
 
+enum class EntropyOver : int32_t { kVocabulary = 0, kSupport = 1 };
+
 // z = logits * logit_scale; then softcap * tanh(z / softcap); then z / temperature.
 struct LogitTransform {
   double temperature = 1;
   double logit_scale = 1;
   std::optional<double> logit_softcap;
+  EntropyOver entropy_over = EntropyOver::kVocabulary;  // It matters only under `support_ids`.
 };
 
 enum class LossType : int32_t {

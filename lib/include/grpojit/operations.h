@@ -32,6 +32,28 @@ struct Tokens {
   ConstTensor mask;        // [B, T], any dtype; non-zero is live. Optional.
   ConstTensor cu_seqlens;  // [B + 1], from 0 to N. The losses need it in the packed layout.
   int64_t max_seqlen = 0;  // Packed only: no sequence is longer. 0 means unknown.
+
+  // The ids that the sampler could draw. With them, log-probs are normalised over each token's
+  // support and its own id. They are [B, T, K], padded with negative ids, or flat with offsets.
+  // They may come in any order, and a repeated one counts once. int32 or int64.
+  ConstTensor support_ids;
+  ConstTensor support_offsets;  // [B * T + 1], from 0 to at most the number of flat ids.
+  ConstTensor temperature;      // [B], [B, 1] or [B, T]. Replaces the transform's.
+};
+
+// More ids whose log-probs are wanted, in either layout of `support_ids`.
+struct ScoredIds {
+  ConstTensor score_ids;
+  ConstTensor score_offsets;
+};
+
+// More outputs of a log-prob operation. The first three are [B, T], are of the whole vocabulary
+// even under a support, and have no gradient.
+struct TokenStats {
+  Tensor log_sum_sq_probs;  // fp32.
+  Tensor mean_logits;       // fp32, after the transform.
+  Tensor is_top1;           // bool. A tie goes to the lower id.
+  Tensor score_logprobs;    // fp32, shaped like `score_ids`; 0 at padding.
 };
 
 // What the sampler and the reward produced. Any floating-point dtype.
@@ -61,8 +83,9 @@ struct HeadGradients {
 
 // The gradients that reach a backward call. An absent one is 0.
 struct Upstream {
-  ConstTensor grad_logprobs;  // [B, T].
-  ConstTensor grad_entropy;   // [B, T].
+  ConstTensor grad_logprobs;        // [B, T].
+  ConstTensor grad_entropy;         // [B, T].
+  ConstTensor grad_score_logprobs;  // Shaped like `score_ids`.
 };
 
 // All fp32. Metrics have one element, and are means over the call's live tokens.
@@ -79,7 +102,7 @@ struct LossOutputs {
 
 // What one `linear_logprobs` call keeps for its backward. The caller owns it, gives it
 // `Plan::saved_bytes()` of memory, and uses it from one thread at a time. The first backward
-// consumes the stored scores; a later one computes them again.
+// consumes the stored scores; a later one computes them again. Under a support nothing is kept.
 struct SavedState {
   Buffer buffer;
   uint64_t contents[4] = {};  // The library's record of what `buffer` holds.
@@ -113,6 +136,8 @@ struct LogprobsArgs {
   Tensor entropy;   // [B, T], fp32.
   Tensor status;
   VocabShard shard;
+  ScoredIds scored;
+  TokenStats stats;
 };
 
 struct LogprobsBackwardArgs {
@@ -125,6 +150,7 @@ struct LogprobsBackwardArgs {
   Tensor grad_logits;  // Required. Pass `logits` itself to overwrite it.
   Tensor status;
   VocabShard shard;
+  ScoredIds scored;
 };
 
 struct GrpoLossArgs {
@@ -152,6 +178,8 @@ struct LinearLogprobsArgs {
   SavedState* saved = nullptr;  // Give one if a backward will follow.
   Tensor status;
   VocabShard shard;
+  ScoredIds scored;
+  TokenStats stats;
 };
 
 // `head`, `tokens` and `transform` must be those of the forward call.
@@ -166,6 +194,7 @@ struct LinearLogprobsBackwardArgs {
   SavedState* saved = nullptr;  // Without one, the forward product is computed again.
   Tensor status;
   VocabShard shard;
+  ScoredIds scored;
 };
 
 struct LinearGrpoLossArgs {

@@ -24,6 +24,7 @@ enum class Route : int32_t {
   kLean = 3,          // Four or five such products, in little memory.
   kPortable = 4,      // Three products by cuBLASLt or the CPU's BLAS.
   kPortableLean = 5,  // Four or five of those, in little memory.
+  kSparse = 6,        // Under a support: only its rows of the weight are read.
 };
 
 GRPOJIT_API std::string_view route_name(Route route);

@@ -7,9 +7,6 @@
 
 namespace grpojit::kernel {
 
-// Stands for -inf: its exponential is 0, and 0 times it is not NaN.
-inline constexpr float kImpossible = -1e30F;
-
 struct LogitsProduct {
   static constexpr bool kTransposeA = false;
   static constexpr bool kTransposeB = false;

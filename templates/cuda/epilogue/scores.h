@@ -2,6 +2,7 @@
 // store them. They are measured from an anchor near the target's logit, which is known beforehand.
 #pragma once
 
+#include "templates/common/top_contest.h"
 #include "templates/cuda/epilogue/logits.h"
 
 namespace grpojit::kernel {
@@ -17,6 +18,7 @@ struct ScoresEpilogue : LogitsProduct {
 
   int targets[kRows];
   float anchors[kRows];
+  float exponents[kRows];
 
   GRPOJIT_INLINE ScoresEpilogue(const ProductArgs& args, const Extent& extent,
                                 const Fragment& fragment) {
@@ -25,13 +27,16 @@ struct ScoresEpilogue : LogitsProduct {
       const RowAnchor& row = args.anchors[smaller(fragment.row(r), extent.m - 1)];
       targets[r] = row.target;
       anchors[r] = row.anchor;
+      exponents[r] = row.exponent;
     }
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
-    const float exponent = args.transform.exponent;
     to_logits(args, fragment, 0, Fragment::kPerRow);
-    drop_target_and_padding(extent, fragment);
+    float logit_sums[kRows] = {};
+    if constexpr (spec::kMeanLogits) sum_logits(extent, fragment, logit_sums);
+    drop_padding(extent, fragment);
+    drop_targets(args, extent, fragment);
     float highest[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -42,57 +47,94 @@ struct ScoresEpilogue : LogitsProduct {
       const float maximum =
           at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
       highest[r] = warp_max<Fragment::kLanesPerRow>(maximum);
-      if (highest[r] * exponent > anchors[r] + kAnchorHeadroom)
-        anchors[r] = ::ceilf(highest[r] * exponent);
+      if (highest[r] * exponents[r] > anchors[r] + kAnchorHeadroom)
+        anchors[r] = ::ceilf(highest[r] * exponents[r]);
     }
 
     float sums[kRows][2] = {};
     float weighted[kRows][2] = {};
+    float squares[kRows][2] = {};
 #pragma unroll
     for (int box = 0; box < Fragment::kBoxes; ++box) {
 #pragma unroll
       for (int i = box * Fragment::kPerBox; i < (box + 1) * Fragment::kPerBox; ++i) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          const float v = fma(fragment.at(r, i), exponent, -anchors[r]);
+          const float v = fma(fragment.at(r, i), exponents[r], -anchors[r]);
           const float power = fast_exp2(v);
           sums[r][i % 2] += power;
           weighted[r][i % 2] = fma(power, v, weighted[r][i % 2]);
+          if constexpr (spec::kSquares) squares[r][i % 2] = fma(power, power, squares[r][i % 2]);
           fragment.at(r, i) = power;
         }
       }
       if (args.store) fragment.store(args.out, box);
     }
 
-    BlockSums* block = args.sums + i64{fragment.tile_column / kScoreBlockColumns} * args.rows.limit;
+    const i64 block = i64{fragment.tile_column / kScoreBlockColumns} * args.rows.limit;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const BlockSums result{anchors[r], warp_sum<Fragment::kLanesPerRow>(sums[r][0] + sums[r][1]),
                              warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1]),
                              highest[r]};
-      if (fragment.leads_row() && fragment.row(r) < extent.m) block[fragment.row(r)] = result;
+      const bool writes = fragment.leads_row() && fragment.row(r) < extent.m;
+      if (writes) args.sums[block + fragment.row(r)] = result;
+      if constexpr (spec::kSquares || spec::kMeanLogits) {
+        const BlockExtras extras{warp_sum<Fragment::kLanesPerRow>(squares[r][0] + squares[r][1]),
+                                 warp_sum<Fragment::kLanesPerRow>(logit_sums[r])};
+        if (writes) args.block_extras[block + fragment.row(r)] = extras;
+      }
     }
   }
 
-  GRPOJIT_INLINE void drop_target_and_padding(const Extent& extent, Fragment& fragment) const {
-    if (fragment.tile_column + spec::kTileColumns > extent.n) {
-      const int left = extent.n - fragment.first_column();
+  GRPOJIT_INLINE static void sum_logits(const Extent& extent, Fragment& fragment,
+                                        float (&totals)[kRows]) {
+    const int left = extent.n - fragment.first_column();
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      float sums[4] = {};
 #pragma unroll
       for (int i = 0; i < Fragment::kPerRow; ++i) {
+        if (Fragment::column_offset(i) < left) sums[i % 4] += fragment.at(r, i);
+      }
+      totals[r] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    }
+  }
+
+  GRPOJIT_INLINE static void drop_padding(const Extent& extent, Fragment& fragment) {
+    if (fragment.tile_column + spec::kTileColumns <= extent.n) return;
+    const int left = extent.n - fragment.first_column();
 #pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          if (Fragment::column_offset(i) >= left) fragment.at(r, i) = kImpossible;
-        }
+    for (int i = 0; i < Fragment::kPerRow; ++i) {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (Fragment::column_offset(i) >= left) fragment.at(r, i) = kImpossible;
       }
     }
+  }
+
+  GRPOJIT_INLINE void drop_targets(const ProductArgs& args, const Extent& extent,
+                                   Fragment& fragment) const {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const bool in_tile = static_cast<u32>(targets[r] - fragment.tile_column) < spec::kTileColumns;
       if (!__any_sync(kAllLanes, in_tile)) continue;
       const int target = targets[r] - fragment.first_column();
+      TopContest contest;
 #pragma unroll
       for (int i = 0; i < Fragment::kPerRow; ++i) {
+        if constexpr (spec::kTop1)
+          contest.add(fragment.at(r, i), Fragment::column_offset(i), target);
         if (Fragment::column_offset(i) == target) fragment.at(r, i) = kImpossible;
+      }
+      // The target's logit is taken from this GEMM, and not from the dot product before it, so that
+      // equal rows of the weight tie exactly.
+      if constexpr (spec::kTop1) {
+        contest.reduce([](float y) { return warp_max<Fragment::kLanesPerRow>(y); });
+        if (in_tile && fragment.leads_row() && fragment.row(r) < extent.m) {
+          args.extras[args.rows.token(fragment.row(r))] = {.to_beat = contest.to_beat(targets[r]),
+                                                           .target = contest.target};
+        }
       }
     }
   }

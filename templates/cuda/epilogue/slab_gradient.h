@@ -33,7 +33,7 @@ struct SlabGradientEpilogue : LogitsProduct {
 #pragma unroll
         for (int i = begin; i < begin + Fragment::kPerBox; ++i) {
           const float y = fragment.at(r, i);
-          const float v = fma(y, args.transform.exponent, -rows[r].anchor) - rows[r].log2_sum;
+          const float v = fma(y, rows[r].exponent, -rows[r].anchor) - rows[r].log2_sum;
           const float others = fast_exp2(v) * fma(v, rows[r].linear, rows[r].constant);
           const float gradient = Fragment::column_offset(i) == target ? rows[r].at_target : others;
           fragment.at(r, i) = through_cap<spec::kSoftcap>(gradient, y);

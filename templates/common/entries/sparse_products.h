@@ -1,0 +1,165 @@
+// The head's three products over the entries alone. They gather rows of the weight and of the
+// hidden states, so they cost what the entries do, and every sum runs in a fixed order.
+#pragma once
+
+#include "templates/common/entries/row.h"
+#include "templates/common/runs.h"
+#include "templates/common/team_algorithms.h"
+
+namespace grpojit::kernel {
+
+using Model = spec::Model;
+
+GRPOJIT_INLINE bool holds_whole_runs(const Field& field, int hidden) {
+  const u64 all = reinterpret_cast<u64>(field.data) | field.sequence_stride | field.position_stride;
+  return all % kPackBytes == 0 && hidden % kRun == 0;
+}
+
+// With kWhole there is no branch, so an unrolled loop has several loads in flight.
+template <bool kWhole>
+GRPOJIT_INLINE void load_model_run(const char* row, int column, int hidden, float (&values)[kRun]) {
+  if constexpr (kWhole) {
+    load_whole_run(reinterpret_cast<const Model*>(row) + column, values);
+  } else {
+    load_run_as<Model>(row, column, hidden - column, values);
+  }
+}
+
+template <bool kWhole>
+GRPOJIT_INLINE float partial_dot(Team team, const char* first, const char* second, int hidden) {
+  float sums[kRun] = {};
+#pragma unroll(kWhole ? 4 : 1)
+  for (int column = team.rank() * kRun; column < hidden; column += Team::kSize * kRun) {
+    float a[kRun];
+    float b[kRun];
+    load_model_run<kWhole>(first, column, hidden, a);
+    load_model_run<kWhole>(second, column, hidden, b);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) sums[i] = fma(a[i], b[i], sums[i]);
+  }
+  return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+}
+
+GRPOJIT_KERNEL(dot_entry_logits, EntryArgs) {
+  const EntryRow row(args, team.block() / kBlocksPerDotRow);
+  const char* hidden = args.input.at(row.token.sequence, row.token.position);
+  const bool whole =
+      holds_whole_runs(args.input, args.hidden) && holds_whole_runs(args.weight, args.hidden);
+#pragma unroll 1
+  for (int entry = team.block() % kBlocksPerDotRow; entry < row.count; entry += kBlocksPerDotRow) {
+    const int column = row.column(entry);
+    const char* weight = args.weight.row(column);
+    float logit = team.sum(whole ? partial_dot<true>(team, hidden, weight, args.hidden)
+                                 : partial_dot<false>(team, hidden, weight, args.hidden));
+    if (team.rank() != 0) continue;
+    if (args.bias.data != nullptr)
+      logit += read_float(args.bias.data + i64{column} * element_bytes(args.bias.element),
+                          args.bias.element);
+    row.logits[entry] = logit;
+  }
+}
+
+struct ScaledRow {
+  const char* row;
+  float scale;
+};
+
+template <bool kWhole, typename Term>
+GRPOJIT_INLINE void add_scaled_runs(int count, Term term, int column, int hidden,
+                                    float (&sums)[kRun]) {
+#pragma unroll(kWhole ? 4 : 1)
+  for (int i = 0; i < count; ++i) {
+    const ScaledRow each = term(i);
+    float values[kRun];
+    load_model_run<kWhole>(each.row, column, hidden, values);
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) sums[j] = fma(values[j], each.scale, sums[j]);
+  }
+}
+
+// Writes the sum of `term(0)` to `term(count - 1)`, rows of `source`, over this block's columns.
+template <typename Term>
+GRPOJIT_INLINE void write_sum_of_rows(const EntryArgs& args, Team team, const Field& source,
+                                      int count, Term term, char* destination, Element element,
+                                      bool add) {
+  const int first = team.block() % ceil_div(args.hidden, kSparseBlockColumns) * kSparseBlockColumns;
+  const int end = smaller(first + kSparseBlockColumns, args.hidden);
+#pragma unroll 1
+  for (int column = first + team.rank() * kRun; column < end; column += Team::kSize * kRun) {
+    float sums[kRun] = {};
+    if (add) load_run_as<float>(destination, column, end - column, sums);
+    if (holds_whole_runs(source, args.hidden)) {
+      add_scaled_runs<true>(count, term, column, args.hidden, sums);
+    } else {
+      add_scaled_runs<false>(count, term, column, args.hidden, sums);
+    }
+    store_run(destination, element, column, end - column, sums);
+  }
+}
+
+GRPOJIT_KERNEL(sparse_hidden_gradient, EntryArgs) {
+  const EntryRow row(args, team.block() / ceil_div(args.hidden, kSparseBlockColumns));
+  const auto term = [&](int entry) {
+    return ScaledRow{args.weight.row(row.column(entry)), row.gradients[entry]};
+  };
+  write_sum_of_rows(
+      args, team, args.weight, args.batch.coefficients[row.index].zero() ? 0 : row.count, term,
+      args.grad_hidden.at(row.token.sequence, row.token.position), args.grad_hidden.element, false);
+}
+
+// Gives each column room for its entries, wherever that falls. One thread takes one column.
+GRPOJIT_KERNEL(reserve_columns, EntryArgs) {
+  const int column = team.block() * Team::kSize + team.rank();
+  if (column >= args.columns) return;
+  int* counts = args.by_column.counts;
+  const int count = counts[column];
+  args.by_column.starts[column] = count == 0 ? 0 : atomic_add(counts + args.columns, count);
+  // The next kernel counts them again as it places them.
+  counts[column] = 0;
+}
+
+// One block takes one token.
+GRPOJIT_KERNEL(place_by_column, EntryArgs) {
+  const EntryRow row(args, team.block());
+  const EntriesByColumn& by_column = args.by_column;
+#pragma unroll 1
+  for (int entry = team.rank(); entry < row.count; entry += Team::kSize) {
+    if (row.gradients[entry] == 0) continue;
+    const int column = row.column(entry);
+    by_column.items[by_column.starts[column] + atomic_add(by_column.counts + column, 1)] =
+        static_cast<u64>(row.index) << 32 | bit_cast<u32>(row.gradients[entry]);
+  }
+}
+
+GRPOJIT_INLINE float gradient_in(u64 item) { return bit_cast<float>(static_cast<u32>(item)); }
+
+// Puts a column's entries in the order of their tokens, and sums them for the bias. One block takes
+// one column.
+GRPOJIT_KERNEL(sort_columns, EntryArgs) {
+  const int count = args.by_column.counts[team.block()];
+  u64* items = args.by_column.items + args.by_column.starts[team.block()];
+  sort(team, items, count);
+  if (args.grad_bias.data == nullptr) return;
+  float sum = 0;
+  for (int i = team.rank(); i < count; i += Team::kSize) sum += gradient_in(items[i]);
+  float value[kRun] = {team.sum(sum)};
+  if (team.rank() != 0) return;
+  if (args.accumulate)
+    value[0] += reinterpret_cast<const float*>(args.grad_bias.data)[team.block()];
+  store_run(args.grad_bias.data, args.grad_bias.element, team.block(), 1, value);
+}
+
+GRPOJIT_KERNEL(sparse_weight_gradient, EntryArgs) {
+  const int column = team.block() / ceil_div(args.hidden, kSparseBlockColumns);
+  const int count = args.by_column.counts[column];
+  if (count == 0 && args.accumulate) return;
+  const u64* items = args.by_column.items + args.by_column.starts[column];
+  const auto term = [&](int i) {
+    const Token token = args.batch.tokens[items[i] >> 32];
+    return ScaledRow{args.input.at(token.sequence, token.position), gradient_in(items[i])};
+  };
+  write_sum_of_rows(args, team, args.input, count, term, args.grad_weight.row(column),
+                    args.grad_weight.element, args.accumulate);
+}
+
+}  // namespace grpojit::kernel
