@@ -1,7 +1,6 @@
 // Supports and score ids, on every route.
 
 #include <cmath>
-#include <random>
 
 #include "tests/support/venue.h"
 
@@ -27,14 +26,6 @@ class Entries : public VenueTest {
     shape.bias = true;
     shape.positions = std::min<int64_t>(shape.positions, 50);
     return shape;
-  }
-
-  static void add_score_upstream(Case& source, double low, double high) {
-    Array upstream(DType::kFloat32, source.inputs.at("score_ids").shape);
-    std::mt19937 draws(7);
-    for (int64_t i = 0; i < upstream.size(); ++i)
-      upstream.set(i, std::uniform_real_distribution(low, high)(draws));
-    source.inputs["grad_score_logprobs"] = upstream;
   }
 
   static std::string fault_of(const Case& source, Arrays& results) {
@@ -97,7 +88,7 @@ TEST_P(Entries, ScoreIdsHaveLogprobsAndGradients) {
       if (flat) shape.transform.logit_softcap = 30;
       Case source = support ? supported(shape, 4) : random_case(shape, 4);
       add_id_lists(source, "score", 9, flat, 5);
-      add_score_upstream(source, -1, 1);
+      reference::add_score_upstream(source, 7);
       check_logprobs(source);
       reference::add_per_token(source, "grad_logprobs", -1, 1, 4);
       if (!is_sparse()) reference::add_per_token(source, "grad_entropy", -1, 1, 5);
@@ -173,10 +164,14 @@ TEST_P(Entries, OneIdMayBeInEverySupport) {
 }
 
 TEST_P(Entries, AConfidentTokenKeepsItsGradient) {
-  Case source = random_case(fitted({.vocab = 211, .masked = 0}), 12);
-  reference::make_confident(source, 30);
-  add_id_lists(source, "support", 50, false, 12);
-  reference::add_per_token(source, "grad_logprobs", 0.5, 1, 12);
+  Case source =
+      random_case(fitted({.sequences = 2, .positions = 24, .hidden = 256, .vocab = 211}), 12);
+  reference::make_confident(source);
+  source.transform.entropy_over = EntropyOver::kSupport;
+  // All but every seventh id.
+  Array& ids = source.inputs["support_ids"] = Array(DType::kInt32, {2, 24, 211});
+  for (int64_t i = 0; i < ids.size(); ++i)
+    ids.set(i, static_cast<double>(i % 7 == 0 ? -1 : i % 211));
   check_logprobs(source);
 }
 
@@ -185,7 +180,7 @@ TEST_P(Entries, NothingLiveGivesZeros) {
     for (const bool flat : {false, true}) {
       Case source = supported(fitted(shape), 13, 4, flat);
       add_id_lists(source, "score", 3, flat, 13);
-      add_score_upstream(source, -1, 1);
+      reference::add_score_upstream(source, 7);
       for (const auto& [name, array] : run_logprobs(source)) {
         for (int64_t i = 0; i < array.size(); ++i) ASSERT_EQ(array.get(i), 0) << name;
       }
@@ -216,7 +211,7 @@ TEST_P(Entries, OffsetsThatDoNotRiseAreReported) {
     for (const auto& [entry, value] : {std::pair(0, 1.0), std::pair(5, -3.0), std::pair(21, 1e9)}) {
       Case source = supported(fitted({.masked = 0}), 15, 6, true);
       add_id_lists(source, "score", 6, true, 16);
-      add_score_upstream(source, -1, 1);
+      reference::add_score_upstream(source, 7);
       source.inputs.at(list + "_offsets").set(entry, value);
       Arrays results;
       EXPECT_THAT(fault_of(source, results),

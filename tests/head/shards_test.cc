@@ -41,6 +41,7 @@ class ThreadRanks {
 // Columns [offset, offset + width) of the tensors that have a V axis, with `padding` past the end.
 Arrays cut(Arrays arrays, int64_t offset, int64_t width, double padding) {
   for (auto& [name, array] : arrays) {
+    if (name == "mean_logits") continue;
     if (!name.ends_with("logits") && !name.ends_with("weight") && !name.ends_with("bias")) continue;
     const Array whole = array;
     const int64_t inner = name.ends_with("weight") ? whole.shape[1] : 1;
@@ -179,6 +180,45 @@ TEST_P(Shards, LogprobsAndTwoBackwardsMatchTheWholeWhateverEachRanksRoute) {
   reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
   reference::add_per_token(source, "grad_entropy", -1, 1, 2);
   check(source, reference::logprobs(source), kWidths, logprobs);
+}
+
+TEST_P(Shards, SupportsScoreIdsAndTheExtraStatisticsMatchTheWhole) {
+  for (const bool support : {false, true}) {
+    SCOPED_TRACE(support ? "with a support" : "over the whole vocabulary");
+    Case source =
+        random_case(fitted({.sequences = 4, .positions = 40, .vocab = 811, .bias = true}), 6);
+    reference::add_per_token(source, "temperature", 0.7, 1.3, 6);
+    if (support) {
+      reference::add_id_lists(source, "support", 5, true, 6);
+      reference::draw_rollout_logprobs(source, 6);
+      check(source, reference::loss(source), kWidths, loss);
+      // By default a head takes the sparse route.
+      check(source, reference::loss(source), kWidths,
+            [](StagedCase& staged, Stage& stage, const VocabShard& shard) {
+              if (!is_linear()) return loss(staged, stage, shard);
+              LinearGrpoLossArgs args = staged.linear_grpo_loss();
+              args.shard = shard;
+              run(args, stage, {.device = options().device});
+            });
+    }
+    reference::add_id_lists(source, "score", 7, !support, 7);
+    reference::add_score_upstream(source, 7);
+    source.extra_statistics = true;
+    check(source, reference::logprobs(source), kWidths, logprobs);
+  }
+}
+
+TEST_P(Shards, ATieForTheTopGoesToTheLowerIdAcrossShards) {
+  Case source = random_case(
+      fitted({.sequences = 1, .positions = 3, .vocab = 811, .bias = true, .masked = 0}), 8);
+  if (is_linear())
+    source.inputs.at("weight") = Array(source.rows().dtype, source.inputs.at("weight").shape);
+  Array& logits = source.inputs.at(is_linear() ? "bias" : "logits");
+  for (int64_t i = 0; i < logits.size(); ++i) logits.set(i, i % 811 % 300 == 100 ? 2 : -3);
+  for (int i = 0; i < 3; ++i) source.inputs.at("token_ids").set(i, 100 + 300 * i);
+  reference::add_per_token(source, "grad_logprobs", -1, 1, 8);
+  source.extra_statistics = true;
+  check(source, {{"is_top1", reference::logprobs(source).at("is_top1")}}, kWidths, logprobs);
 }
 
 TEST_P(Shards, ConfidentTokensKeepTheirGradient) {

@@ -54,6 +54,12 @@ std::vector<Problem> problems() {
            .aligned = false,
            .grad_input = true,
            .objective = gspo},
+          {.op = &ops::kLinearLogprobs.kind,
+           .vocab = 128256,
+           .hidden = 4096,
+           .dtype = DType::kBFloat16,
+           .extras = {true, true, true},
+           .support = true},
           head(DType::kBFloat16, false),
           head(DType::kBFloat16, true)};
 }

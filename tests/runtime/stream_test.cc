@@ -24,9 +24,14 @@ class Streams : public VenueTest {
   }
 
   // Each replay has another mask. The first call of `engine` comes during the capture.
-  static void check_replays(Engine& engine, double share, bool pooled) {
+  static void check_replays(Engine& engine, double share, bool pooled, bool support = false) {
     Case source = random_case(tiled(), 1);
-    const PlanOptions plan = squeezed(source, share);
+    if (support) {
+      reference::add_id_lists(source, "support", 9, /*flat=*/true, 1);
+      reference::draw_rollout_logprobs(source, 1);
+    }
+    // Left to itself, a call with a support takes the sparse route.
+    const PlanOptions plan = support && pooled ? PlanOptions{} : squeezed(source, share);
     Stage stage(device());
     StagedCase staged(source, stage);
     const Launch own{nullptr, stage.scratch("workspace", pooled ? 0 : size_t{64} << 20)};
@@ -67,6 +72,13 @@ TEST_P(Streams, AGraphReplaysWithAnotherMask) {
     Engine cold(runtime_options());
     check_replays(cold, 1, false);
     check_replays(cold, 0.2, true);
+  });
+}
+
+TEST_P(Streams, AGraphReplaysWithASupport) {
+  in_context([] {
+    for (const bool pooled : {false, true})
+      check_replays(shared_engine(), 1, pooled, /*support=*/true);
   });
 }
 

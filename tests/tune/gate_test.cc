@@ -86,7 +86,7 @@ TEST_P(Gate, TheRouteWithTheLibrarysGradientProductsIsRight) {
                      reference::loss(source), shape.dtype);
       }
       Stage stage(*on);
-      expect_close(must(run_case_logprobs(engine, source, options(), stage)),
+      expect_close(must(run_case_logprobs(engine, source, options(), stage)).results,
                    reference::logprobs(source), shape.dtype);
     }
   }

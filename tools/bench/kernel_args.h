@@ -19,10 +19,13 @@ struct BenchArgs {
   float* old_logprobs = nullptr;
   const float* advantages = nullptr;
   const bool* mask = nullptr;
+  int* support_ids = nullptr;  // [tokens, kReplayWidth], if tokens have supports.
+  double* support_entropy = nullptr;
   double live_tokens = 0;
   i64 packs = 0;
 };
 
+inline constexpr int kReplayWidth = 128;
 inline constexpr int kBenchThreads = 256;
 inline constexpr int kReadPacksPerBlock = 2048;
 

@@ -6,7 +6,7 @@
 
 namespace grpojit::kernel {
 
-enum Draw { kWeight, kNoise, kPeak, kPeakHeight, kGumbel, kDrift };
+enum Draw { kWeight, kNoise, kPeak, kPeakHeight, kGumbel, kDrift, kSupportSize };
 
 // SplitMix64, as a hash.
 inline u64 random_bits(Draw draw, int row, int column) {
@@ -59,27 +59,31 @@ GRPOJIT_KERNEL(widen_rows, BenchArgs) {
     to[column] = to_float(BFloat16{from[column]});
 }
 
-// Samples each row's token, records its log-prob and entropy, and replaces the logits with the
-// gradient of the default loss.
-GRPOJIT_KERNEL(sample_rows, BenchArgs) {
-  const int row = args.first_row + team.block();
-  double* z = args.wide + i64{team.block()} * args.columns;
-  const auto maximum_of = [&](auto value) {
-    return team.reduce(value, [](auto a, auto b) { return larger(a, b); });
-  };
-  double maximum = -1e300;
-  double best = -1e300;
-  int choice = 0;
-  for (int column = team.rank(); column < args.columns; column += Team::kSize) {
-    maximum = larger(maximum, z[column]);
-    const double key = z[column] - log(-log(to_uniform(random_bits(kGumbel, row, column))));
-    if (key > best) choice = column;
-    best = larger(best, key);
-  }
-  maximum = maximum_of(maximum);
-  const int target = maximum_of(best == maximum_of(best) ? choice : -1);
-  const double target_logit = z[target];
+template <typename T>
+inline T team_maximum(Team team, T value) {
+  return team.reduce(value, [](T a, T b) { return larger(a, b); });
+}
 
+// The column with the highest `key`.
+template <typename Key>
+inline int best_column(const BenchArgs& args, Team team, Key key) {
+  double best = -1e300;
+  int choice = -1;
+  for (int column = team.rank(); column < args.columns; column += Team::kSize) {
+    const double own = key(column);
+    if (own > best) choice = column;
+    best = larger(best, own);
+  }
+  return team_maximum(team, best == team_maximum(team, best) ? choice : -1);
+}
+
+struct Softmax {
+  double log_normaliser;
+  double entropy;
+};
+
+inline Softmax softmax_of(const BenchArgs& args, Team team, const double* z) {
+  const double maximum = z[best_column(args, team, [&](int column) { return z[column]; })];
   double sum = 0;
   double weighted = 0;
   for (int column = team.rank(); column < args.columns; column += Team::kSize) {
@@ -89,8 +93,54 @@ GRPOJIT_KERNEL(sample_rows, BenchArgs) {
   }
   sum = team.sum(sum);
   const double log_sum = GRPOJIT_MATH(log)(sum);
-  const double entropy = log_sum - team.sum(weighted) / sum;
-  const double logprob = target_logit - maximum - log_sum;
+  return {maximum + log_sum, log_sum - team.sum(weighted) / sum};
+}
+
+// Lists the target and the most probable other ids, as many as top-p sampling tends to keep, and
+// gives every other column a probability of 0.
+inline void truncate_to_support(const BenchArgs& args, Team team, int row, int target, double* z) {
+  constexpr float kAlone = 0.47F;
+  constexpr float kMeanMore = 13;
+  const u64 bits = random_bits(kSupportSize, row, 0);
+  const int drawn = 2 + static_cast<int>(-kMeanMore * log(to_uniform(bits >> 32)));
+  const int size =
+      to_uniform(bits) < kAlone ? 1 : smaller(drawn, smaller(kReplayWidth, args.columns));
+  int* ids = args.support_ids + i64{row} * kReplayWidth;
+  double floor = 1e300;
+  for (int k = 0; k < kReplayWidth; ++k) {
+    int id = k == 0 ? target : -1;
+    if (k > 0 && k < size) {
+      id = best_column(args, team, [&](int column) {
+        return column != target && z[column] < floor ? z[column] : -1e300;
+      });
+      if (id >= 0) floor = z[id];
+    }
+    if (team.rank() == 0) ids[k] = id;
+  }
+  team.sync();
+  for (int column = team.rank(); column < args.columns; column += Team::kSize) {
+    if (column != target && z[column] < floor) z[column] = -1e30;
+  }
+  team.sync();
+}
+
+// Samples each row's token, records its log-prob and entropy, and replaces the logits with the
+// gradient of the default loss.
+GRPOJIT_KERNEL(sample_rows, BenchArgs) {
+  const int row = args.first_row + team.block();
+  double* z = args.wide + i64{team.block()} * args.columns;
+  const int target = best_column(args, team, [&](int column) {
+    return z[column] - log(-log(to_uniform(random_bits(kGumbel, row, column))));
+  });
+  const double target_logit = z[target];
+  Softmax softmax = softmax_of(args, team, z);
+  const double entropy = softmax.entropy;
+  if (args.support_ids != nullptr) {
+    truncate_to_support(args, team, row, target, z);
+    softmax = softmax_of(args, team, z);
+    if (team.rank() == 0) args.support_entropy[row] = softmax.entropy;
+  }
+  const double logprob = target_logit - softmax.log_normaliser;
   const auto old = static_cast<float>(logprob + 0.02 * normal(kDrift, row, 0));
   if (team.rank() == 0) {
     args.token_ids[row] = target;
@@ -104,7 +154,8 @@ GRPOJIT_KERNEL(sample_rows, BenchArgs) {
   const bool clipped = advantage > 0 ? ratio > 1.2 : ratio < 0.8;
   const double slope = clipped || !args.mask[row] ? 0 : -advantage * ratio / args.live_tokens;
   for (int column = team.rank(); column < args.columns; column += Team::kSize) {
-    z[column] = slope * ((column == target ? 1 : 0) - GRPOJIT_MATH(exp)(z[column] - maximum) / sum);
+    z[column] = slope * ((column == target ? 1 : 0) -
+                         GRPOJIT_MATH(exp)(z[column] - softmax.log_normaliser));
   }
 }
 

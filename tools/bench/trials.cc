@@ -37,14 +37,18 @@ Prepare one_call(const MakeArgs& make_args, PlanOptions options = {}) {
   };
 }
 
-absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine,
-                                              jit::Device& device) {
+// Changes a trial's forward and backward from the plain ones.
+using Vary = std::function<void(Workload&, LinearLogprobsArgs&, LinearLogprobsBackwardArgs&)>;
+
+absl::StatusOr<Prepared> prepare_both(const Vary& vary, const PlanOptions& options,
+                                      Workload& workload, Engine& engine, jit::Device& device) {
   const auto saved = std::make_shared<SavedState>();
   LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
   LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
+  if (vary) vary(workload, forward, backward);
   forward.saved = backward.saved = saved.get();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan first, engine.plan(forward, {}, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan second, engine.plan(backward, {}, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan first, engine.plan(forward, options, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan second, engine.plan(backward, options, device));
   GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
   GRPOJIT_ASSIGN_OR_RETURN(
       const auto memory,
@@ -59,6 +63,10 @@ absl::StatusOr<Prepared> forward_and_backward(Workload& workload, Engine& engine
   GRPOJIT_RETURN_IF_ERROR(note_problem(forward, first, prepared));
   GRPOJIT_RETURN_IF_ERROR(note_problem(backward, second, prepared));
   return prepared;
+}
+
+Prepare forward_and_backward(const Vary& vary = nullptr, const PlanOptions& options = {}) {
+  return std::bind_front(prepare_both, vary, options);
 }
 
 template <typename Run>
@@ -105,10 +113,66 @@ std::vector<Trial> logits_trials(const WorkloadShape& shape) {
           {"gspo", loss(gspo()), "copy", copy, 1.65, tokens}};
 }
 
+void add_every_statistic(Workload& workload, LinearLogprobsArgs& forward,
+                         LinearLogprobsBackwardArgs& /*backward*/) {
+  const auto output = [&](const char* name, DType dtype) {
+    return workload.stage().output(name, dtype, {workload.shape().tokens()});
+  };
+  forward.stats = {.log_sum_sq_probs = output("log_sum_sq_probs", DType::kFloat32),
+                   .mean_logits = output("mean_logits", DType::kFloat32),
+                   .is_top1 = output("is_top1", DType::kBool)};
+}
+
+void add_score_ids(Workload& workload, LinearLogprobsArgs& forward,
+                   LinearLogprobsBackwardArgs& backward) {
+  constexpr int64_t kScored = 8;
+  constexpr int64_t kLargePrime = 1000003;
+  const WorkloadShape& shape = workload.shape();
+  Array ids(DType::kInt64, {shape.tokens(), kScored});
+  Array upstream(DType::kFloat32, ids.shape);
+  for (int64_t i = 0; i < ids.size(); ++i) {
+    ids.set(i, static_cast<double>(i * kLargePrime % shape.vocab));
+    upstream.set(i, -1.0 / static_cast<double>(ids.size()));
+  }
+  Stage& stage = workload.stage();
+  forward.scored.score_ids = backward.scored.score_ids = stage.input("score_ids", ids);
+  forward.stats.score_logprobs = stage.output("score_logprobs", DType::kFloat32, ids.shape);
+  backward.upstream.grad_score_logprobs = stage.input("grad_score_logprobs", upstream);
+}
+
+// Each is 1, so that the true answers still hold.
+LinearGrpoLossArgs with_token_temperatures(Workload& workload) {
+  Array ones(DType::kFloat32, {workload.shape().sequences, workload.shape().positions});
+  for (int64_t i = 0; i < ones.size(); ++i) ones.set(i, 1);
+  LinearGrpoLossArgs args = workload.linear_grpo_loss();
+  args.tokens.temperature = workload.stage().input("temperature", ones);
+  return args;
+}
+
+std::vector<Trial> replay_trials(int tokens) {
+  const auto loss = [](EntropyOver over, Route route) {
+    return one_call(
+        [=](const Workload& workload) {
+          LinearGrpoLossArgs args = workload.linear_grpo_loss();
+          args.transform.entropy_over = over;
+          return args;
+        },
+        {.workspace_limit = route == Route::kAuto ? std::optional(size_t{256} << 20) : std::nullopt,
+         .route = route});
+  };
+  const Prepare three = products(3, tokens);
+  return {{"loss", loss(EntropyOver::kVocabulary, Route::kAuto), "3 products", three, 0.44, tokens,
+           true},
+          {"loss-support-entropy", loss(EntropyOver::kSupport, Route::kAuto), "3 products", three,
+           0.10, tokens, true, EntropyOver::kSupport},
+          {"loss-portable", loss(EntropyOver::kVocabulary, Route::kPortable), "3 products", three,
+           0, tokens, true}};
+}
+
 void add_dense_trials(int tokens, std::vector<Trial>& trials) {
   const Prepare three = products(3, tokens);
   trials.push_back(
-      {"logprobs+backward", forward_and_backward, "3 products", three, 1.03, tokens, true});
+      {"logprobs+backward", forward_and_backward(), "3 products", three, 1.03, tokens, true});
   trials.push_back({"loss-256MiB", linear_loss({}, {.workspace_limit = size_t{256} << 20}),
                     "3 products", three, 1.55, tokens, true});
   trials.push_back(
@@ -126,6 +190,12 @@ void add_dense_trials(int tokens, std::vector<Trial>& trials) {
   against_dapo("cispo", {.loss_type = LossType::kCispo, .epsilon_high = 1.2}, 1.02);
   against_dapo("user-surrogate", {.surrogate = UserSurrogate{kUserClip, {{"epsilon", 0.2}}}}, 1.02);
   against_dapo("entropy-bonus", {.entropy_coef = 0.01}, 1.06);
+  trials.push_back({"token-temperatures", one_call(with_token_temperatures), "dapo", linear_loss(),
+                    1.01, tokens, true});
+  trials.push_back({"every-statistic", forward_and_backward(add_every_statistic), "logprobs",
+                    forward_and_backward(), 1.05, tokens, true});
+  trials.push_back({"score-ids", forward_and_backward(add_score_ids), "logprobs",
+                    forward_and_backward(), 1.12, tokens});
 }
 
 Prepare loss_of_a_tenth() {
@@ -150,6 +220,12 @@ std::vector<WorkloadShape> standard_workloads() {
   shapes.push_back({"dense", 8, 1024, 4096, 128256});
   shapes.push_back({"small-head", 8, 2048, 1536, 151936});
   shapes.push_back({"rollout", 8, 1024, 4096, 128256, true});
+  shapes.push_back({.name = "replay",
+                    .sequences = 8,
+                    .positions = 1024,
+                    .hidden = 4096,
+                    .vocab = 128256,
+                    .replay = true});
   shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
   return shapes;
 }
@@ -157,6 +233,7 @@ std::vector<WorkloadShape> standard_workloads() {
 std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) {
   if (shape.hidden == 0) return logits_trials(shape);
   const int tokens = shape.tokens();
+  if (shape.replay) return replay_trials(tokens);
   if (shape.name == "long")
     return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
   const bool dense = shape.name == "dense";

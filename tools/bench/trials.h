@@ -25,6 +25,7 @@ struct Trial {
   double target = 0;  // The most that the ratio to the floor should be; 0 for none.
   int tokens = 0;
   bool has_true_gradients = false;
+  EntropyOver entropy_over = EntropyOver::kVocabulary;
 };
 
 std::vector<WorkloadShape> standard_workloads();

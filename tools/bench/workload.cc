@@ -89,6 +89,8 @@ absl::Status Workload::allocate() {
       {&true_grad_input_, 8 * inputs},
       {&true_grad_weight_, 8 * weights},
       {&row_results_, 16 * std::max<size_t>(tokens, shape_.vocab)},
+      {&support_ids_, shape_.replay ? 4 * tokens * abi::kReplayWidth : 0},
+      {&true_support_entropy_, 8 * tokens},
       {&product_scratch_, kFloorScratchBytes}};
   for (const auto& [memory, bytes] : sizes) {
     GRPOJIT_ASSIGN_OR_RETURN(*memory, jit::Memory::allocate(device_, bytes));
@@ -133,18 +135,18 @@ absl::Status Workload::make_policy_and_answers() {
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillWeight, vocab, args));
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kWiden, vocab, args));
   }
-  abi::BenchArgs args{as<abi::u16>(input_),
-                      as<abi::u16>(weight_),
-                      nullptr,
-                      as<double>(row_results_),
-                      0,
-                      columns(),
-                      vocab,
-                      as<int>(token_ids_),
-                      as<float>(old_logprobs_),
-                      as<float>(advantages_),
-                      as<bool>(mask_),
-                      live_tokens_};
+  abi::BenchArgs args{.matrix = as<abi::u16>(input_),
+                      .weight = as<abi::u16>(weight_),
+                      .row_results = as<double>(row_results_),
+                      .columns = columns(),
+                      .vocab = vocab,
+                      .token_ids = as<int>(token_ids_),
+                      .old_logprobs = as<float>(old_logprobs_),
+                      .advantages = as<float>(advantages_),
+                      .mask = as<bool>(mask_),
+                      .support_ids = as<int>(support_ids_),
+                      .support_entropy = as<double>(true_support_entropy_),
+                      .live_tokens = live_tokens_};
   GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillPolicy, shape_.tokens(), args));
 
   for (int first = 0; first < shape_.tokens(); first += kReferenceRows) {
@@ -201,7 +203,13 @@ Tensor Workload::weight_view(const jit::Memory& memory) const {
 }
 
 Tokens Workload::token_args() const {
-  return {per_token(token_ids_, DType::kInt32), per_token(mask_, DType::kBool)};
+  Tokens tokens{.token_ids = per_token(token_ids_, DType::kInt32),
+                .mask = per_token(mask_, DType::kBool)};
+  if (shape_.replay)
+    tokens.support_ids = {support_ids_.data(),
+                          DType::kInt32,
+                          {shape_.sequences, shape_.positions, abi::kReplayWidth}};
+  return tokens;
 }
 
 LossOutputs Workload::loss_outputs() const {
@@ -308,12 +316,17 @@ absl::StatusOr<double> Workload::gradient_error(const jit::Memory& got, const ji
   return std::sqrt(totals[0] / totals[1]);
 }
 
-absl::StatusOr<Errors> Workload::errors(int tokens, bool gradients) {
+absl::StatusOr<Errors> Workload::errors(int tokens, bool gradients, EntropyOver entropy_over) {
   Errors errors;
+  std::vector<double> truth = true_statistics_;
+  if (entropy_over == EntropyOver::kSupport) {
+    GRPOJIT_ASSIGN_OR_RETURN(const auto over_support, download<double>(true_support_entropy_));
+    for (size_t i = 0; i < over_support.size(); ++i) truth[2 * i + 1] = over_support[i];
+  }
   const auto worst = [&](const std::vector<float>& got, size_t which) {
     double error = 0;
     for (size_t i = 0; i < static_cast<size_t>(tokens) && !std::isnan(error); ++i) {
-      error = std::max(std::abs(got[i] - true_statistics_[2 * i + which]), error);
+      error = std::max(std::abs(got[i] - truth[2 * i + which]), error);
     }
     return error;
   };

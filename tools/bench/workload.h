@@ -8,6 +8,7 @@
 #include "lib/jit/memory.h"
 #include "lib/runtime/engine.h"
 #include "tools/bench/kernel_args.h"
+#include "tools/case/stage.h"
 
 namespace grpojit::tools {
 
@@ -18,6 +19,7 @@ struct WorkloadShape {
   int hidden = 0;  // 0 if the workload starts from logits.
   int vocab = 0;
   bool rollout = false;  // 40% of the tokens are masked, and 40% of the rest have no advantage.
+  bool replay = false;   // Each token has a support.
 
   int tokens() const { return sequences * positions; }
 };
@@ -45,18 +47,22 @@ class Workload {
   // Its upstream gradient is the default loss's.
   LinearLogprobsBackwardArgs linear_logprobs_backward() const;
 
+  // For the tensors that only some trials have.
+  Stage& stage() { return stage_; }
+
   absl::Status copy_logits();
   absl::Status read_weight();
   // The first `count` of the three products by cuBLASLt, unchunked and with bf16 results.
   absl::Status library_products(int count, int tokens);
 
   absl::Status poison_outputs();
-  absl::StatusOr<Errors> errors(int tokens, bool gradients);
+  absl::StatusOr<Errors> errors(int tokens, bool gradients, EntropyOver entropy_over);
 
  private:
   enum class Kernel : uint8_t { kFillWeight, kFillPolicy, kWiden, kSample, kCompare, kRead };
 
-  Workload(WorkloadShape shape, jit::Device& device) : shape_(std::move(shape)), device_(device) {}
+  Workload(WorkloadShape shape, jit::Device& device)
+      : shape_(std::move(shape)), device_(device), stage_(device) {}
 
   int columns() const { return shape_.hidden > 0 ? shape_.hidden : shape_.vocab; }
   Tensor per_token(const jit::Memory& memory, DType dtype) const;
@@ -76,6 +82,7 @@ class Workload {
 
   WorkloadShape shape_;
   jit::Device& device_;
+  Stage stage_;
   std::vector<jit::KernelHandle> kernels_;
   std::vector<float> advantages_on_host_;
   std::vector<double> true_statistics_;
@@ -84,6 +91,7 @@ class Workload {
   jit::Memory input_, weight_, token_ids_, mask_, advantages_, old_logprobs_, upstream_;
   jit::Memory loss_, logprobs_, entropy_, grad_input_, grad_weight_;
   jit::Memory true_grad_input_, true_grad_weight_, row_results_;
+  jit::Memory support_ids_, true_support_entropy_;
   jit::Memory floor_logits_, product_scratch_;
 };
 

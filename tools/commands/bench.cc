@@ -146,8 +146,9 @@ class Benchmark {
                        const Prepared& floor, const std::string& config) {
     GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
-    GRPOJIT_ASSIGN_OR_RETURN(const Errors errors,
-                             workload.errors(trial.tokens, trial.has_true_gradients));
+    GRPOJIT_ASSIGN_OR_RETURN(
+        const Errors errors,
+        workload.errors(trial.tokens, trial.has_true_gradients, trial.entropy_over));
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds,
                                                 options_.sample_seconds));

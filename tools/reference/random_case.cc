@@ -159,4 +159,11 @@ void add_id_lists(tools::Case& source, const std::string& name, int64_t width, b
   source.inputs[name + "_ids"] = filled(DType::kInt64, shape, [&](int64_t i) { return ids[i]; });
 }
 
+void add_score_upstream(tools::Case& source, unsigned seed) {
+  Draws draws(seed);
+  source.inputs["grad_score_logprobs"] =
+      filled(DType::kFloat32, source.inputs.at("score_ids").shape,
+             [&](int64_t) { return draws.uniform(-1, 1); });
+}
+
 }  // namespace grpojit::reference

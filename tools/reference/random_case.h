@@ -39,4 +39,7 @@ void add_per_token(tools::Case& source, const std::string& name, double low, dou
 void add_id_lists(tools::Case& source, const std::string& name, int64_t width, bool flat,
                   unsigned seed);
 
+// Adds grad_score_logprobs, uniform in [-1, 1).
+void add_score_upstream(tools::Case& source, unsigned seed);
+
 }  // namespace grpojit::reference

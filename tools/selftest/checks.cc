@@ -126,9 +126,9 @@ absl::Status run_check(const SelfCheck& check, const RuntimeOptions& runtime, ji
     }
     Stage for_logprobs(device, guarded);
     GRPOJIT_ASSIGN_OR_RETURN(
-        const Arrays results,
+        const CaseRun stats,
         run_case_logprobs(engine, source, {.route = check.route}, for_logprobs));
-    return check_close(results, logprobs, check.shape.dtype);
+    return check_close(stats.results, logprobs, check.shape.dtype);
   };
   GRPOJIT_ASSIGN_OR_RETURN(const std::vector<ForcedConfigs> sets,
                            config_sets(source, check.route, device));
@@ -162,16 +162,20 @@ absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device
   return check_close(results, {{"advantages", expected}}, DType::kFloat32);
 }
 
+VocabShard only_shard(const Head& head) {
+  return {
+      .ranks = 1,
+      .vocab_size = head.weight.shape[0],
+      .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
+}
+
 // One rank with the whole vocabulary runs all that a shard does. Its gradient is then scaled.
 absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& device) {
   Case source = reference::random_case({.hidden = 24}, 1);
   Stage stage(device);
   Engine engine(runtime);
   LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-  args.shard = {
-      .ranks = 1,
-      .vocab_size = args.head.weight.shape[0],
-      .all_reduce = [](float* /*data*/, size_t /*count*/, void* /*stream*/) { return Status(); }};
+  args.shard = only_shard(args.head);
   GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
   Array factor(DType::kFloat32, {});
   factor.set(0, 3);
@@ -182,6 +186,32 @@ absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& d
   source.objective.loss_scale = factor.get(0);
   expected["grad_hidden"] = reference::loss(source).at("grad_hidden");
   return check_close(results, expected, DType::kFloat32);
+}
+
+// One rank with the whole vocabulary again, so that the exchanges of these outputs run too.
+absl::Status check_token_stats(Route route, const RuntimeOptions& runtime, jit::Device& device) {
+  Case source = reference::random_case({.sequences = 4,
+                                        .positions = 50,
+                                        .hidden = 264,
+                                        .vocab = 811,
+                                        .dtype = DType::kBFloat16,
+                                        .bias = true},
+                                       1);
+  reference::add_id_lists(source, "support", 20, /*flat=*/true, 1);
+  reference::add_id_lists(source, "score", 8, /*flat=*/false, 2);
+  reference::add_score_upstream(source, 3);
+  reference::add_per_token(source, "temperature", 0.7, 1.3, 4);
+  source.extra_statistics = true;
+  Stage stage(device);
+  Engine engine(runtime);
+  StagedCase staged(source, stage);
+  LinearLogprobsArgs forward = staged.linear_logprobs();
+  LinearLogprobsBackwardArgs backward = staged.linear_logprobs_backward();
+  forward.shard = backward.shard = only_shard(forward.head);
+  for (const ArgsRef args : {ArgsRef(forward), ArgsRef(backward)})
+    GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {.route = route}, stage).status());
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
+  return check_close(results, reference::logprobs(source), DType::kBFloat16);
 }
 
 std::vector<NamedCheck> named(const std::vector<SelfCheck>& checks) {
@@ -198,6 +228,10 @@ std::vector<NamedCheck> open_checks(const Target& target) {
   std::vector<NamedCheck> checks = named(checks_for(target));
   checks.push_back({"group_advantages", check_advantages});
   checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
+  for (const Route route : {Route::kSparse, Route::kPortable}) {
+    checks.push_back({concat(name_of(route), " with a support, score ids and every statistic"),
+                      std::bind_front(check_token_stats, route)});
+  }
   return checks;
 }
 
