@@ -35,7 +35,7 @@ struct ScoresEpilogue : LogitsProduct {
     to_logits(args, fragment, 0, Fragment::kPerRow);
     float logit_sums[kRows] = {};
     if constexpr (spec::kMeanLogits) sum_logits(extent, fragment, logit_sums);
-    drop_padding(extent, fragment);
+    fill_padding(extent, fragment, kImpossible);
     drop_targets(args, extent, fragment);
     float highest[kRows];
 #pragma unroll
@@ -89,26 +89,26 @@ struct ScoresEpilogue : LogitsProduct {
 
   GRPOJIT_INLINE static void sum_logits(const Extent& extent, Fragment& fragment,
                                         float (&totals)[kRows]) {
-    const int left = extent.n - fragment.first_column();
+    fill_padding(extent, fragment, 0);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       float sums[4] = {};
 #pragma unroll
-      for (int i = 0; i < Fragment::kPerRow; ++i) {
-        if (Fragment::column_offset(i) < left) sums[i % 4] += fragment.at(r, i);
-      }
+      for (int i = 0; i < Fragment::kPerRow; ++i) sums[i % 4] += fragment.at(r, i);
       totals[r] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      // The compiler would put the sum off until it is stored, and keep every logit until then.
+      asm volatile("" : "+f"(totals[r]));
     }
   }
 
-  GRPOJIT_INLINE static void drop_padding(const Extent& extent, Fragment& fragment) {
+  GRPOJIT_INLINE static void fill_padding(const Extent& extent, Fragment& fragment, float value) {
     if (fragment.tile_column + spec::kTileColumns <= extent.n) return;
     const int left = extent.n - fragment.first_column();
 #pragma unroll
     for (int i = 0; i < Fragment::kPerRow; ++i) {
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        if (Fragment::column_offset(i) >= left) fragment.at(r, i) = kImpossible;
+        if (Fragment::column_offset(i) >= left) fragment.at(r, i) = value;
       }
     }
   }
