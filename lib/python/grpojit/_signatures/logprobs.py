@@ -21,9 +21,12 @@ def logprobs(
     *,
     mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
+    entropy_over: str | None = "vocabulary",
     inplace: bool | Literal["backward"] | None = False,
     process_group: ProcessGroup | None = None,
     vocab_offset: int | Tensor | None = None,
@@ -43,6 +46,7 @@ def logprobs(
     None stands for a keyword's default. docs/objectives.md defines those not below.
 
     Keyword Args:
+        entropy_over: One of vocabulary, support.
         inplace: Lets the gradient overwrite the logits; with "backward", not before the backward.
         process_group: The ranks that split the vocabulary.
         vocab_offset: The id of this rank's first column.
@@ -50,7 +54,7 @@ def logprobs(
         sum_grad_hidden: Whether the ranks sum the hidden gradient.
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
-        route: One of auto, direct, fused, lean, portable, portable_lean.
+        route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
         autotune: One of default, on, cached, off.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
@@ -66,9 +70,12 @@ def linear_logprobs(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
+    entropy_over: str | None = "vocabulary",
     grad_weight_buffer: Tensor | None = None,
     grad_bias_buffer: Tensor | None = None,
     gather_head: Callable[[], AbstractContextManager[object]] | None = None,
@@ -88,6 +95,7 @@ def linear_logprobs(
     None stands for a keyword's default. docs/objectives.md defines those not below.
 
     Keyword Args:
+        entropy_over: One of vocabulary, support.
         grad_weight_buffer: An fp32 tensor to which the weight's gradient is added, not to `.grad`.
         grad_bias_buffer: The same for the bias.
         gather_head: Gives a context in which `weight` and `bias` are whole, for the forward and the
@@ -98,7 +106,7 @@ def linear_logprobs(
         sum_grad_hidden: Whether the ranks sum the hidden gradient.
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
-        route: One of auto, direct, fused, lean, portable, portable_lean.
+        route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
         autotune: One of default, on, cached, off.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.

@@ -28,9 +28,12 @@ def grpo_loss(
     importance_weights: Tensor | None = None,
     sampling_logprobs: Tensor | None = None,
     token_weights: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
+    entropy_over: str | None = "vocabulary",
     loss_type: str | None = "dapo",
     aggregation: str | None = None,
     importance_sampling_level: str | None = "token",
@@ -76,6 +79,7 @@ def grpo_loss(
     None stands for a keyword's default. docs/objectives.md defines those not below.
 
     Keyword Args:
+        entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
         aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
@@ -92,7 +96,7 @@ def grpo_loss(
         sum_grad_hidden: Whether the ranks sum the hidden gradient.
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
-        route: One of auto, direct, fused, lean, portable, portable_lean.
+        route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
         autotune: One of default, on, cached, off.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
@@ -114,9 +118,12 @@ def linear_grpo_loss(
     importance_weights: Tensor | None = None,
     sampling_logprobs: Tensor | None = None,
     token_weights: Tensor | None = None,
+    support_ids: Tensor | None = None,
+    support_offsets: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
+    entropy_over: str | None = "vocabulary",
     loss_type: str | None = "dapo",
     aggregation: str | None = None,
     importance_sampling_level: str | None = "token",
@@ -165,6 +172,7 @@ def linear_grpo_loss(
     None stands for a keyword's default. docs/objectives.md defines those not below.
 
     Keyword Args:
+        entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
         aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
@@ -186,7 +194,7 @@ def linear_grpo_loss(
         sum_grad_hidden: Whether the ranks sum the hidden gradient.
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
-        route: One of auto, direct, fused, lean, portable, portable_lean.
+        route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
         autotune: One of default, on, cached, off.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.

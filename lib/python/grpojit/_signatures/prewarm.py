@@ -26,6 +26,7 @@ def prewarm(
     temperature: float | None = 1.0,
     logit_scale: float | None = 1.0,
     logit_softcap: float | None = None,
+    entropy_over: str | None = "vocabulary",
     loss_type: str | None = "dapo",
     aggregation: str | None = None,
     importance_sampling_level: str | None = "token",
@@ -66,6 +67,7 @@ def prewarm(
         arch: Such as sm_90 or host; this machine's.
         jobs: Compiles at once; 0 for one to each processor.
         wait: Without it, the work goes on in the background.
+        entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
         aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
