@@ -42,6 +42,8 @@ void Steps::prepare_batch() {
           .tokens_per_block = per_block,
           .first_id = call.shard.first_id,
           .columns = call.shard.columns});
+  if (call.loss.normalisers.skips_empty_sequences)
+    launch(kernels::kCountLiveSequences, 1, buffers.batch);
   if (buffers.chunk_starts == nullptr) return;
   launch(kernels::kCutChunks, 1,
          {.batch = buffers.batch,

@@ -7,6 +7,7 @@
 
 #include "lib/base/errors.h"
 #include "lib/base/fork_guard.h"
+#include "lib/jit/deep_stack.h"
 #include "lib/jit/templates.h"
 
 namespace grpojit::jit {
@@ -40,8 +41,15 @@ cache::Key key_of(const ModuleSource& source, const Compiler& compiler, const Ta
 absl::StatusOr<cache::Entry> KernelCache::compile(const cache::Key& key, const ModuleSource& source,
                                                   const Compiler& compiler, const Target& target) {
   const auto start = std::chrono::steady_clock::now();
-  absl::StatusOr<Compiled> compiled =
-      compiler.compile(source.text, source.compiled_for(target), /*listing=*/false);
+  absl::StatusOr<Compiled> compiled;
+  const auto run = [&] {
+    compiled = compiler.compile(source.text, source.compiled_for(target), /*listing=*/false);
+  };
+  if (source.has_user_code) {
+    GRPOJIT_RETURN_IF_ERROR(run_on_deep_stack(run));
+  } else {
+    run();
+  }
   if (absl::IsInvalidArgument(compiled.status())) {
     const absl::string_view log = compiled.status().message();
     if (source.has_user_code) return invalid("the surrogate does not compile:\n", log);

@@ -31,7 +31,7 @@ struct FamilyInfo {
   std::string_view name;
   decltype(configs_of)* configs;
   // A small family is its headers, after the constants that `define` adds.
-  std::array<const char*, 3> headers;
+  std::array<const char*, 4> headers;
   void (*define)(SourceBuilder&, const Problem&);
   // A heavy one builds its source itself.
   decltype(kernels::specialise)* specialise;
@@ -41,7 +41,8 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
     {.id = Family::kBatch,
      .name = "batch",
      .configs = one_config<1024>,
-     .headers = {"common/prepare.h", "common/upstream.h", "common/publish.h"}},
+     .headers = {"common/prepare.h", "common/live_sequences.h", "common/upstream.h",
+                 "common/publish.h"}},
     {.id = Family::kSelection,
      .name = "selection",
      .configs = one_config<1024>,

@@ -13,6 +13,7 @@
 // A row has the kernel's constant, its name in the templates, its family and its arguments.
 #define GRPOJIT_KERNELS(X)                                                           \
   X(kPrepareBatch, prepare_batch, kBatch, PrepareArgs)                               \
+  X(kCountLiveSequences, count_live_sequences, kBatch, Batch)                        \
   X(kLoadUpstream, load_upstream, kBatch, UpstreamArgs)                              \
   X(kPublishLoss, publish_loss, kBatch, PublishArgs)                                 \
   X(kFindEntropyThreshold, find_entropy_threshold, kSelection, EntropyThresholdArgs) \

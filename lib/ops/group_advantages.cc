@@ -38,6 +38,7 @@ void check_group_advantages(CallChecker& checker) {
   take_groups(checker, kernel);
   checker.fail(check_settings(settings));
   kernel.estimator = static_cast<abi::AdvantageEstimator>(settings.estimator);
+  kernel.keep_lone_rewards = settings.keep_lone_rewards;
   kernel.epsilon = settings.epsilon;
   checker.take_tensor(tensor::kStatus);
   kernel.status = call.status();

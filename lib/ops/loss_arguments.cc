@@ -1,6 +1,7 @@
 #include "lib/ops/loss_arguments.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace grpojit::ops {
 namespace {
@@ -14,6 +15,13 @@ abi::Settings launch_settings(const Objective& objective) {
       settings.*setting.launch_argument = to_float(setting.field.get(&objective).value_or(0));
   }
   if (!objective.delta) settings.delta = to_float(info_of(objective.loss_type).default_delta);
+  constexpr float kNoBound = std::numeric_limits<float>::infinity();
+  if (!objective.off_policy_mask_threshold) settings.off_policy_mask_threshold = kNoBound;
+  if (!objective.sampler_ratio_max) settings.sampler_ratio_max = kNoBound;
+  settings.sampler_correction = static_cast<abi::SamplerCorrection>(objective.sampler_correction);
+  settings.sampler_level = static_cast<abi::SamplerLevel>(objective.sampler_level);
+  settings.token_level_kl_correction = objective.token_level_kl_correction;
+  settings.vespo_drop_zero_weights = objective.vespo_drop_zero_weights;
   static_assert(abi::kUserParameters == kMaxSurrogateParameters);
   if (objective.surrogate) {
     std::ranges::transform(objective.surrogate->parameters, settings.user, to_float,
@@ -40,20 +48,25 @@ void take_normalisers(CallChecker& checker) {
   const Arguments& args = checker.args;
   const Objective& objective = *args.objective;
   const LossTypeInfo& type = info_of(objective.loss_type);
-  const Aggregation aggregation = objective.aggregation.value_or(type.aggregation);
-  if (aggregation == Aggregation::kFixedLength && !objective.max_completion_length &&
-      !args.has(tensor::kTokenWeights)) {
-    checker.fail(invalid(objective.aggregation ? "fixed_length" : "dr_grpo",
-                         " needs max_completion_length"));
-  }
+  const auto take = [&](std::optional<Aggregation> chosen, Aggregation implied) {
+    if (chosen.value_or(implied) == Aggregation::kFixedLength && !objective.max_completion_length)
+      checker.fail(invalid(chosen ? "fixed_length" : type.name, " needs max_completion_length"));
+    return static_cast<abi::Aggregation>(chosen.value_or(implied));
+  };
+  const abi::Aggregation aggregation = args.has(tensor::kTokenWeights)
+                                           ? abi::Aggregation::kTokenWeights
+                                           : take(objective.aggregation, type.aggregation);
+  const bool has_num_sequences = objective.num_sequences || args.has(tensor::kNumSequences);
   checker.call.loss.normalisers = {
       .world_size = to_float(objective.world_size),
       .max_completion_length = to_float(objective.max_completion_length.value_or(1)),
-      .aggregation = static_cast<abi::Aggregation>(aggregation),
+      .aggregation = aggregation,
+      .kl_aggregation = objective.kl_aggregation ? take(objective.kl_aggregation, {}) : aggregation,
+      .entropy_aggregation = take(objective.entropy_aggregation, type.entropy_aggregation),
       .has_num_items = (objective.num_items_in_batch || args.has(tensor::kNumItemsInBatch)) &&
                        objective.loss_type != LossType::kBnpo,
-      .has_num_sequences = objective.num_sequences || args.has(tensor::kNumSequences),
-      .entropy_by_token_mean = type.entropy_by_token_mean};
+      .has_num_sequences = has_num_sequences,
+      .skips_empty_sequences = !objective.count_empty_sequences && !has_num_sequences};
 }
 
 }  // namespace
@@ -69,11 +82,18 @@ void take_loss(CallChecker& checker) {
   head::Call& call = checker.call;
   absl::StatusOr<ObjectiveForm> form = form_of(objective, checker.args.has(tensor::kRefLogprobs));
   if (!form.ok()) return checker.fail(form.status());
+  if (objective.sampler_correction != SamplerCorrection::kNone &&
+      !checker.args.has(tensor::kSamplingLogprobs)) {
+    checker.fail(invalid("sampler_correction is ", name_of(objective.sampler_correction),
+                         ", so sampling_logprobs is needed"));
+  }
+  if (form->surrogate_reads("surrogate_input") && !checker.args.has(tensor::kSurrogateInput))
+    checker.fail(invalid("the surrogate reads surrogate_input, so it needs that tensor"));
   call.problem.objective = *std::move(form);
   const bool has_gradient = std::ranges::any_of(
       std::array{tensor::kGradLogits, tensor::kGradHidden, tensor::kGradWeight, tensor::kGradBias},
       [&](tensor::Id id) { return checker.args.has(id); });
-  if (objective.entropy_coef != 0 || mentions(call.problem.objective.user_source, "entropy"))
+  if (objective.entropy_coef != 0 || call.problem.objective.surrogate_reads("entropy"))
     checker.need_entropy(has_gradient);
   if (call.problem.objective.entropy_quantile) checker.need_entropy(false);
   call.entropy_quantile = objective.top_entropy_quantile;

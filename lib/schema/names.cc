@@ -21,8 +21,13 @@ Names names_of(LossType /*type*/) {
 }
 
 Names names_of(Aggregation /*type*/) {
-  static constexpr std::string_view kNames[] = {"token_mean", "sequence_mean", "sequence_sum",
-                                                "fixed_length"};
+  static constexpr std::string_view kNames[] = {"token_mean",
+                                                "sequence_mean",
+                                                "sequence_sum",
+                                                "fixed_length",
+                                                "token_sum",
+                                                "micro_batch_token_mean",
+                                                "micro_batch_sequence_mean"};
   return kNames;
 }
 
@@ -36,8 +41,19 @@ Names names_of(KlEstimator /*type*/) {
   return kNamesIn<kKlEstimators>;
 }
 
+Names names_of(SamplerCorrection /*type*/) {
+  static constexpr std::string_view kNames[] = {"none", "truncate", "mask"};
+  return kNames;
+}
+
+Names names_of(SamplerLevel /*type*/) {
+  static constexpr std::string_view kNames[] = {"token", "sequence", "geometric"};
+  return kNames;
+}
+
 Names names_of(AdvantageEstimator /*type*/) {
-  static constexpr std::string_view kNames[] = {"grpo", "dr_grpo", "batch_scaled", "leave_one_out"};
+  static constexpr std::string_view kNames[] = {
+      "grpo", "dr_grpo", "batch_scaled", "leave_one_out", "gpg", "pass_at_k", "unscaled_pass_at_k"};
   return kNames;
 }
 

@@ -16,6 +16,8 @@ Names names_of(LossType /*type*/);
 Names names_of(Aggregation /*type*/);
 Names names_of(ImportanceSamplingLevel /*type*/);
 Names names_of(KlEstimator /*type*/);
+Names names_of(SamplerCorrection /*type*/);
+Names names_of(SamplerLevel /*type*/);
 Names names_of(AdvantageEstimator /*type*/);
 Names names_of(Route /*type*/);
 Names names_of(Autotune /*type*/);

@@ -21,15 +21,16 @@ struct ObjectiveForm {
   bool kl_bias_correction = false;
   bool off_policy_mask = false;
   bool entropy_quantile = false;
+  bool sampler_by_sequence = false;
 
   // Whether a token's gradient is known as soon as its own row is summed.
   bool is_token_local() const { return !needs_sequence && !entropy_quantile; }
 
+  // Whether the user's surrogate names one of its inputs, such as "entropy".
+  bool surrogate_reads(std::string_view input) const;
+
   bool operator==(const ObjectiveForm&) const = default;
 };
-
-// Whether `word` stands in `source` as a whole identifier, outside comments.
-bool mentions(std::string_view source, std::string_view word);
 
 // Also checks the settings, and that they fit together.
 absl::StatusOr<ObjectiveForm> form_of(const Objective& objective, bool has_ref_logprobs);

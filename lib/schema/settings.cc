@@ -18,6 +18,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr SettingRange kFinite{-kFloatMax, kFloatMax, "a finite number"};
 constexpr SettingRange kNumber{-kInfinity, kInfinity, "a number"};
 constexpr SettingRange kNotNegative{0, kInfinity, "0 or more"};
+constexpr SettingRange kNotPositive{-kInfinity, 0, "0 or less"};
 constexpr SettingRange kCount{0, kFloatMax, "a finite number, 0 or more"};
 constexpr SettingRange kWhole{0, 0x1p62, "a whole number, 0 or more"};
 constexpr SettingRange kPositive{1e-30, kFloatMax, "a finite number above 0"};
@@ -67,12 +68,25 @@ constexpr SettingInfo kSettings[] = {
     {GRPOJIT_PASSED(vespo_lambda_pos, kFinite)},
     {GRPOJIT_PASSED(vespo_k_neg, kFinite)},
     {GRPOJIT_PASSED(vespo_lambda_neg, kFinite)},
+    {GRPOJIT_PASSED(log_ratio_min, kNotPositive)},
+    {GRPOJIT_PASSED(log_ratio_max, kNotNegative)},
+    {GRPOJIT_SETTING(Objective, kl_aggregation)},
+    {GRPOJIT_SETTING(Objective, entropy_aggregation)},
+    {GRPOJIT_SETTING(Objective, count_empty_sequences)},
+    {GRPOJIT_SETTING(Objective, token_level_kl_correction)},
+    {GRPOJIT_SETTING(Objective, vespo_drop_zero_weights)},
+    {GRPOJIT_PASSED(geo_mean_weight_epsilon, kCount)},
+    {GRPOJIT_SETTING(Objective, sampler_correction)},
+    {GRPOJIT_SETTING(Objective, sampler_level), .compiled = Compiled::kValue},
+    {GRPOJIT_PASSED(sampler_ratio_min, kCount)},
+    {GRPOJIT_PASSED(sampler_ratio_max, kCap)},
 
     {GRPOJIT_SETTING(GroupAdvantagesArgs, group_size), .range = kWhole},
     {.name = "advantage_estimator", .field = kFieldOf<&GroupAdvantagesArgs::estimator>},
     {.name = "advantage_epsilon",
      .field = kFieldOf<&GroupAdvantagesArgs::epsilon>,
      .range = kCount},
+    {GRPOJIT_SETTING(GroupAdvantagesArgs, keep_lone_rewards)},
 };
 
 #undef GRPOJIT_PASSED

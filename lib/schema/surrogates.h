@@ -22,12 +22,12 @@ struct LossTypeInfo {
   std::string_view name;
   SurrogateInfo surrogate{.name = "clip", .type = "Clip"};
   Aggregation aggregation = Aggregation::kTokenMean;
-  bool entropy_by_token_mean = false;
+  Aggregation entropy_aggregation = Aggregation::kMicroBatchTokenMean;
   double default_delta = std::numeric_limits<double>::infinity();
 };
 
 inline constexpr LossTypeInfo kLossTypes[] = {
-    {.id = LossType::kDapo, .name = "dapo", .entropy_by_token_mean = true},
+    {.id = LossType::kDapo, .name = "dapo", .entropy_aggregation = Aggregation::kTokenMean},
     {.id = LossType::kBnpo, .name = "bnpo"},
     {.id = LossType::kGrpo, .name = "grpo", .aggregation = Aggregation::kSequenceMean},
     {.id = LossType::kDrGrpo, .name = "dr_grpo", .aggregation = Aggregation::kFixedLength},
@@ -35,11 +35,11 @@ inline constexpr LossTypeInfo kLossTypes[] = {
     {.id = LossType::kCispo,
      .name = "cispo",
      .surrogate = {.name = "cispo", .type = "Cispo"},
-     .entropy_by_token_mean = true},
+     .entropy_aggregation = Aggregation::kTokenMean},
     {.id = LossType::kVespo,
      .name = "vespo",
      .surrogate = {.name = "vespo", .type = "Vespo", .needs_sequence = true},
-     .entropy_by_token_mean = true},
+     .entropy_aggregation = Aggregation::kTokenMean},
     {.id = LossType::kDppo,
      .name = "dppo",
      .surrogate = {.name = "dppo", .type = "Dppo"},

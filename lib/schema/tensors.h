@@ -73,6 +73,7 @@ Names names_of(Axes /*type*/);
   X(kImportanceWeights, importance_weights, kInput, kTokenOrSequence, kFloats, kImportanceWeight) \
   X(kSamplingLogprobs, sampling_logprobs, kInput, kToken, kFloats, kSamplingLogprob)              \
   X(kTokenWeights, token_weights, kInput, kToken, kFloats, kTokenWeight)                          \
+  X(kSurrogateInput, surrogate_input, kInput, kToken, kFloats, kSurrogateInput)                   \
   X(kLossScale, loss_scale, kInput, kScalar, kFloats | kIndices, kLossScale)                      \
   X(kNumItemsInBatch, num_items_in_batch, kInput, kScalar, kFloats | kIndices, kNumItems)         \
   X(kNumSequences, num_sequences, kInput, kScalar, kFloats | kIndices, kNumSequences)             \

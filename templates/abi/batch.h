@@ -45,6 +45,10 @@ struct Coefficients {
 struct Terms {
   float loss;
   float kl;
+  float log_ratio;
+  float sampler_log_ratio;
+  float sampler_ratio;
+  bool sampler_cut;
   bool clipped_low;
   bool clipped_high;
 };
@@ -65,6 +69,7 @@ struct Summary {
   // one is.
   float product_scalars[3];
   PaceCounters pace;
+  int live_sequences;  // Only after `count_live_sequences`.
 };
 
 struct Batch {

@@ -6,9 +6,28 @@
 namespace grpojit::abi {
 
 // Numbered like the public enums.
-enum class Aggregation : int { kTokenMean, kSequenceMean, kSequenceSum, kFixedLength };
+enum class Aggregation : int {
+  kTokenMean,
+  kSequenceMean,
+  kSequenceSum,
+  kFixedLength,
+  kTokenSum,
+  kMicroBatchTokenMean,
+  kMicroBatchSequenceMean,
+  kTokenWeights = -1,  // Not public: it stands for the caller's `token_weights`.
+};
 enum class RatioLevel : int { kToken, kSequence, kSequenceToken };
-enum class AdvantageEstimator : int { kGrpo, kDrGrpo, kBatchScaled, kLeaveOneOut };
+enum class SamplerCorrection : int { kNone, kTruncate, kMask };
+enum class SamplerLevel : int { kToken, kSequence, kGeometric };
+enum class AdvantageEstimator : int {
+  kGrpo,
+  kDrGrpo,
+  kBatchScaled,
+  kLeaveOneOut,
+  kGpg,
+  kPassAtK,
+  kUnscaledPassAtK
+};
 
 inline constexpr int kUserParameters = 8;
 
@@ -18,7 +37,7 @@ struct Settings {
   float delta;
   float beta;
   float entropy_coef;
-  float off_policy_mask_threshold;
+  float off_policy_mask_threshold;  // Infinite without the mask.
   float cispo_floor;
   float sapo_temperature_pos;
   float sapo_temperature_neg;
@@ -26,7 +45,16 @@ struct Settings {
   float vespo_lambda_pos;
   float vespo_k_neg;
   float vespo_lambda_neg;
+  float log_ratio_min;
+  float log_ratio_max;
+  float geo_mean_weight_epsilon;
+  float sampler_ratio_min;
+  float sampler_ratio_max;
   float user[kUserParameters];
+  SamplerCorrection sampler_correction;
+  SamplerLevel sampler_level;
+  bool token_level_kl_correction;
+  bool vespo_drop_zero_weights;
   bool weights_per_sequence;
 };
 
@@ -34,9 +62,11 @@ struct Normalisers {
   float world_size;
   float max_completion_length;
   Aggregation aggregation;
+  Aggregation kl_aggregation;
+  Aggregation entropy_aggregation;
   bool has_num_items;
   bool has_num_sequences;
-  bool entropy_by_token_mean;
+  bool skips_empty_sequences;  // If so, `count_live_sequences` must have run.
 };
 
 struct Loss {
@@ -48,6 +78,7 @@ struct Loss {
     kImportanceWeight,
     kSamplingLogprob,
     kTokenWeight,
+    kSurrogateInput,
     kLossScale,
     kNumItems,
     kNumSequences,
@@ -76,6 +107,7 @@ struct AdvantagesArgs {
   int groups;
   int group_size;
   AdvantageEstimator estimator;
+  bool keep_lone_rewards;
 };
 
 }  // namespace grpojit::abi

@@ -58,6 +58,45 @@ inline Moments moments_of(const AdvantagesArgs& args, int begin, int end, int of
   return moments;
 }
 
+// How far a group's best reward, at `index`, leads the next. A tie leads by 0.
+struct Lead {
+  int index = -1;
+  double margin = 0;
+};
+
+inline Lead lead_of(const AdvantagesArgs& args, int begin, int end) {
+  int index = -1;
+  double best = -infinity();
+  double second = -infinity();
+  for (int i = begin; i < end; ++i) {
+    const double reward = read_reward(args, i);
+    if (reward != reward) continue;
+    second = larger(second, smaller(reward, best));
+    if (reward >= best) index = i;
+    best = larger(best, reward);
+  }
+  return {index, best - second};
+}
+
+// What a group's rewards, less their baseline, are divided by.
+inline double divisor_of(const AdvantagesArgs& args, const Moments& group, const Moments& batch,
+                         int nonzero) {
+  const bool lone = group.count == 1;
+  switch (args.estimator) {
+    case AdvantageEstimator::kGrpo:
+    case AdvantageEstimator::kPassAtK:
+      return (lone ? 1 : group.deviation()) + args.epsilon;
+    case AdvantageEstimator::kBatchScaled:
+      return batch.deviation() + args.epsilon;
+    case AdvantageEstimator::kLeaveOneOut:
+      return lone ? 1 : (group.count - 1) / group.count;
+    case AdvantageEstimator::kGpg:
+      return larger(nonzero, 1) / batch.count;
+    default:
+      return 1;
+  }
+}
+
 GRPOJIT_KERNEL(group_advantages, AdvantagesArgs) {
   const auto store = [&](int index, double value) {
     *reinterpret_cast<float*>(args.advantages.row(index)) = static_cast<float>(value);
@@ -75,6 +114,16 @@ GRPOJIT_KERNEL(group_advantages, AdvantagesArgs) {
 
   Moments batch = moments_of(args, 0, args.count, team.rank(), Team::kSize);
   batch = {batch.origin, team.sum(batch.count), team.sum(batch.sum), team.sum(batch.squares)};
+  int nonzero = 0;
+  if (args.estimator == AdvantageEstimator::kGpg) {
+    for (int i = team.rank(); i < args.count; i += Team::kSize) {
+      const double reward = read_reward(args, i);
+      nonzero += reward == reward && reward != 0 ? 1 : 0;
+    }
+    nonzero = team.sum(nonzero);
+  }
+  const bool pass_at_k = args.estimator == AdvantageEstimator::kPassAtK ||
+                         args.estimator == AdvantageEstimator::kUnscaledPassAtK;
 
   const auto start_of = [&](int group) {
     if (!uneven) return group * args.group_size;
@@ -84,17 +133,14 @@ GRPOJIT_KERNEL(group_advantages, AdvantagesArgs) {
     const int begin = start_of(group);
     const int end = start_of(group + 1);
     const Moments moments = moments_of(args, begin, end, 0, 1);
-    double divisor = 1;
-    if (args.estimator == AdvantageEstimator::kGrpo) {
-      divisor = moments.deviation() + args.epsilon;
-    } else if (args.estimator == AdvantageEstimator::kBatchScaled) {
-      divisor = batch.deviation() + args.epsilon;
-    } else if (args.estimator == AdvantageEstimator::kLeaveOneOut) {
-      divisor = (moments.count - 1) / moments.count;
-    }
+    const double divisor = divisor_of(args, moments, batch, nonzero);
+    const Lead lead = pass_at_k ? lead_of(args, begin, end) : Lead{};
     for (int i = begin; i < end; ++i) {
       const double reward = read_reward(args, i);
-      const double centred = reward == reward ? moments.centred(reward) : 0;
+      double centred = moments.centred(reward);
+      if (pass_at_k && moments.count > 1) centred = i == lead.index ? lead.margin : 0;
+      if (args.keep_lone_rewards && moments.count == 1) centred = reward;
+      if (reward != reward) centred = 0;
       store(i, centred == 0 ? 0 : centred / divisor);
     }
   }

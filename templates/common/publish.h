@@ -6,10 +6,51 @@
 
 namespace grpojit::kernel {
 
+GRPOJIT_INLINE void store_number(float* output, double value) {
+  if (output != nullptr) *output = static_cast<float>(value);
+}
+
+GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, int live) {
+  const auto wanted = [&](metric::Id id) { return args.metrics[id] != nullptr; };
+  if (!wanted(metric::kSamplerKl) && !wanted(metric::kSamplerCutRatio) &&
+      !wanted(metric::kLeastSamplerRatio) && !wanted(metric::kMeanSamplerRatio) &&
+      !wanted(metric::kGreatestSamplerRatio))
+    return;
+  double kl = 0;
+  double ratio = 0;
+  float least = live == 0 ? 0.0F : infinity();
+  float greatest = 0;
+  int cut = 0;
+#pragma unroll 4
+  for (int slot = team.rank(); slot < live; slot += Team::kSize) {
+    const Terms& terms = args.batch.terms[args.batch.live[slot]];
+    kl += expm1(terms.sampler_log_ratio) - terms.sampler_log_ratio;
+    ratio += terms.sampler_ratio;
+    least = smaller(least, terms.sampler_ratio);
+    greatest = larger(greatest, terms.sampler_ratio);
+    cut += terms.sampler_cut ? 1 : 0;
+  }
+  kl = team.sum(kl);
+  ratio = team.sum(ratio);
+  least = team.minimum(least);
+  greatest = -team.minimum(-greatest);
+  cut = team.sum(cut);
+  if (team.rank() != 0) return;
+
+  const double per_token = 1.0 / larger(live, 1);
+  store_number(args.metrics[metric::kSamplerKl], kl * per_token);
+  store_number(args.metrics[metric::kLeastSamplerRatio], least);
+  store_number(args.metrics[metric::kMeanSamplerRatio], ratio * per_token);
+  store_number(args.metrics[metric::kGreatestSamplerRatio], greatest);
+  store_number(args.metrics[metric::kSamplerCutRatio], cut * per_token);
+}
+
 GRPOJIT_KERNEL(publish_loss, PublishArgs) {
   const Batch& batch = args.batch;
   const int live = batch.summary->live_bounds[1];
+  publish_sampler_metrics(args, team, live);
   double loss = 0;
+  double approx_kl = 0;
   double kl = 0;
   double entropy = 0;
   int low = 0;
@@ -17,31 +58,34 @@ GRPOJIT_KERNEL(publish_loss, PublishArgs) {
 #pragma unroll 4
   for (int slot = team.rank(); slot < live; slot += Team::kSize) {
     const int index = batch.live[slot];
-    const Terms terms = batch.terms[index];
-    loss += terms.loss;
+    const Terms& terms = batch.terms[index];
+    // A caller who checks the loss must not miss a gradient that is not finite.
+    const Coefficients slopes = batch.coefficients[index];
+    const bool finite = abs(slopes.logprob) < infinity() && abs(slopes.entropy) < infinity();
+    loss += finite ? terms.loss : not_a_number();
+    approx_kl -= terms.log_ratio;
     kl += terms.kl;
     entropy += batch.statistics[index].entropy;
     low += terms.clipped_low ? 1 : 0;
     high += terms.clipped_high ? 1 : 0;
   }
   loss = team.sum(loss);
+  if (args.metrics[metric::kApproxKl] != nullptr) approx_kl = team.sum(approx_kl);
   kl = team.sum(kl);
   entropy = team.sum(entropy);
   low = team.sum(low);
   high = team.sum(high);
   if (team.rank() != 0) return;
 
-  const auto store = [](float* output, double value) {
-    if (output != nullptr) *output = static_cast<float>(value);
-  };
   const double per_token = 1.0 / larger(live, 1);
-  store(args.loss,
-        batch.summary->status != 0 ? not_a_number() : loss * read_operand(args.loss_scale, {}));
-  store(args.metrics[metric::kKl], kl * per_token);
-  store(args.metrics[metric::kMeanEntropy], entropy * per_token);
-  store(args.metrics[metric::kClipRatio], (low + high) * per_token);
-  store(args.metrics[metric::kClipRatioLow], low * per_token);
-  store(args.metrics[metric::kClipRatioHigh], high * per_token);
+  store_number(args.loss, batch.summary->status != 0 ? not_a_number()
+                                                     : loss * read_operand(args.loss_scale, {}));
+  store_number(args.metrics[metric::kKl], kl * per_token);
+  store_number(args.metrics[metric::kMeanEntropy], entropy * per_token);
+  store_number(args.metrics[metric::kClipRatio], (low + high) * per_token);
+  store_number(args.metrics[metric::kClipRatioLow], low * per_token);
+  store_number(args.metrics[metric::kClipRatioHigh], high * per_token);
+  store_number(args.metrics[metric::kApproxKl], approx_kl * per_token);
 }
 
 }  // namespace grpojit::kernel

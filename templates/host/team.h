@@ -31,7 +31,10 @@ struct Team {
   T sum(T value) const {
     return value;
   }
-  int minimum(int value) const { return value; }
+  template <typename T>
+  T minimum(T value) const {
+    return value;
+  }
   int exclusive_sum(int value, int& total) const {
     total = value;
     return 0;

@@ -12,8 +12,9 @@ struct Clip : Surrogate {
     const float high = 1 + settings.epsilon_high;
     const Dual free = min(token.ratio, settings.delta) * token.advantage;
     const Dual clipped = clamp(token.ratio, low, high) * token.advantage;
-    return {-min(free, clipped),
-            token.ratio < low && token.advantage<0, token.ratio> high && token.advantage > 0};
+    const bool clipped_low = token.advantage < 0 && token.ratio < low;
+    const bool clipped_high = token.advantage > 0 && token.ratio > high;
+    return {-min(free, clipped), clipped_low, clipped_high};
   }
 };
 

@@ -6,20 +6,36 @@
 namespace grpojit::kernel {
 
 struct Dual {
+  enum Variable {
+    kLogprob,       // The token's.
+    kEntropy,       // The token's.
+    kMeanLogRatio,  // Its sequence's.
+    kOwnMean,       // The sequence's mean of a term that the surrogate defines.
+    kVariables,
+  };
+
   float value = 0;
-  float by_logprob = 0;   // The token's log-prob.
-  float by_mean = 0;      // Its sequence's mean log-ratio.
-  float by_own_mean = 0;  // The sequence's mean of a term that the surrogate defines.
+  float by[kVariables] = {};
 
   Dual() = default;
   Dual(double constant) : value(static_cast<float>(constant)) {}
-  Dual(float x, float logprob, float mean, float own_mean)
-      : value(x), by_logprob(logprob), by_mean(mean), by_own_mean(own_mean) {}
 };
 
-// f(x), given its value and its slope there.
+inline bool is_nan(Dual x) { return x.value != x.value; }
+
+inline Dual variable(float value, Dual::Variable which) {
+  Dual x = value;
+  x.by[which] = 1;
+  return x;
+}
+
+// f(x), given its value and its slope there. What does not move x does not move f(x), even where
+// the slope is infinite, as that of sqrt is at 0.
 inline Dual chain(Dual x, float value, float slope) {
-  return {value, slope * x.by_logprob, slope * x.by_mean, slope * x.by_own_mean};
+  Dual result = value;
+#pragma unroll
+  for (int i = 0; i < Dual::kVariables; ++i) result.by[i] = x.by[i] == 0 ? 0.0F : slope * x.by[i];
+  return result;
 }
 
 inline Dual stop_gradient(Dual x) { return x.value; }
@@ -27,8 +43,10 @@ inline Dual with_value(Dual x, float value) { return chain(x, value, 1); }
 
 inline Dual operator-(Dual x) { return chain(x, -x.value, -1); }
 inline Dual operator+(Dual a, Dual b) {
-  return {a.value + b.value, a.by_logprob + b.by_logprob, a.by_mean + b.by_mean,
-          a.by_own_mean + b.by_own_mean};
+  Dual sum = a.value + b.value;
+#pragma unroll
+  for (int i = 0; i < Dual::kVariables; ++i) sum.by[i] = a.by[i] + b.by[i];
+  return sum;
 }
 inline Dual operator-(Dual a, Dual b) { return a + -b; }
 inline Dual operator*(Dual a, Dual b) {
@@ -49,9 +67,10 @@ inline bool operator<=(Dual a, Dual b) { return a.value <= b.value; }
 inline bool operator>=(Dual a, Dual b) { return a.value >= b.value; }
 inline bool operator==(Dual a, Dual b) { return a.value == b.value; }
 
-// A tie takes the first argument's gradient, so a clamp passes it at its bounds.
-inline Dual min(Dual a, Dual b) { return smaller(a, b); }
-inline Dual max(Dual a, Dual b) { return larger(a, b); }
+// A tie takes the first argument's gradient, so a clamp passes it at its bounds. A NaN in either
+// argument is passed on.
+inline Dual min(Dual a, Dual b) { return b < a || is_nan(b) ? b : a; }
+inline Dual max(Dual a, Dual b) { return b > a || is_nan(b) ? b : a; }
 inline Dual clamp(Dual x, Dual low, Dual high) { return min(max(x, low), high); }
 
 inline Dual exp(Dual x) {
@@ -63,7 +82,7 @@ inline Dual log(Dual x) { return chain(x, log(x.value), 1 / x.value); }
 inline Dual log1p(Dual x) { return chain(x, log1p(x.value), 1 / (1 + x.value)); }
 inline Dual sqrt(Dual x) { return chain(x, sqrt(x.value), 0.5F / sqrt(x.value)); }
 inline Dual pow(Dual x, float power) {
-  return chain(x, pow(x.value, power), power * pow(x.value, power - 1));
+  return chain(x, pow(x.value, power), power == 0 ? 0.0F : power * pow(x.value, power - 1));
 }
 inline Dual tanh(Dual x) {
   const float value = tanh(x.value);

@@ -1,27 +1,15 @@
-// Combines a surrogate, a KL estimator, the masks and the aggregation into one token's share of
+// Combines a surrogate, a KL estimator, the masks and the aggregations into one token's share of
 // the loss and of its gradient.
+//
+// A NaN that is read must reach the loss. So a mask multiplies by 0, and never replaces a value.
 #pragma once
 
-#include "templates/common/fields.h"
 #include "templates/objective/kl.h"
+#include "templates/objective/sampler.h"
 #include "templates/objective/surrogate.h"
+#include "templates/objective/token_inputs.h"
 
 namespace grpojit::kernel {
-
-// All that a token's share needs but its statistics, so a kernel can fetch it while it sums.
-struct TokenInputs {
-  float advantage;
-  float old_logprob;
-  float ref_logprob;
-  float sampling_logprob;
-  float importance_weight;
-  float weight;
-  float entropy_weight;
-  float entropy_threshold;
-  float loss_scale;
-  bool on_policy;
-  bool has_sampling_logprob;
-};
 
 struct Share {
   Terms terms;
@@ -31,65 +19,39 @@ struct Share {
 };
 
 struct SequenceSums {
-  enum Index { kLogRatio, kOwnTerm, kFirstConstant, kSecondConstant, kDrift, kCount };
+  enum Index {
+    kLogRatio,
+    kOwnTerm,
+    kFirstConstant,
+    kSecondConstant,
+    kDrift,
+    kSamplerLogRatio,
+    kCount
+  };
   double values[kCount];
 
   Sequence finish(int length) const {
+    const auto sum = [&](Index index) { return static_cast<float>(values[index]); };
     const auto mean = [&](Index index) { return static_cast<float>(values[index] / length); };
-    return {
-        static_cast<float>(length),
-        Dual(mean(kLogRatio), 0, 1, 0),
-        Dual(mean(kOwnTerm), 0, 0, 1),
-        {static_cast<float>(values[kFirstConstant]), static_cast<float>(values[kSecondConstant])},
-        mean(kDrift)};
+    return {variable(mean(kLogRatio), Dual::kMeanLogRatio),
+            variable(mean(kOwnTerm), Dual::kOwnMean),
+            {sum(kFirstConstant), sum(kSecondConstant)},
+            mean(kDrift),
+            sum(kSamplerLogRatio)};
   }
 };
 
-// The aggregation's weight for a token, and the weight of its entropy.
-inline void weigh(const Batch& batch, const Loss& loss, const Token& token, const float* operands,
-                  TokenInputs& inputs) {
-  const Normalisers& by = loss.normalisers;
-  const float tokens = by.has_num_items ? larger(operands[Loss::kNumItems], 1.0F) / by.world_size
-                                        : static_cast<float>(batch.summary->live_bounds[1]);
-  float divisor = by.has_num_sequences ? operands[Loss::kNumSequences] / by.world_size
-                                       : static_cast<float>(batch.sequence_count);
-  if (by.aggregation == Aggregation::kTokenMean) divisor = tokens;
-  if (by.aggregation == Aggregation::kFixedLength) divisor *= by.max_completion_length;
-  if (by.aggregation == Aggregation::kSequenceMean) {
-    const int* start = batch.sequence_starts + token.sequence;
-    divisor *= static_cast<float>(start[1] - start[0]);
-  }
-  inputs.weight = loss.has(Loss::kTokenWeight) ? operands[Loss::kTokenWeight] : 1 / divisor;
-  inputs.entropy_weight =
-      loss.settings.entropy_coef /
-      (by.entropy_by_token_mean ? tokens : static_cast<float>(batch.summary->entropy_kept));
-}
-
-template <typename Policy, RatioLevel kLevel, typename Kl, bool kCorrectKlBias, bool kOffPolicyMask>
+// kBySequence says that a token's share depends on the rest of its sequence.
+template <typename Policy, RatioLevel kLevel, typename Kl, bool kCorrectKlBias, bool kBySequence>
 struct Objective {
   using Inputs = TokenInputs;
 
-  static constexpr bool kNeedsSequence =
-      Policy::kNeedsSequence || kLevel != RatioLevel::kToken || kOffPolicyMask;
-
+  static constexpr bool kNeedsSequence = kBySequence;
   static constexpr int kOperands = Loss::kOperands;
 
   static Inputs assemble(const Batch& batch, const Loss& loss, int /*index*/, const Token& token,
                          const float* operands) {
-    Inputs inputs{};
-    inputs.advantage = operands[Loss::kAdvantage];
-    inputs.old_logprob = operands[Loss::kOldLogprob];
-    inputs.ref_logprob = operands[Loss::kRefLogprob];
-    inputs.importance_weight = operands[Loss::kImportanceWeight];
-    inputs.loss_scale = operands[Loss::kLossScale];
-    inputs.entropy_threshold = batch.summary->entropy_threshold;
-    inputs.on_policy = !loss.has(Loss::kOldLogprob);
-    if constexpr (kOffPolicyMask) {
-      inputs.sampling_logprob = operands[Loss::kSamplingLogprob];
-      inputs.has_sampling_logprob = loss.has(Loss::kSamplingLogprob);
-    }
-    weigh(batch, loss, token, operands, inputs);
-    return inputs;
+    return token_inputs(batch, loss, token, operands);
   }
 
   static Inputs load(const Batch& batch, const Loss& loss, int index, const Token& token) {
@@ -101,52 +63,69 @@ struct Objective {
 
   static void add_to_sequence(SequenceSums& sums, const Settings& settings, const Inputs& inputs,
                               const RowStatistics& row) {
-    const Sample token = sample(inputs, row);
+    const Sample token = sample(settings, inputs, row);
     const Summands summands = Policy::summands(token, settings);
-    const float sampled = inputs.has_sampling_logprob ? inputs.sampling_logprob : token.old_logprob;
+    float drift = -token.log_ratio.value;
+    if (inputs.has_sampling_logprobs)
+      drift = is_nan(inputs.sampling_logprob) ? 0.0F : inputs.sampling_logprob - row.logprob;
     sums.values[SequenceSums::kLogRatio] += token.log_ratio.value;
     sums.values[SequenceSums::kOwnTerm] += summands.own_term.value;
     sums.values[SequenceSums::kFirstConstant] += summands.constants[0];
     sums.values[SequenceSums::kSecondConstant] += summands.constants[1];
-    sums.values[SequenceSums::kDrift] += sampled - row.logprob;
+    sums.values[SequenceSums::kDrift] += drift;
+    sums.values[SequenceSums::kSamplerLogRatio] += token.sampler_log_ratio;
   }
 
   static float own_term_slope(const Settings& settings, const Inputs& inputs,
                               const RowStatistics& row) {
-    return Policy::summands(sample(inputs, row), settings).own_term.by_logprob;
+    return Policy::summands(sample(settings, inputs, row), settings).own_term.by[Dual::kLogprob];
   }
 
   static Share share(const Settings& settings, const Inputs& inputs, const RowStatistics& row,
                      const Sequence& sequence) {
-    Sample token = sample(inputs, row);
+    Sample token = sample(settings, inputs, row);
+    if (kBySequence && settings.sampler_level != SamplerLevel::kToken) {
+      const float count =
+          settings.sampler_level == SamplerLevel::kGeometric ? token.sequence_length : 1.0F;
+      token.sampler = sampler_ratio(sequence.sampler_log_ratio / count, settings);
+      token.sequence_weight *= token.sampler.weight(settings);
+    }
     Dual log_ratio = token.log_ratio;
     if constexpr (kLevel == RatioLevel::kSequence) log_ratio = sequence.mean_log_ratio;
-    if constexpr (kLevel == RatioLevel::kSequenceToken) {
+    if constexpr (kLevel == RatioLevel::kSequenceToken)
       log_ratio = with_value(token.logprob, sequence.mean_log_ratio.value);
-    }
-    token.ratio = exp(clamp(log_ratio, -kLogRatioLimit, kLogRatioLimit));
+    token.ratio = ratio_of(log_ratio, settings);
 
     const Outcome outcome = Policy::evaluate(token, sequence, settings);
-    Dual total = outcome.loss;
-    if constexpr (!Policy::kAppliesImportanceWeight) total = times(total, token.importance_weight);
     const bool low_entropy = row.entropy < inputs.entropy_threshold;
-    const bool off_policy = kOffPolicyMask && token.advantage < 0 &&
-                            sequence.mean_drift > settings.off_policy_mask_threshold;
-    if (low_entropy || off_policy) total = 0;
+    float weight = low_entropy ? 0.0F : inputs.surrogate_weight;
+    if constexpr (kBySequence) weight *= off_policy_mask(token, sequence, settings);
+    if constexpr (!Policy::kAppliesImportanceWeight)
+      weight *= token.token_weight * token.sequence_weight;
+    Dual total = times(outcome.loss, weight) -
+                 times(token.entropy, low_entropy ? 0.0F : inputs.entropy_weight);
 
     Dual kl = 0;
     if (settings.beta != 0) {
       kl = Kl::estimate(token.ref_logprob - token.logprob);
-      if constexpr (kCorrectKlBias) kl *= token.ratio;
-      total += times(kl, settings.beta);
+      if constexpr (kCorrectKlBias) {
+        const bool own_ratio = kLevel != RatioLevel::kToken && settings.token_level_kl_correction;
+        kl *= own_ratio ? ratio_of(token.log_ratio, settings) : token.ratio;
+      }
+      total += times(kl, inputs.kl_weight);
     }
-    const float entropy_weight = low_entropy ? 0.0F : inputs.entropy_weight;
-    const float scale = inputs.weight * inputs.loss_scale;
-    return {{inputs.weight * total.value - entropy_weight * row.entropy, kl.value,
-             outcome.clipped_low, outcome.clipped_high},
-            {scale * total.by_logprob, -entropy_weight * inputs.loss_scale},
-            scale * total.by_mean,
-            scale * total.by_own_mean};
+    const Dual scaled = times(total, inputs.loss_scale);
+    return {{.loss = total.value,
+             .kl = kl.value,
+             .log_ratio = token.log_ratio.value,
+             .sampler_log_ratio = token.sampler_log_ratio,
+             .sampler_ratio = token.sampler.value,
+             .sampler_cut = token.sampler.cut,
+             .clipped_low = outcome.clipped_low,
+             .clipped_high = outcome.clipped_high},
+            {scaled.by[Dual::kLogprob], scaled.by[Dual::kEntropy]},
+            scaled.by[Dual::kMeanLogRatio],
+            scaled.by[Dual::kOwnMean]};
   }
 
   // All of an objective that needs no sequence.
@@ -163,16 +142,43 @@ struct Objective {
  private:
   static Dual times(Dual x, float factor) { return chain(x, x.value * factor, factor); }
 
-  static Sample sample(const Inputs& inputs, const RowStatistics& row) {
+  static Dual ratio_of(Dual log_ratio, const Settings& settings) {
+    return exp(clamp(log_ratio, settings.log_ratio_min, settings.log_ratio_max));
+  }
+
+  static float off_policy_mask(const Sample& token, const Sequence& sequence,
+                               const Settings& settings) {
+    if (settings.off_policy_mask_threshold == infinity()) return 1;
+    if (is_nan(sequence.mean_drift)) return not_a_number();
+    return token.advantage < 0 && sequence.mean_drift > settings.off_policy_mask_threshold ? 0 : 1;
+  }
+
+  static Sample sample(const Settings& settings, const Inputs& inputs, const RowStatistics& row) {
     const float old = inputs.on_policy ? row.logprob : inputs.old_logprob;
-    const Dual logprob(row.logprob, 1, 0, 0);
-    return {logprob,
-            with_value(logprob, inputs.on_policy ? 0.0F : row.logprob - old),
-            1,
-            old,
-            inputs.ref_logprob,
-            inputs.advantage,
-            inputs.importance_weight};
+    const Dual logprob = variable(row.logprob, Dual::kLogprob);
+    Sample token{
+        .logprob = logprob,
+        .entropy = variable(row.entropy, Dual::kEntropy),
+        .log_ratio = with_value(logprob, inputs.on_policy ? 0.0F : row.logprob - old),
+        .old_logprob = old,
+        .ref_logprob = inputs.ref_logprob,
+        .sampling_logprob = old,
+        .advantage = inputs.advantage,
+        .surrogate_input = inputs.surrogate_input,
+        .sequence_length = inputs.sequence_length,
+        .token_weight = settings.weights_per_sequence ? 1.0F : inputs.importance_weight,
+        .sequence_weight = settings.weights_per_sequence ? inputs.importance_weight : 1.0F};
+    // A token that the sampler could not score counts as one on which the two agree.
+    const float sampler_log_ratio = old - inputs.sampling_logprob;
+    if (!is_nan(sampler_log_ratio)) {
+      token.sampling_logprob = inputs.sampling_logprob;
+      token.sampler_log_ratio = sampler_log_ratio;
+    }
+    if (inputs.has_sampling_logprobs && settings.sampler_level == SamplerLevel::kToken) {
+      token.sampler = sampler_ratio(token.sampler_log_ratio, settings);
+      token.token_weight *= token.sampler.weight(settings);
+    }
+    return token;
   }
 };
 

@@ -2,24 +2,31 @@
 //
 //   static Outcome evaluate(const Sample&, const Sequence&, const Settings&);
 //
-// that derives from `Surrogate` and hides the members that it wants otherwise.
+// that derives from `Surrogate` and hides the members that it wants otherwise. One that reads
+// the `Sequence` says so in its row of lib/schema/surrogates.h.
 #pragma once
 
-#include "templates/abi/objective.h"
-#include "templates/objective/dual.h"
+#include "templates/objective/sampler.h"
 
 namespace grpojit::kernel {
 
-inline constexpr float kLogRatioLimit = 20;
-
 struct Sample {
   Dual logprob;
+  Dual entropy;
   Dual log_ratio;  // The token's own, whatever the level.
   Dual ratio;      // At the objective's level. Not set for `summands`.
   float old_logprob;
   float ref_logprob;
+  float sampling_logprob;
   float advantage;
-  float importance_weight;
+  float surrogate_input;
+  float sequence_length;
+  // The importance weight is the product of these: the factors that are given for each token, and
+  // those that its whole sequence shares. The second is not set for `summands`.
+  float token_weight;
+  float sequence_weight;
+  float sampler_log_ratio;  // old_logprob - sampling_logprob.
+  SamplerRatio sampler;
 };
 
 // What a surrogate wants added up over the live tokens of a sequence.
@@ -29,11 +36,11 @@ struct Summands {
 };
 
 struct Sequence {
-  float length;
   Dual mean_log_ratio;
   Dual own_mean;
   float constant_sums[2];
-  float mean_drift;  // From the sampler's log-probs to the policy's.
+  float mean_drift;         // From the sampler's log-probs to the policy's.
+  float sampler_log_ratio;  // The sum of its tokens'.
 };
 
 struct Outcome {
@@ -43,7 +50,6 @@ struct Outcome {
 };
 
 struct Surrogate {
-  static constexpr bool kNeedsSequence = false;
   static constexpr bool kAppliesImportanceWeight = false;
 
   static Summands summands(const Sample& /*token*/, const Settings& /*settings*/) { return {}; }

@@ -49,6 +49,12 @@ TEST_P(Advantages, FollowEachEstimatorsFormula) {
   const double batch = 1 / (std::sqrt(176.0 / 5) + 1e-4);
   EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kBatchScaled, 3)),
               near({-batch, 0, batch, -2 * batch, -2 * batch, 4 * batch}));
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kUnscaledPassAtK, 3)),
+              near({0, 0, 1, 0, 0, 6}));
+  EXPECT_THAT(must(advantages(rewards, AdvantageEstimator::kPassAtK, 3)),
+              near({0, 0, first, 0, 0, 6 * second}));
+  EXPECT_THAT(must(advantages({0, 0, 3, NAN, 0, 0}, AdvantageEstimator::kGpg, 3)),
+              near({-5, -5, 10, 0, 0, 0}));
 }
 
 TEST_P(Advantages, RewardsMayHaveAnyDType) {
@@ -78,6 +84,15 @@ TEST_P(Advantages, NanRewardsAreLeftOutOfUnevenGroups) {
   EXPECT_EQ(must(advantages({NAN, 1, 3, NAN, NAN, 0, 4, NAN, 8}, AdvantageEstimator::kLeaveOneOut,
                             0, {0, 3, 3, 5, 9})),
             (Values{0, -2, 2, 0, 0, -6, 0, 0, 6}));
+}
+
+TEST_P(Advantages, AnInfiniteRewardShowsInItsGroup) {
+  for (size_t i = 0; i < names_of(AdvantageEstimator{}).size(); ++i) {
+    for (const Values& rewards : {Values{INFINITY, 1, 2}, Values{1, 2, INFINITY}}) {
+      const Values results = must(advantages(rewards, static_cast<AdvantageEstimator>(i), 3));
+      EXPECT_FALSE(std::isfinite(results[0] + results[1] + results[2]));
+    }
+  }
 }
 
 TEST_P(Advantages, ManyGroupsAreAllWritten) {

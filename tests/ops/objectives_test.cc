@@ -1,5 +1,7 @@
 // Every objective, against the reference's finite differences, and the user's own.
 
+#include <cmath>
+
 #include "cache/files.h"
 #include "tests/support/venue.h"
 
@@ -26,9 +28,22 @@ std::vector<Settings> every_objective() {
         {"num_sequences", "24"},
         {"num_items_in_batch", "900"},
         {"world_size", "3"}});
+  for (const char* term : {"kl_aggregation", "entropy_aggregation"}) {
+    each(term, names_of(Aggregation{}),
+         {{"max_completion_length", "99"},
+          {"num_items_in_batch", "900"},
+          {"world_size", "3"},
+          {"beta", "0.1"},
+          {"entropy_coef", "0.05"}});
+  }
   each("importance_sampling_level", names_of(ImportanceSamplingLevel{}),
        {{"epsilon_low", "0.02"}, {"epsilon_high", "0.02"}});
   each("kl_estimator", names_of(KlEstimator{}), {{"beta", "0.3"}});
+  all.push_back({{"log_ratio_min", "-0.1"}, {"log_ratio_max", "0.1"}});
+  all.push_back({{"importance_sampling_level", "sequence"},
+                 {"beta", "0.5"},
+                 {"use_bias_correction_kl", "1"},
+                 {"token_level_kl_correction", "1"}});
   all.push_back({{"delta", "1.5"}, {"loss_scale", "-3"}});
   all.push_back({{"loss_type", "cispo"}, {"cispo_floor", "0.8"}, {"epsilon_high", "1.28"}});
   all.push_back({{"off_policy_mask_threshold", "-0.01"}});
@@ -86,6 +101,90 @@ TEST_P(Objectives, AgreeWhenPackedInOtherDTypes) {
   }
 }
 
+TEST_P(Objectives, TheSamplersCorrectionAndItsMetricsMatchTheReference) {
+  CaseShape shape = tiled();
+  shape.zero_advantages = 0;
+  for (const bool on_policy : {false, true}) {
+    shape.packed = on_policy;
+    Case source = random_case(shape, 7);
+    if (on_policy) source.inputs.erase("old_logprobs");
+    Array& sampling = source.inputs["sampling_logprobs"] = source.inputs.at("ref_logprobs");
+    sampling.set(2, NAN);
+    reference::add_per_token(source, "importance_weights", 0.9, 1.1, 7);
+    for (size_t level = 0; level < names_of(SamplerLevel{}).size(); ++level) {
+      for (const auto& [type, correction] : {std::pair{LossType::kDapo, SamplerCorrection::kNone},
+                                             {LossType::kDapo, SamplerCorrection::kTruncate},
+                                             {LossType::kDapo, SamplerCorrection::kMask},
+                                             {LossType::kVespo, SamplerCorrection::kMask},
+                                             {LossType::kGeoMean, SamplerCorrection::kTruncate}}) {
+        SCOPED_TRACE(concat(name_of(type), " ", name_of(correction), " at level ", level));
+        const bool geometric = static_cast<SamplerLevel>(level) == SamplerLevel::kGeometric;
+        source.objective = {.loss_type = type,
+                            .sampler_correction = correction,
+                            .sampler_level = static_cast<SamplerLevel>(level),
+                            .sampler_ratio_min = geometric ? 0.99 : 0.72,
+                            .sampler_ratio_max = geometric ? 1.01 : 1.32};
+        const Arrays results = run_loss(source, squeezed(source, 0.6));
+        expect_close(results, reference::loss(source), source.rows().dtype);
+        EXPECT_EQ(results.at("sampler_cut_ratio").get(0) > 0,
+                  correction != SamplerCorrection::kNone);
+      }
+    }
+  }
+}
+
+TEST_P(Objectives, ATokenLevelCorrectionTakesTheKernelsOfNone) {
+  Engine engine(runtime_options());
+  Case source = random_case(fitted({}), 8);
+  run_loss(source, options(), nullptr, engine);
+  const Counters before = engine.counters();
+  source.inputs["sampling_logprobs"] = source.inputs.at("ref_logprobs");
+  source.objective = {.sampler_correction = SamplerCorrection::kMask, .sampler_ratio_max = 1.2};
+  EXPECT_GT(run_loss(source, options(), nullptr, engine).at("sampler_cut_ratio").get(0), 0);
+  EXPECT_EQ(engine.counters().compiles + engine.counters().disk_hits,
+            before.compiles + before.disk_hits);
+}
+
+TEST_P(Objectives, SettingsThatDoNotFitTogetherAreNamed) {
+  Case source = random_case(fitted({}), 9);
+  const auto refusal = [&](const Objective& objective) {
+    source.objective = objective;
+    return message_of(status_of(source));
+  };
+  EXPECT_THAT(refusal({.sampler_correction = SamplerCorrection::kMask}),
+              HasSubstr("sampler_correction is mask, so sampling_logprobs is needed"));
+  EXPECT_THAT(refusal({.sampler_ratio_min = 2, .sampler_ratio_max = 1}),
+              HasSubstr("sampler_ratio_min is 2, which is above sampler_ratio_max"));
+  EXPECT_THAT(refusal({.kl_aggregation = Aggregation::kFixedLength}),
+              HasSubstr("fixed_length needs max_completion_length"));
+  EXPECT_THAT(refusal({.surrogate = UserSurrogate{"return surrogate_input;"}}),
+              HasSubstr("so it needs that tensor"));
+}
+
+TEST_P(Objectives, EmptySequencesMayBeLeftOutOfTheCount) {
+  Case source = random_case(fitted({.sequences = 4}), 10);
+  for (int64_t i = 7; i < 14; ++i) source.inputs.at("mask").set(i, 0);
+  source.objective.loss_type = LossType::kGrpo;
+  const double counted = run_loss(source).at("loss").get(0);
+  source.objective.count_empty_sequences = false;
+  EXPECT_NEAR(run_loss(source).at("loss").get(0), counted * 4 / 3, 1e-6);
+  check_loss(source);
+}
+
+TEST_P(Objectives, AZeroWeightNeedNotSilenceItsSequence) {
+  Case source = random_case(fitted({.masked = 0}), 11);
+  reference::add_per_token(source, "importance_weights", 0.9, 1.1, 11);
+  source.inputs.at("importance_weights").set(3, 0);
+  for (const bool spared : {false, true}) {
+    for (const LossType type : {LossType::kVespo, LossType::kGeoMean}) {
+      source.objective = {.loss_type = type,
+                          .vespo_drop_zero_weights = spared,
+                          .geo_mean_weight_epsilon = spared ? 1e-10 : 0};
+      check_loss(source);
+    }
+  }
+}
+
 TEST_P(Objectives, AnOnPolicyRatioIsExactlyOne) {
   Case source = random_case(tiled(), 3);
   source.inputs.erase("old_logprobs");
@@ -122,6 +221,36 @@ TEST_P(Objectives, TheUsersSurrogateReadsTheSequenceAndTheReference) {
     return item.first == "kl" || item.first.starts_with("clip");
   });
   expect_close(run_loss(user), expected, user.rows().dtype);
+}
+
+TEST_P(Objectives, TheUsersSurrogateReadsTheEntropyTheSamplerTheLengthAndItsOwnTensor) {
+  Case user = with_surrogate(
+      "const float weight = exp(old_logprob - sampling_logprob) * surrogate_input;\n"
+      "return (-weight * advantage * logprob - 0.1F * entropy) / sequence_length;");
+  user.inputs["sampling_logprobs"] = user.inputs.at("ref_logprobs");
+  user.inputs.at("sampling_logprobs").set(1, NAN);
+  reference::add_per_token(user, "surrogate_input", 0.5, 2, 4);
+  Case built_in = user;
+  user.objective.aggregation = Aggregation::kSequenceSum;
+  built_in.inputs["importance_weights"] = user.inputs.at("surrogate_input");
+  built_in.objective = {.loss_type = LossType::kReinforce,
+                        .aggregation = Aggregation::kSequenceMean,
+                        .entropy_coef = 0.1,
+                        .entropy_aggregation = Aggregation::kSequenceMean,
+                        .sampler_correction = SamplerCorrection::kTruncate};
+  expect_close(run_loss(user), reference::loss(built_in), user.rows().dtype);
+}
+
+TEST_P(Objectives, ASurrogateMayUseThoseNamesForItsOwnValuesAndStartWithAByteOrderMark) {
+  const Case user = with_surrogate(
+      "\xEF\xBB\xBF#define TWICE(x) \\\r\n  (x + x)\r\n"
+      "const float entropy = TWICE(2), sequence_length = 8, sampling_logprob = -1;\r\n"
+      "return entropy / sequence_length * sampling_logprob * surrogate_input * advantage * "
+      "logprob;",
+      {{"surrogate_input", 2}});
+  Case built_in = user;
+  built_in.objective = {.loss_type = LossType::kReinforce};
+  expect_close(run_loss(user), reference::loss(built_in), user.rows().dtype);
 }
 
 TEST_P(Objectives, EachFunctionOfADualHasItsDerivative) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "tools/reference/model.h"
 
@@ -14,10 +15,18 @@ struct Token {
   double old;
   double ref;
   double advantage;
-  double importance_weight;
   double sampling;
+  // The importance weight's two factors: the token's own, and the one that its sequence shares.
+  double own_importance;
+  double shared_importance;
+  double sampler_ratio = 1;
+  bool sampler_cut = false;
   double weight = 0;
+  double kl_weight = 0;
+  double entropy_weight = 0;
   bool kept = true;
+
+  double sampler_log_ratio() const { return std::isnan(old - sampling) ? 0 : old - sampling; }
 };
 
 using Sequence = std::vector<Token>;
@@ -29,7 +38,23 @@ double mean_of(const Sequence& tokens, Value value) {
   return sum / static_cast<double>(tokens.size());
 }
 
-double ratio_of(double log_ratio) { return std::exp(std::clamp(log_ratio, -20.0, 20.0)); }
+void correct_for_sampler(const Objective& o, Sequence& tokens) {
+  const double mean = mean_of(tokens, std::mem_fn(&Token::sampler_log_ratio));
+  for (Token& token : tokens) {
+    const double by_level[] = {token.sampler_log_ratio(), mean * static_cast<double>(tokens.size()),
+                               mean};
+    const double ratio = token.sampler_ratio =
+        std::exp(by_level[static_cast<int>(o.sampler_level)]);
+    if (o.sampler_correction == SamplerCorrection::kNone) continue;
+    token.sampler_ratio =
+        std::clamp(ratio, o.sampler_ratio_min.value_or(0), o.sampler_ratio_max.value_or(INFINITY));
+    token.sampler_cut = token.sampler_ratio != ratio;
+    if (token.sampler_cut && o.sampler_correction == SamplerCorrection::kMask)
+      token.sampler_ratio = 0;
+    (o.sampler_level == SamplerLevel::kToken ? token.own_importance : token.shared_importance) *=
+        token.sampler_ratio;
+  }
+}
 
 struct Term {
   double surrogate = 0;
@@ -41,20 +66,23 @@ struct Term {
 // One sequence's terms, when the log-prob of the token `moved` is `step` away from its own.
 class SequenceTerms {
  public:
-  SequenceTerms(const Objective& objective, const Sequence& tokens, bool weights_per_sequence)
+  SequenceTerms(const Objective& objective, const Sequence& tokens)
       : o_(objective), tokens_(tokens) {
     mean_d_ = mean_of(tokens, [](const Token& t) { return t.logprob - t.old; });
     mean_clipped_d_ = mean_of(tokens, [&](const Token& t) { return clipped_d(t, t.logprob); });
     mean_advantage_ = mean_of(tokens, [](const Token& t) { return t.advantage; });
-    geometric_weight_ =
-        std::exp(mean_of(tokens, [](const Token& t) { return std::log(t.importance_weight); }));
-    drift_ = mean_of(tokens, [](const Token& t) { return t.sampling - t.logprob; });
+    geometric_weight_ = std::exp(mean_of(tokens, [&](const Token& t) {
+      return std::log(t.own_importance + o_.geo_mean_weight_epsilon);
+    }));
+    drift_ = mean_of(
+        tokens, [](const Token& t) { return std::isnan(t.sampling) ? 0 : t.sampling - t.logprob; });
     const auto bounded = [](double x) { return std::clamp(x, std::log(1e-8), 20.0); };
-    const double log_weights =
-        mean_of(tokens, [&](const Token& t) { return bounded(std::log(t.importance_weight)); });
-    const double log_ratios =
-        mean_of(tokens, [](const Token& t) { return std::clamp(t.logprob - t.old, -20.0, 20.0); });
-    vespo_u_ = bounded(log_ratios * length() + log_weights * (weights_per_sequence ? 1 : length()));
+    const double log_ratios = length() * mean_of(tokens, [&](const Token& t) {
+                                return vespo_drops(t) ? 0
+                                                      : std::clamp(t.logprob - t.old, -20.0, 20.0) +
+                                                            bounded(std::log(t.own_importance));
+                              });
+    vespo_u_ = bounded(log_ratios + bounded(std::log(tokens[0].shared_importance)));
   }
 
   Term term(const Token& token, const Token* moved = nullptr, double step = 0) const {
@@ -73,21 +101,25 @@ class SequenceTerms {
 
     Term result =
         surrogate(token, l, ratio_of(log_ratio), ratio_of(frozen_log_ratio), mean_clipped_d);
-    if (o_.loss_type != LossType::kVespo) {
+    if (o_.loss_type == LossType::kVespo) {
+      if (vespo_drops(token)) result.surrogate = 0;
+    } else {
       result.surrogate *=
-          o_.loss_type == LossType::kGeoMean ? geometric_weight_ : token.importance_weight;
+          token.shared_importance *
+          (o_.loss_type == LossType::kGeoMean ? geometric_weight_ : token.own_importance);
     }
     const bool off_policy = o_.off_policy_mask_threshold && token.advantage < 0 &&
                             drift_ > *o_.off_policy_mask_threshold;
     if (off_policy || !token.kept) result.surrogate = 0;
-    if (o_.beta != 0)
-      result.kl = kl(token, l) * (o_.use_bias_correction_kl ? ratio_of(log_ratio) : 1);
+    if (o_.beta != 0) result.kl = kl(token, l);
+    if (o_.use_bias_correction_kl)
+      result.kl *= ratio_of(o_.token_level_kl_correction ? l - token.old : log_ratio);
     return result;
   }
 
   double weighted(const Token& token, const Token* moved = nullptr, double step = 0) const {
     const Term result = term(token, moved, step);
-    return token.weight * (result.surrogate + o_.beta * result.kl);
+    return token.weight * result.surrogate + token.kl_weight * o_.beta * result.kl;
   }
 
   double derivative(const Token& moved) const {
@@ -103,6 +135,15 @@ class SequenceTerms {
 
  private:
   double length() const { return static_cast<double>(tokens_.size()); }
+
+  double ratio_of(double log_ratio) const {
+    return std::exp(std::clamp(log_ratio, o_.log_ratio_min, o_.log_ratio_max));
+  }
+
+  bool vespo_drops(const Token& token) const {
+    return token.own_importance * token.shared_importance == 0 &&
+           (o_.vespo_drop_zero_weights || o_.sampler_correction != SamplerCorrection::kNone);
+  }
 
   double clipped_d(const Token& token, double l) const {
     if (token.advantage == 0) return 0;
@@ -171,6 +212,7 @@ std::vector<Sequence> live_sequences(const tools::Case& source, const Model& mod
     const std::vector<int64_t>& shape = source.inputs.at("token_ids").shape;
     for (int64_t i = 0; i <= shape[0]; ++i) offsets.push_back(static_cast<double>(i * shape[1]));
   }
+  const bool shares_weights = std::ssize(values_of(source, "importance_weights")) != model.tokens();
   std::vector<Sequence> sequences(offsets.size() - 1);
   for (size_t b = 0; b < sequences.size(); ++b) {
     for (auto index = static_cast<int64_t>(offsets[b]);
@@ -184,9 +226,12 @@ std::vector<Sequence> live_sequences(const tools::Case& source, const Model& mod
       };
       const double l = model.logprobs()[index];
       const double old = value("old_logprobs", l);
+      const double importance = value("importance_weights", 1);
       sequences[b].push_back({index, l, old, value("ref_logprobs", 0), value("advantages", 0),
-                              value("importance_weights", 1), value("sampling_logprobs", old)});
+                              value("sampling_logprobs", old), shares_weights ? 1 : importance,
+                              shares_weights ? importance : 1});
     }
+    correct_for_sampler(source.objective, sequences[b]);
   }
   return sequences;
 }
@@ -220,37 +265,65 @@ Aggregation aggregation_of(const Objective& objective) {
   }
 }
 
-struct Counts {
-  double live = 0;
-  double entropy_divisor = 0;
-};
-
-// Sets each token's weight, and whether the entropy mask keeps it.
-Counts weigh(const tools::Case& source, const Model& model, std::vector<Sequence>& sequences) {
+// Sets each token's weights, and whether the entropy mask keeps it. Returns the live tokens' count.
+double weigh(const tools::Case& source, const Model& model, std::vector<Sequence>& sequences) {
   const Objective& o = source.objective;
-  double live = 0;
-  for (const Sequence& sequence : sequences) live += static_cast<double>(sequence.size());
-  live = std::max(live, 1.0);
-  const bool global = o.num_items_in_batch && o.loss_type != LossType::kBnpo;
-  const double tokens = global ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
-  const double batch = o.num_sequences ? o.num_sequences->value / o.world_size
-                                       : static_cast<double>(sequences.size());
-  const std::vector<double> given = values_of(source, "token_weights");
   const double threshold = entropy_threshold(model, o.top_entropy_quantile);
+  double live = 0;
   double kept = 0;
+  double counted_sequences = 0;
   for (Sequence& sequence : sequences) {
-    const double divisors[] = {tokens, batch * static_cast<double>(sequence.size()), batch,
-                               batch * o.max_completion_length.value_or(1)};
+    counted_sequences += o.count_empty_sequences || !sequence.empty() ? 1 : 0;
     for (Token& token : sequence) {
-      token.weight =
-          given.empty() ? 1 / divisors[static_cast<int>(aggregation_of(o))] : given[token.index];
       token.kept = model.entropy()[token.index] >= threshold;
+      live += 1;
       kept += token.kept ? 1 : 0;
     }
   }
-  const bool by_tokens = o.loss_type == LossType::kDapo || o.loss_type == LossType::kCispo ||
-                         o.loss_type == LossType::kVespo;
-  return {live, by_tokens ? tokens : kept};
+  const bool global = o.num_items_in_batch && o.loss_type != LossType::kBnpo;
+  const double tokens = global ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
+  const double batch = o.num_sequences ? o.num_sequences->value / o.world_size : counted_sequences;
+  const bool entropy_by_tokens = o.loss_type == LossType::kDapo ||
+                                 o.loss_type == LossType::kCispo || o.loss_type == LossType::kVespo;
+  const Aggregation of_entropy = o.entropy_aggregation.value_or(
+      entropy_by_tokens ? Aggregation::kTokenMean : Aggregation::kMicroBatchTokenMean);
+  const std::vector<double> given = values_of(source, "token_weights");
+  for (Sequence& sequence : sequences) {
+    const auto weight = [&](Aggregation aggregation, double covered) {
+      const auto n = static_cast<double>(sequence.size());
+      const double divisors[] = {tokens,
+                                 batch * n,
+                                 batch,
+                                 batch * o.max_completion_length.value_or(1),
+                                 1 / o.world_size,
+                                 covered,
+                                 static_cast<double>(sequences.size()) * n};
+      return 1 / divisors[static_cast<int>(aggregation)];
+    };
+    for (Token& token : sequence) {
+      token.weight = given.empty() ? weight(aggregation_of(o), live) : given[token.index];
+      token.kl_weight = o.kl_aggregation ? weight(*o.kl_aggregation, live) : token.weight;
+      token.entropy_weight = token.kept ? weight(of_entropy, kept) : 0;
+    }
+  }
+  return live;
+}
+
+void add_sampler_metrics(const std::vector<Sequence>& sequences,
+                         std::map<std::string, double>& metrics) {
+  Sequence tokens;
+  for (const Sequence& sequence : sequences)
+    tokens.insert(tokens.end(), sequence.begin(), sequence.end());
+  if (tokens.empty()) tokens.push_back({.sampler_ratio = 0});
+  const auto [least, greatest] = std::ranges::minmax(tokens, {}, &Token::sampler_ratio);
+  metrics["least_sampler_ratio"] = least.sampler_ratio;
+  metrics["mean_sampler_ratio"] = mean_of(tokens, std::mem_fn(&Token::sampler_ratio));
+  metrics["greatest_sampler_ratio"] = greatest.sampler_ratio;
+  metrics["sampler_cut_ratio"] =
+      mean_of(tokens, [](const Token& t) { return t.sampler_cut ? 1 : 0; });
+  metrics["sampler_kl"] = mean_of(tokens, [](const Token& t) {
+    return std::expm1(t.sampler_log_ratio()) - t.sampler_log_ratio();
+  });
 }
 
 }  // namespace
@@ -259,9 +332,7 @@ tools::Arrays loss(const tools::Case& source) {
   const Objective& o = source.objective;
   const Model model(source);
   std::vector<Sequence> sequences = live_sequences(source, model);
-  const Counts counts = weigh(source, model, sequences);
-  const bool weights_per_sequence =
-      std::ssize(values_of(source, "importance_weights")) != model.tokens();
+  const double live = weigh(source, model, sequences);
 
   std::map<std::string, double> sums{{"loss", 0},
                                      {"mean_entropy", 0},
@@ -269,24 +340,27 @@ tools::Arrays loss(const tools::Case& source) {
                                      {"clip_ratio_low", 0},
                                      {"clip_ratio_high", 0}};
   if (o.beta != 0) sums["kl"] = 0;
+  const bool off_policy = source.inputs.contains("old_logprobs");
+  if (off_policy) sums["approx_kl"] = 0;
+  if (source.inputs.contains("sampling_logprobs")) add_sampler_metrics(sequences, sums);
   std::vector<double> by_logprob(model.tokens());
   std::vector<double> by_entropy(model.tokens());
   for (const Sequence& sequence : sequences) {
     if (sequence.empty()) continue;
-    const SequenceTerms terms(o, sequence, weights_per_sequence);
+    const SequenceTerms terms(o, sequence);
     for (const Token& token : sequence) {
       const Term term = terms.term(token);
       const double entropy = model.entropy()[token.index];
       by_logprob[token.index] = o.loss_scale.value * terms.derivative(token);
-      by_entropy[token.index] =
-          token.kept ? -o.loss_scale.value * o.entropy_coef / counts.entropy_divisor : 0;
+      by_entropy[token.index] = -o.loss_scale.value * o.entropy_coef * token.entropy_weight;
       sums["loss"] +=
           o.loss_scale.value * terms.weighted(token) + by_entropy[token.index] * entropy;
-      if (o.beta != 0) sums["kl"] += term.kl / counts.live;
-      sums["mean_entropy"] += entropy / counts.live;
-      sums["clip_ratio"] += (term.low || term.high ? 1 : 0) / counts.live;
-      sums["clip_ratio_low"] += (term.low ? 1 : 0) / counts.live;
-      sums["clip_ratio_high"] += (term.high ? 1 : 0) / counts.live;
+      if (o.beta != 0) sums["kl"] += term.kl / live;
+      if (off_policy) sums["approx_kl"] += (token.old - token.logprob) / live;
+      sums["mean_entropy"] += entropy / live;
+      sums["clip_ratio"] += (term.low || term.high ? 1 : 0) / live;
+      sums["clip_ratio_low"] += (term.low ? 1 : 0) / live;
+      sums["clip_ratio_high"] += (term.high ? 1 : 0) / live;
     }
   }
   tools::Arrays results = model.outputs();

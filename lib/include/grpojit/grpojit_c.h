@@ -141,6 +141,9 @@ typedef struct {
   grpojit_tensor support_ids, support_offsets, score_ids, score_offsets, temperature;
   grpojit_tensor grad_score_logprobs;
   grpojit_tensor log_sum_sq_probs, mean_logits, is_top1, score_logprobs;
+  grpojit_tensor surrogate_input;
+  grpojit_tensor approx_kl, sampler_kl, sampler_cut_ratio;
+  grpojit_tensor least_sampler_ratio, mean_sampler_ratio, greatest_sampler_ratio;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

@@ -42,9 +42,19 @@ enum class Aggregation : int32_t {
   kSequenceMean = 1,
   kSequenceSum = 2,
   kFixedLength = 3,
+  kTokenSum = 4,
+  // These two count the call's own tokens and sequences, even if the global counts are given.
+  kMicroBatchTokenMean = 5,
+  kMicroBatchSequenceMean = 6,
 };
 
 enum class ImportanceSamplingLevel : int32_t { kToken = 0, kSequence = 1, kSequenceToken = 2 };
+
+// What is done with a ratio of the old policy to the sampler that lies outside its bounds.
+enum class SamplerCorrection : int32_t { kNone = 0, kTruncate = 1, kMask = 2 };
+
+// That ratio is each token's own, or the product or the geometric mean over its sequence.
+enum class SamplerLevel : int32_t { kToken = 0, kSequence = 1, kGeometric = 2 };
 
 // A `Plus` estimator keeps its value and takes k2's gradient.
 enum class KlEstimator : int32_t {
@@ -106,6 +116,20 @@ struct Objective {
   double vespo_lambda_neg = 2;
 
   std::optional<UserSurrogate> surrogate;  // Replaces the one that `loss_type` implies.
+
+  double log_ratio_min = -20;
+  double log_ratio_max = 20;
+  std::optional<Aggregation> kl_aggregation;  // Unset, the KL term is weighed as the surrogate is.
+  std::optional<Aggregation> entropy_aggregation;  // Overrides the one that `loss_type` implies.
+  bool count_empty_sequences = true;               // Where `num_sequences` is not given.
+  bool token_level_kl_correction = false;  // `use_bias_correction_kl` takes the token's own ratio.
+  bool vespo_drop_zero_weights = false;
+  double geo_mean_weight_epsilon = 0;
+
+  SamplerCorrection sampler_correction = SamplerCorrection::kNone;  // Needs `sampling_logprobs`.
+  SamplerLevel sampler_level = SamplerLevel::kToken;
+  std::optional<double> sampler_ratio_min;
+  std::optional<double> sampler_ratio_max;
 };
 
 // Sets a field of `objective` or `transform` from text, as a config file holds it. Names and

@@ -62,8 +62,9 @@ struct Rollout {
   ConstTensor old_logprobs;        // [B, T]. Absent means on-policy.
   ConstTensor ref_logprobs;        // [B, T]. Needed when `beta` is not 0.
   ConstTensor importance_weights;  // [B], [B, 1] or [B, T]. Optional.
-  ConstTensor sampling_logprobs;   // [B, T], for the off-policy mask. Absent means old.
+  ConstTensor sampling_logprobs;   // [B, T]. Absent means old; NaN, that a token has none.
   ConstTensor token_weights;       // [B, T]. Optional; replaces the aggregation's weights.
+  ConstTensor surrogate_input;     // [B, T], for a user's surrogate that reads it.
 };
 
 // The language-model head: logits = hidden * weight^T + bias.
@@ -88,7 +89,7 @@ struct Upstream {
   ConstTensor grad_score_logprobs;  // Shaped like `score_ids`.
 };
 
-// All fp32. Metrics have one element, and are means over the call's live tokens.
+// All fp32. Metrics have one element, and are taken over the call's live tokens.
 struct LossOutputs {
   Tensor loss;
   Tensor logprobs;  // [B, T].
@@ -98,6 +99,12 @@ struct LossOutputs {
   Tensor clip_ratio;
   Tensor clip_ratio_low;
   Tensor clip_ratio_high;
+  Tensor approx_kl;
+  Tensor sampler_kl;
+  Tensor least_sampler_ratio;
+  Tensor mean_sampler_ratio;
+  Tensor greatest_sampler_ratio;
+  Tensor sampler_cut_ratio;
 };
 
 // What one `linear_logprobs` call keeps for its backward. The caller owns it, gives it
@@ -216,6 +223,9 @@ enum class AdvantageEstimator : int32_t {
   kDrGrpo = 1,       // r - group mean
   kBatchScaled = 2,  // (r - group mean) / (batch standard deviation + epsilon)
   kLeaveOneOut = 3,  // r - the mean of the group's other rewards
+  kGpg = 4,          // kDrGrpo, divided by the share of the batch's rewards that are not 0.
+  kPassAtK = 5,      // For a group's best, its lead over the next / (group deviation + epsilon).
+  kUnscaledPassAtK = 6,  // The lead itself.
 };
 
 // A NaN reward is left out of every mean and deviation, and its advantage is 0.
@@ -229,6 +239,7 @@ struct GroupAdvantagesArgs {
   double epsilon = 1e-4;
   Tensor advantages;  // [B], fp32. Required.
   Tensor status;
+  bool keep_lone_rewards = false;  // A group of one has a mean of 0 and a deviation of 1.
 };
 
 // Multiplies a gradient in place, as when the loss's own gradient arrives later. If the factor is

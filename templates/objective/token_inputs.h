@@ -1,0 +1,75 @@
+// All that a token's share of the loss needs but its statistics, so that a kernel can fetch it
+// while it sums the token's row.
+#pragma once
+
+#include "templates/abi/objective.h"
+#include "templates/common/fields.h"
+
+namespace grpojit::kernel {
+
+struct TokenInputs {
+  float advantage;
+  float old_logprob;
+  float ref_logprob;
+  float sampling_logprob;  // NaN if the sampler gave none.
+  float importance_weight;
+  float surrogate_input;
+  float sequence_length;
+  // What the aggregations, and the coefficients beta and entropy_coef, multiply each term by.
+  float surrogate_weight;
+  float kl_weight;
+  float entropy_weight;
+  float entropy_threshold;
+  float loss_scale;
+  bool on_policy;
+  bool has_sampling_logprobs;
+};
+
+// `operands` holds the token's value of each of `loss.operands`.
+inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const Token& token,
+                                const float* operands) {
+  const Normalisers& by = loss.normalisers;
+  const Summary& summary = *batch.summary;
+  const int* start = batch.sequence_starts + token.sequence;
+  const auto length = static_cast<float>(start[1] - start[0]);
+  const auto live = static_cast<float>(summary.live_bounds[1]);
+  const auto own_sequences =
+      static_cast<float>(by.skips_empty_sequences ? summary.live_sequences : batch.sequence_count);
+  const float tokens =
+      by.has_num_items ? larger(operands[Loss::kNumItems], 1.0F) / by.world_size : live;
+  const float sequences =
+      by.has_num_sequences ? operands[Loss::kNumSequences] / by.world_size : own_sequences;
+
+  // `own_tokens` is how many of the call's tokens the term covers.
+  const auto weight = [&](Aggregation aggregation, float own_tokens) {
+    if (aggregation == Aggregation::kTokenWeights) return operands[Loss::kTokenWeight];
+    if (aggregation == Aggregation::kTokenSum) return by.world_size;
+    float divisor = sequences;
+    if (aggregation == Aggregation::kTokenMean) divisor = tokens;
+    if (aggregation == Aggregation::kSequenceMean) divisor *= length;
+    if (aggregation == Aggregation::kFixedLength) divisor *= by.max_completion_length;
+    if (aggregation == Aggregation::kMicroBatchTokenMean) divisor = own_tokens;
+    if (aggregation == Aggregation::kMicroBatchSequenceMean)
+      divisor = static_cast<float>(batch.sequence_count) * length;
+    return 1 / divisor;
+  };
+  const bool has_sampling_logprobs = loss.has(Loss::kSamplingLogprob);
+  return {
+      .advantage = operands[Loss::kAdvantage],
+      .old_logprob = operands[Loss::kOldLogprob],
+      .ref_logprob = operands[Loss::kRefLogprob],
+      .sampling_logprob = has_sampling_logprobs ? operands[Loss::kSamplingLogprob] : not_a_number(),
+      .importance_weight = operands[Loss::kImportanceWeight],
+      .surrogate_input = operands[Loss::kSurrogateInput],
+      .sequence_length = length,
+      .surrogate_weight = weight(by.aggregation, live),
+      .kl_weight = loss.settings.beta * weight(by.kl_aggregation, live),
+      .entropy_weight = loss.settings.entropy_coef *
+                        weight(by.entropy_aggregation, static_cast<float>(summary.entropy_kept)),
+      .entropy_threshold = summary.entropy_threshold,
+      .loss_scale = operands[Loss::kLossScale],
+      .on_policy = !loss.has(Loss::kOldLogprob),
+      .has_sampling_logprobs = has_sampling_logprobs};
+}
+
+}  // namespace grpojit::kernel
