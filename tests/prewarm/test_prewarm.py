@@ -47,12 +47,13 @@ def test_a_recorded_manifest_prewarms_what_ran(cold, tmp_path):
     manifest.write_text('{"Problems": [{"vocab": 7, "epsilon_high": 0.28}]}')
     cold.env["GRPOJIT_RECORD_MANIFEST"] = str(manifest)
     runs = [RUN, RUN, [*RUN[:2], *RUN[3:], "--set", "loss_type=sapo", "--set", "logit_softcap=30"]]
+    runs.append([*RUN[:2], *RUN[3:], "--set", "sampler_level=geometric"])
     for run in runs:
         cold(*run)
     recorded = json.loads(manifest.read_text())
     assert recorded["manifest_version"] == 1
     assert recorded["problems"][0] == {"vocab": 7, "epsilon_high": 0.28}
-    assert len(recorded["problems"]) == 3
+    assert len(recorded["problems"]) == 4
 
     other = Command(tmp_path / "other")
     other("prewarm", manifest)

@@ -89,7 +89,8 @@ def check(trainer, *, with_vllm=False, on_policy=False, edit_old=lambda old: old
     logits = batch.logits.detach().double().requires_grad_()
     logprobs, entropy = batch.statistics(logits)
     old = logprobs.detach() if on_policy else edit_old(batch.old_logprobs.double())
-    ref, sampling = (old + 0.3 * torch.randn(old.shape, generator=random) for _ in range(2))
+    ref = old + 0.3 * torch.randn(old.shape, generator=random)
+    sampling = old + torch.linspace(0.03, 0.5, 6)[:, None] * torch.randn(6, 24, generator=random)
     sampling[:, 3] = torch.nan
 
     trainer.use_vllm = with_vllm
@@ -179,7 +180,9 @@ def trl_advantages(make_trainer, **options):
         return lambda **_: [None if math.isnan(reward) else reward for reward in row.tolist()]
 
     trainer = make_trainer([scorer(row) for row in REWARDS], max_completion_length=1, **options)
-    return trainer._generate_and_score_completions([{"prompt": "d"} for _ in range(8)])["advantages"]
+    return trainer._generate_and_score_completions([{"prompt": "d"} for _ in range(8)])[
+        "advantages"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The table in docs/objectives.md, against verl's own losses and advantages from its own configs."""
+"""The table in docs/objectives.md, against verl's own code, from its own configs."""
 
 import math
 
@@ -111,7 +111,8 @@ class Rollout:
         self.old = self.batch.old_logprobs.double().clamp(max=-0.01)
         # k3's clamp acts on some of these.
         self.ref = self.old + 2 * torch.randn(6, 24, generator=random)
-        self.sampling = self.old + 0.3 * torch.randn(6, 24, generator=random)
+        mismatch = torch.linspace(0.03, 0.5, 6)[:, None]
+        self.sampling = self.old + mismatch * torch.randn(6, 24, generator=random)
 
     def covariance(self):
         live = self.mask.double() / self.mask.sum()
@@ -141,9 +142,13 @@ class Rollout:
         batch = self.batch
         keywords = {"mask": self.mask, "old_logprobs": self.old, "ref_logprobs": self.ref}
         keywords |= settings_of(config, counts, 24) | ours
-        loss, metrics = grpojit.grpo_loss(batch.logits, batch.token_ids, self.advantages, **keywords)
+        loss, metrics = grpojit.grpo_loss(
+            batch.logits, batch.token_ids, self.advantages, **keywords
+        )
         assert_near(loss, want, 2e-4)
-        assert_near(*torch.autograd.grad(loss, batch.logits), *torch.autograd.grad(want, self.logits))
+        assert_near(
+            *torch.autograd.grad(loss, batch.logits), *torch.autograd.grad(want, self.logits)
+        )
         return their_metrics, metrics
 
 
@@ -215,7 +220,10 @@ def test_each_rollout_correction(level, threshold, loss_mode):
         **sampler_settings_of(correction),
     )
     assert 0 < ours["sampler_cut_ratio"] < 1
-    for our_name, their_name in {"sampler_kl": "k3_kl", "mean_sampler_ratio": "rollout_is_mean"}.items():
+    for our_name, their_name in {
+        "sampler_kl": "k3_kl",
+        "mean_sampler_ratio": "rollout_is_mean",
+    }.items():
         assert ours[our_name].item() == pytest.approx(theirs["rollout_corr/" + their_name], 2e-4)
 
 

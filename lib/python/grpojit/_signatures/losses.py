@@ -30,6 +30,7 @@ def grpo_loss(
     token_weights: Tensor | None = None,
     support_ids: Tensor | None = None,
     support_offsets: Tensor | None = None,
+    surrogate_input: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
@@ -58,6 +59,18 @@ def grpo_loss(
     vespo_lambda_pos: float | Tensor | None = 3.0,
     vespo_k_neg: float | Tensor | None = 3.0,
     vespo_lambda_neg: float | Tensor | None = 2.0,
+    log_ratio_min: float | Tensor | None = -20.0,
+    log_ratio_max: float | Tensor | None = 20.0,
+    kl_aggregation: str | None = None,
+    entropy_aggregation: str | None = None,
+    count_empty_sequences: bool | None = True,
+    token_level_kl_correction: bool | None = False,
+    vespo_drop_zero_weights: bool | None = False,
+    geo_mean_weight_epsilon: float | Tensor | None = 0.0,
+    sampler_correction: str | None = "none",
+    sampler_level: str | None = "token",
+    sampler_ratio_min: float | Tensor | None = None,
+    sampler_ratio_max: float | Tensor | None = None,
     surrogate: str | PathLike[str] | None = None,
     surrogate_parameters: Mapping[str, float | Tensor] | None = None,
     return_logprobs: bool | None = False,
@@ -82,9 +95,16 @@ def grpo_loss(
         entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
-        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
+        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
         importance_sampling_level: One of token, sequence, sequence_token.
         kl_estimator: One of k3, k3_clamped, k1, k2, abs, k3+, k3_clamped+, k1+, k2+, abs+.
+        kl_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
+        entropy_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length,
+            token_sum, micro_batch_token_mean, micro_batch_sequence_mean.
+        sampler_correction: One of none, truncate, mask.
+        sampler_level: One of token, sequence, geometric.
         surrogate: Your own surrogate: its C++ source, or the Path of a file.
         surrogate_parameters: The numbers that the surrogate reads, by name.
         return_logprobs: Adds `logprobs` and `entropy` to the metrics.
@@ -120,6 +140,7 @@ def linear_grpo_loss(
     token_weights: Tensor | None = None,
     support_ids: Tensor | None = None,
     support_offsets: Tensor | None = None,
+    surrogate_input: Tensor | None = None,
     temperature: float | Tensor | None = 1.0,
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
@@ -148,6 +169,18 @@ def linear_grpo_loss(
     vespo_lambda_pos: float | Tensor | None = 3.0,
     vespo_k_neg: float | Tensor | None = 3.0,
     vespo_lambda_neg: float | Tensor | None = 2.0,
+    log_ratio_min: float | Tensor | None = -20.0,
+    log_ratio_max: float | Tensor | None = 20.0,
+    kl_aggregation: str | None = None,
+    entropy_aggregation: str | None = None,
+    count_empty_sequences: bool | None = True,
+    token_level_kl_correction: bool | None = False,
+    vespo_drop_zero_weights: bool | None = False,
+    geo_mean_weight_epsilon: float | Tensor | None = 0.0,
+    sampler_correction: str | None = "none",
+    sampler_level: str | None = "token",
+    sampler_ratio_min: float | Tensor | None = None,
+    sampler_ratio_max: float | Tensor | None = None,
     surrogate: str | PathLike[str] | None = None,
     surrogate_parameters: Mapping[str, float | Tensor] | None = None,
     return_logprobs: bool | None = False,
@@ -175,9 +208,16 @@ def linear_grpo_loss(
         entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
-        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
+        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
         importance_sampling_level: One of token, sequence, sequence_token.
         kl_estimator: One of k3, k3_clamped, k1, k2, abs, k3+, k3_clamped+, k1+, k2+, abs+.
+        kl_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
+        entropy_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length,
+            token_sum, micro_batch_token_mean, micro_batch_sequence_mean.
+        sampler_correction: One of none, truncate, mask.
+        sampler_level: One of token, sequence, geometric.
         surrogate: Your own surrogate: its C++ source, or the Path of a file.
         surrogate_parameters: The numbers that the surrogate reads, by name.
         return_logprobs: Adds `logprobs` and `entropy` to the metrics.
@@ -209,6 +249,7 @@ def group_advantages(
     group_offsets: Tensor | None = None,
     estimator: str | None = "grpo",
     epsilon: float | Tensor | None = 0.0001,
+    keep_lone_rewards: bool | None = False,
     validate: bool | None = False,
 ) -> Tensor:
     """Advantages in fp32, from rewards whose groups lie one after another.
@@ -216,6 +257,7 @@ def group_advantages(
     Give `group_size`, or `group_offsets` for uneven groups.
 
     Keyword Args:
-        estimator: One of grpo, dr_grpo, batch_scaled, leave_one_out.
+        estimator: One of grpo, dr_grpo, batch_scaled, leave_one_out, gpg, pass_at_k,
+            unscaled_pass_at_k.
         validate: Waits for the device, and raises on a bad id or offset.
     """

@@ -51,6 +51,18 @@ def prewarm(
     vespo_lambda_pos: float | None = 3.0,
     vespo_k_neg: float | None = 3.0,
     vespo_lambda_neg: float | None = 2.0,
+    log_ratio_min: float | None = -20.0,
+    log_ratio_max: float | None = 20.0,
+    kl_aggregation: str | None = None,
+    entropy_aggregation: str | None = None,
+    count_empty_sequences: bool | None = True,
+    token_level_kl_correction: bool | None = False,
+    vespo_drop_zero_weights: bool | None = False,
+    geo_mean_weight_epsilon: float | None = 0.0,
+    sampler_correction: str | None = "none",
+    sampler_level: str | None = "token",
+    sampler_ratio_min: float | None = None,
+    sampler_ratio_max: float | None = None,
     surrogate: str | PathLike[str] | None = None,
     surrogate_parameters: Mapping[str, float] | None = None,
 ) -> Prewarm:
@@ -70,9 +82,16 @@ def prewarm(
         entropy_over: One of vocabulary, support.
         loss_type: One of dapo, bnpo, grpo, dr_grpo, luspo, cispo, vespo, dppo, reinforce, sapo,
             geo_mean.
-        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length.
+        aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
         importance_sampling_level: One of token, sequence, sequence_token.
         kl_estimator: One of k3, k3_clamped, k1, k2, abs, k3+, k3_clamped+, k1+, k2+, abs+.
+        kl_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length, token_sum,
+            micro_batch_token_mean, micro_batch_sequence_mean.
+        entropy_aggregation: One of token_mean, sequence_mean, sequence_sum, fixed_length,
+            token_sum, micro_batch_token_mean, micro_batch_sequence_mean.
+        sampler_correction: One of none, truncate, mask.
+        sampler_level: One of token, sequence, geometric.
         surrogate: Your own surrogate: its C++ source, or the Path of a file.
         surrogate_parameters: The numbers that the surrogate reads, by name.
     """
