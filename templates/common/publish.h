@@ -61,7 +61,7 @@ GRPOJIT_KERNEL(publish_loss, PublishArgs) {
     const Terms& terms = batch.terms[index];
     // A caller who checks the loss must not miss a gradient that is not finite.
     const Coefficients slopes = batch.coefficients[index];
-    const bool finite = abs(slopes.logprob) < infinity() && abs(slopes.entropy) < infinity();
+    const bool finite = abs(slopes.logprob) + abs(slopes.entropy) + slopes.entries < infinity();
     loss += finite ? terms.loss : not_a_number();
     approx_kl -= terms.log_ratio;
     kl += terms.kl;

@@ -108,6 +108,14 @@ TEST_P(NotFinite, AnInfinityThatAClampStopsActsAsALargeNumber) {
   EXPECT_TRUE(std::isnan(loss_of(spoiled(source, "ref_logprobs", -kInf))));
 }
 
+TEST_P(NotFinite, AnInfiniteGradientOverASupportShowsInTheLoss) {
+  Case source = plain_case();
+  reference::add_id_lists(source, "support", 12, false, 1);
+  source.objective = {.beta = 0.1, .kl_estimator = KlEstimator::kK3ClampedPlus};
+  EXPECT_TRUE(std::isfinite(loss_of(source)));
+  EXPECT_TRUE(std::isnan(loss_of(spoiled(source, "ref_logprobs", -kInf))));
+}
+
 TEST_P(NotFinite, ATokenThatTheSamplerCouldNotScoreCountsAsNoDrift) {
   Case source = random_case(fitted({.sequences = 2, .masked = 0, .zero_advantages = 0}), 4);
   source.inputs.erase("old_logprobs");
