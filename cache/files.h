@@ -17,6 +17,14 @@ inline constexpr std::string_view kTemporaryInfix = ".tmp-";
 absl::StatusOr<std::string> read_file(const std::string& path, size_t max_bytes,
                                       std::string_view magic = {});
 
+struct FileStart {
+  std::string bytes;
+  size_t file_bytes = 0;
+};
+
+// Up to `count` bytes from the start of a regular file of any size.
+absl::StatusOr<FileStart> read_file_start(const std::string& path, size_t count);
+
 // Readers see the old file or the whole new one, whenever the writer dies. Takes no lock.
 absl::Status write_file_atomically(const std::string& path, std::string_view bytes);
 

@@ -4,6 +4,7 @@
 #include <absl/functional/function_ref.h>
 
 #include <atomic>
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <optional>
@@ -36,6 +37,8 @@ class Store {
   std::optional<Entry> find_in_writable(const Key& key, Usable usable);
   // With no writable directory this succeeds and does nothing.
   absl::Status put(const Entry& entry);
+  // The bytes of entries that pruning leaves. With no writable directory there is no limit.
+  size_t size_limit() const { return writable_ ? options_.size_limit : SIZE_MAX; }
 
  private:
   struct Place {

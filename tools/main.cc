@@ -1,11 +1,14 @@
 // The `grpojit` command: its options, and its exit codes.
 
+#include <absl/strings/numbers.h>
+
 #include <CLI/CLI.hpp>
 #include <functional>
 #include <iostream>
 
 #include "lib/base/version.h"
 #include "lib/head/call.h"
+#include "lib/prewarm/vocab_shards.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {
@@ -127,7 +130,8 @@ CLI::Option* add_list(CLI::App& parser, const char* name, std::vector<Value>& va
 
 void add_problems(CLI::App& parser, ProblemOptions& options) {
   parser.add_option("manifest,--manifest", options.manifest, "A JSON manifest of problems");
-  add_list(parser, "--model", options.models, "Hugging Face config.json files, or their folders");
+  add_list(parser, "--model", options.models,
+           "Hugging Face config.json files, their folders, or Hub ids");
   add_list(parser, "--vocab", options.vocabs, "Values of V")->check(up_to(kMaxColumns));
   add_list(parser, "--hidden", options.hiddens,
            "Values of H; without one, only the operations on logits")
@@ -137,6 +141,10 @@ void add_problems(CLI::App& parser, ProblemOptions& options) {
   add_settings(parser, options.settings);
   parser.add_flag("--bias", options.bias, "The head has a bias");
   parser.add_flag("--softcap", options.softcap, "The logits are capped");
+  parser
+      .add_option("--tensor-parallel", options.tensor_parallel,
+                  "The ranks that the vocabulary is split over")
+      ->check(up_to(kMaxTensorParallel));
 }
 
 void add_prewarm(CLI::App& app, Action& action) {
@@ -190,14 +198,35 @@ void add_checks(CLI::App& app, Action& action) {
   parser->add_option("--rehearse", options->rehearsal)->group("");
 }
 
+void add_config(CLI::App& app, Action& action) {
+  const auto [parser, options] = add_command(
+      app, "config", "Print where the installed files are, for a build", config_command, action);
+  parser->add_flag("--cmake-dir", options->cmake_dir, "For CMake's grpojit_DIR");
+  parser->add_flag("--include-dir", options->include_dir, "The headers");
+  parser->add_flag("--lib-dir", options->lib_dir, "The libraries");
+}
+
+// CLI11 would read 032000 as octal.
+void read_integers_as_decimal(CLI::App& parser) {
+  for (CLI::Option* option : parser.get_options()) {
+    const std::string type = option->get_type_name();
+    if (!type.starts_with("INT") && !type.starts_with("UINT")) continue;
+    option->transform([](const std::string& text) {
+      int64_t number = 0;
+      return absl::SimpleAtoi(text, &number) ? std::to_string(number) : text;
+    });
+  }
+}
+
 int run(int argc, char** argv) {
   CLI::App app("GRPO kernels, specialised at run time.", "grpojit");
   app.set_version_flag("--version", kVersion);
   app.require_subcommand(0, 1);
   Action action;
-  for (const auto add :
-       {add_run, add_demo, add_prewarm, add_tune, add_cache, add_checks, add_bench, add_emit})
+  for (const auto add : {add_run, add_demo, add_prewarm, add_tune, add_cache, add_checks, add_bench,
+                         add_emit, add_config})
     add(app, action);
+  for (CLI::App* parser : app.get_subcommands(nullptr)) read_integers_as_decimal(*parser);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -7,7 +7,7 @@
 namespace grpojit {
 namespace {
 
-// Also puts null for NaN and the infinities, which Python writes although JSON has none.
+// Also quotes NaN and the infinities, which Python writes bare although JSON has none.
 absl::StatusOr<std::string> check_nesting(std::string_view text) {
   std::string plain;
   int depth = 0;
@@ -15,7 +15,7 @@ absl::StatusOr<std::string> check_nesting(std::string_view text) {
   while (!text.empty()) {
     const char c = text.front();
     size_t length = in_string && c == '\\' ? std::min<size_t>(2, text.size()) : 1;
-    std::string_view piece = text.substr(0, length);
+    std::string_view quote;
     if (c == '"') {
       in_string = !in_string;
     } else if (!in_string) {
@@ -25,10 +25,10 @@ absl::StatusOr<std::string> check_nesting(std::string_view text) {
       for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
         if (!text.starts_with(word)) continue;
         length = word.size();
-        piece = "null";
+        quote = "\"";
       }
     }
-    plain += piece;
+    plain.append(quote).append(text.substr(0, length)).append(quote);
     text.remove_prefix(length);
   }
   return plain;

@@ -10,7 +10,8 @@ namespace grpojit {
 
 inline constexpr int kMaxJsonDepth = 32;
 
-// Takes a byte-order mark, and refuses deep nesting before the parser can recurse into it.
+// Takes a byte-order mark, and refuses deep nesting before the parser can recurse into it. NaN,
+// Infinity and -Infinity become those strings.
 absl::StatusOr<llvm::json::Value> parse_json(std::string_view text);
 
 // With keys in order. `indent` 0 gives one line.

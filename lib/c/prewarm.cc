@@ -1,31 +1,18 @@
 #include "lib/c/handles.h"
 #include "lib/jit/target.h"
-#include "lib/prewarm/manifest.h"
+#include "lib/prewarm/model_config.h"
+#include "lib/prewarm/vocab_shards.h"
 
 // NOLINTBEGIN(readability-identifier-naming): these are C's names.
 struct grpojit_manifest {
   grpojit::Manifest manifest;
+  std::string notes;
 };
 
 struct grpojit_prewarm {
   grpojit::Prewarm prewarm;
 };
 // NOLINTEND(readability-identifier-naming)
-
-namespace grpojit::c {
-namespace {
-
-absl::Status add_problem(Manifest& manifest, PrewarmProblem problem,
-                         const grpojit_settings* settings) {
-  problem.objective = or_defaults(settings).objective;
-  problem.softcap |= or_defaults(settings).transform.logit_softcap.has_value();
-  GRPOJIT_RETURN_IF_ERROR(check_problem(problem));
-  manifest.problems.push_back(std::move(problem));
-  return absl::OkStatus();
-}
-
-}  // namespace
-}  // namespace grpojit::c
 
 using grpojit::DType;
 using grpojit::from_public;
@@ -65,24 +52,42 @@ grpojit_error* grpojit_manifest_add_file(grpojit_manifest* manifest, const char*
 grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manifest, int64_t vocab,
                                             int64_t hidden, int32_t dtype, int32_t bias,
                                             const grpojit_settings* settings) {
-  return guarded([&] {
-    GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}}));
-    return grpojit::c::add_problem(
-        manifest->manifest,
-        {.vocab = vocab, .hidden = hidden, .dtype = static_cast<DType>(dtype), .bias = bias != 0},
-        settings);
-  });
+  return grpojit_manifest_add_head(manifest, nullptr, vocab, hidden, dtype, bias, 1, settings);
 }
 
 grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path,
                                           int32_t dtype, const grpojit_settings* settings) {
+  if (path == nullptr) return guarded([&] { return require({{"path", path}}); });
+  return grpojit_manifest_add_head(manifest, path, 0, 0, dtype, 0, 1, settings);
+}
+
+grpojit_error* grpojit_manifest_add_head(grpojit_manifest* manifest, const char* model,
+                                         int64_t vocab, int64_t hidden, int32_t dtype, int32_t bias,
+                                         int32_t tensor_parallel,
+                                         const grpojit_settings* settings) {
   return guarded([&] {
-    GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}, {"path", path}}));
-    GRPOJIT_ASSIGN_OR_RETURN(grpojit::PrewarmProblem problem,
-                             from_public(grpojit::read_model_config(path)));
-    if (dtype != -1) problem.dtype = static_cast<DType>(dtype);
-    return grpojit::c::add_problem(manifest->manifest, std::move(problem), settings);
+    GRPOJIT_RETURN_IF_ERROR(require({{"manifest", manifest}}));
+    grpojit::HeadOverrides given{.vocab = vocab, .hidden = hidden};
+    if (dtype != -1) given.dtype = static_cast<DType>(dtype);
+    std::vector<grpojit::PrewarmProblem> problems{
+        {.vocab = vocab, .hidden = hidden, .dtype = given.dtype.value_or(DType::kBFloat16)}};
+    if (model != nullptr) {
+      GRPOJIT_ASSIGN_OR_RETURN(problems, grpojit::load_model(model, given, manifest->notes));
+    }
+    const auto& loss = grpojit::c::or_defaults(settings);
+    for (grpojit::PrewarmProblem& problem : problems) {
+      problem.bias |= bias != 0;
+      problem.softcap |= loss.transform.logit_softcap.has_value();
+      problem.objective = loss.objective;
+    }
+    GRPOJIT_RETURN_IF_ERROR(grpojit::split_vocabularies(problems, tensor_parallel));
+    std::ranges::move(problems, std::back_inserter(manifest->manifest.problems));
+    return absl::OkStatus();
   });
+}
+
+const char* grpojit_manifest_notes(const grpojit_manifest* manifest) {
+  return manifest != nullptr ? manifest->notes.c_str() : "";
 }
 
 grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime, const grpojit_manifest* manifest,

@@ -91,14 +91,15 @@ absl::StatusOr<cache::Entry> KernelCache::find_or_compile(const cache::Key& key,
   return entry;
 }
 
-absl::StatusOr<bool> KernelCache::pin(const ModuleSource& source, const Compiler& compiler,
-                                      const Target& target) {
+absl::StatusOr<KernelCache::Pinned> KernelCache::pin(const ModuleSource& source,
+                                                     const Compiler& compiler,
+                                                     const Target& target) {
   const cache::Key key = key_of(source, compiler, target);
   const auto usable = [&](const cache::Entry& entry) {
     return compiler.is_loadable(entry.payload) && is_current(entry, compiler);
   };
   std::optional<cache::Entry> entry = store_.find_in_writable(key, usable);
-  if (entry && entry->pinned) return false;
+  if (entry && entry->pinned) return Pinned{key, encode_entry(*entry).size(), false};
   if (!entry) entry = store_.find(key, usable);
   if (const cache::Entry* in_memory = binaries_.find(key); !entry && in_memory != nullptr)
     entry = *in_memory;
@@ -109,7 +110,7 @@ absl::StatusOr<bool> KernelCache::pin(const ModuleSource& source, const Compiler
   entry->pinned = true;
   binaries_.get(key, [&] { return *entry; }).IgnoreError();
   GRPOJIT_RETURN_IF_ERROR(store_.put(*entry));
-  return compiles;
+  return Pinned{key, encode_entry(*entry).size(), compiles};
 }
 
 absl::StatusOr<const std::vector<KernelHandle>*> KernelCache::load(const ModuleSource& source,

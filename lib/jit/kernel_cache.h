@@ -40,10 +40,17 @@ class KernelCache {
   // The handles of `source.kernels`, in order. NotFound if it would have to compile and may not.
   absl::StatusOr<const std::vector<KernelHandle>*> load(const ModuleSource& source, Device& device);
 
+  struct Pinned {
+    cache::Key key;
+    size_t file_bytes;
+    bool compiled;
+  };
+
   // Leaves the binary in the writable directory, good for any compiler or none. This may always
-  // compile, and returns whether it did.
-  absl::StatusOr<bool> pin(const ModuleSource& source, const Compiler& compiler,
-                           const Target& target);
+  // compile.
+  absl::StatusOr<Pinned> pin(const ModuleSource& source, const Compiler& compiler,
+                             const Target& target);
+  size_t size_limit() const { return store_.size_limit(); }
 
  private:
   absl::StatusOr<cache::Entry> find_or_compile(const cache::Key& key, const ModuleSource& source,

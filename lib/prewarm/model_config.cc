@@ -5,6 +5,7 @@
 #include "cache/files.h"
 #include "lib/base/json.h"
 #include "lib/prewarm/manifest.h"
+#include "lib/prewarm/model_weights.h"
 
 namespace grpojit {
 namespace {
@@ -14,7 +15,7 @@ namespace json = llvm::json;
 // Classifiers list their labels here, so a config can be large.
 constexpr size_t kMaxConfigBytes = size_t{8} << 20;
 
-// A multimodal model nests its language model's config, which overrides the outer ones.
+// A multimodal model nests its language model's config, whose fields come before the outer ones.
 class ConfigLevels {
  public:
   explicit ConfigLevels(const json::Object& root) {
@@ -37,16 +38,24 @@ class ConfigLevels {
   };
 
   Field find(std::initializer_list<const char*> names) const {
-    for (const auto& [prefix, level] : levels_) {
+    return first_in(levels_.begin(), levels_.end(), names);
+  }
+  Field find_outermost(std::initializer_list<const char*> names) const {
+    return first_in(levels_.rbegin(), levels_.rend(), names);
+  }
+
+ private:
+  template <typename Levels>
+  static Field first_in(Levels level, Levels end, std::initializer_list<const char*> names) {
+    for (; level != end; ++level) {
       for (const char* name : names) {
-        const json::Value* value = level->get(name);
-        if (value != nullptr && !value->getAsNull()) return {prefix + name, value};
+        const json::Value* value = level->second->get(name);
+        if (value != nullptr && !value->getAsNull()) return {level->first + name, value};
       }
     }
     return {};
   }
 
- private:
   std::vector<std::pair<std::string, const json::Object*>> levels_;  // The innermost first.
 };
 
@@ -58,25 +67,51 @@ bool has_head_bias(const ConfigLevels& config) {
          (*type.value == "phi" || *type.value == "gptj" || *type.value == "codegen");
 }
 
+// `given`, unless it is 0.
+absl::StatusOr<int64_t> size_in(const ConfigLevels& config,
+                                std::initializer_list<const char*> names, int64_t given,
+                                std::string_view option) {
+  if (given != 0) return given;
+  const auto [name, value] = config.find(names);
+  absl::StatusOr<int64_t> size = value != nullptr ? parse_size(name, *value) : 0;
+  if (size.ok() && *size == 0)
+    size = value != nullptr ? invalid(name, " is 0") : invalid(option, "_size is missing");
+  if (size.ok()) return size;
+  return invalid(size.status().message(), "; give it with --", option, ", or as the argument ",
+                 option);
+}
+
+// Transformers takes the outermost config's. A nested one may be left from before the model was
+// cast, so it is only a guess.
+absl::Status read_dtype(const ConfigLevels& config, ModelHead& head) {
+  const auto [name, value] = config.find_outermost({"dtype", "torch_dtype"});
+  const bool is_absent = value == nullptr || *value == "auto";
+  head.dtype_is_guessed = is_absent || name.find('.') != std::string::npos;
+  const absl::StatusOr<DType> dtype =
+      is_absent ? DType::kFloat32
+                : parse_model_dtype(name, value->getAsString().value_or(format_json(*value)));
+  if (!dtype.ok())
+    return invalid(dtype.status().message(), "; give it with --dtype, or as the argument dtype");
+  head.problem.dtype = *dtype;
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::StatusOr<PrewarmProblem> decode_model_config(std::string_view text) {
+absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadOverrides& given) {
   GRPOJIT_ASSIGN_OR_RETURN(const json::Value root, parse_json(text));
   if (root.getAsObject() == nullptr) return invalid("it is not a JSON object");
   const ConfigLevels config(*root.getAsObject());
-  // Transformers loads a model in fp32 if its config names no dtype.
-  PrewarmProblem problem{.dtype = DType::kFloat32, .bias = has_head_bias(config)};
-  if (const auto [name, value] = config.find({"vocab_size"}); value != nullptr) {
-    GRPOJIT_ASSIGN_OR_RETURN(problem.vocab, parse_size(name, *value));
-  }
-  if (const auto [name, value] =
-          config.find({"word_embed_proj_dim", "hidden_size", "n_embd", "d_model"});
-      value != nullptr) {
-    GRPOJIT_ASSIGN_OR_RETURN(problem.hidden, parse_size(name, *value));
-  }
-  if (const auto [name, value] = config.find({"dtype", "torch_dtype"}); value != nullptr) {
-    GRPOJIT_ASSIGN_OR_RETURN(
-        problem.dtype, parse_model_dtype(name, value->getAsString().value_or(format_json(*value))));
+  ModelHead head{.problem = {.bias = has_head_bias(config)}};
+  PrewarmProblem& problem = head.problem;
+  GRPOJIT_ASSIGN_OR_RETURN(problem.vocab, size_in(config, {"vocab_size"}, given.vocab, "vocab"));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      problem.hidden, size_in(config, {"word_embed_proj_dim", "hidden_size", "n_embd", "d_model"},
+                              given.hidden, "hidden"));
+  if (given.dtype) {
+    problem.dtype = *given.dtype;
+  } else {
+    GRPOJIT_RETURN_IF_ERROR(read_dtype(config, head));
   }
   // The scale is a launch argument, so it is only checked.
   for (const auto& [name, value] : {config.find({"logit_scale", "logits_scaling"}),
@@ -85,25 +120,46 @@ absl::StatusOr<PrewarmProblem> decode_model_config(std::string_view text) {
     if (!value->getAsNumber()) return invalid(name, " is not a number");
     problem.softcap = name.find("cap") != std::string::npos && *value->getAsNumber() != 0;
   }
-  return problem;
+  return head;
 }
 
-absl::StatusOr<PrewarmProblem> load_model_config(std::string path, int64_t vocab, int64_t hidden) {
+absl::StatusOr<std::vector<PrewarmProblem>> load_model(std::string path, const HeadOverrides& given,
+                                                       std::string& notes) {
   if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
     path = std::filesystem::path(path) / "config.json";
   const absl::StatusOr<std::string> text = cache::read_file(path, kMaxConfigBytes);
-  if (!text.ok()) return invalid(text.status().message());
-  absl::StatusOr<PrewarmProblem> problem = decode_model_config(*text);
-  if (!problem.ok()) return invalid(path, ": ", problem.status().message());
-  if (vocab != 0) problem->vocab = vocab;
-  if (hidden != 0) problem->hidden = hidden;
-  if (problem->vocab == 0) return invalid(path, ": vocab_size is missing");
-  if (problem->hidden == 0) return invalid(path, ": hidden_size is missing");
-  return problem;
+  if (!text.ok()) {
+    const bool may_be_hub_id = absl::IsNotFound(text.status()) && !path.starts_with('/') &&
+                               !path.starts_with('.') && !path.ends_with(".json");
+    return invalid(
+        text.status().message(),
+        may_be_hub_id ? "; a Hub id needs grpojit's Python package, with huggingface_hub" : "");
+  }
+  const absl::StatusOr<ModelHead> head = decode_model_config(*text, given);
+  if (!head.ok()) return invalid(path, ": ", head.status().message());
+  std::vector problems{head->problem};
+  if (!head->dtype_is_guessed) return problems;
+
+  const absl::StatusOr<DType> stored = dtype_of_weights(std::filesystem::path(path).parent_path());
+  if (stored.ok()) {
+    problems.front().dtype = *stored;
+    return problems;
+  }
+  const DType guess = head->problem.dtype;
+  if (guess != DType::kBFloat16) problems.emplace_back(head->problem).dtype = DType::kBFloat16;
+  notes += concat(path, " gives no dtype for the whole model, and ", stored.status().message(),
+                  "; taking ", name_of(guess), problems.size() > 1 ? " and bf16" : "",
+                  ". To choose, give --dtype, or the argument dtype.\n");
+  return problems;
 }
 
 Result<PrewarmProblem> read_model_config(const std::string& path) {
-  return at_boundary([&] { return to_public(load_model_config(path, 0, 0)); });
+  return at_boundary([&]() -> Result<PrewarmProblem> {
+    std::string notes;
+    const auto problems = load_model(path, {}, notes);
+    if (!problems.ok()) return to_public(problems.status());
+    return problems->front();
+  });
 }
 
 }  // namespace grpojit

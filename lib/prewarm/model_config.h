@@ -1,15 +1,33 @@
-// What a Hugging Face config.json says of a model's head.
+// What a Hugging Face model's files say of its head.
 #pragma once
 
 #include <absl/status/statusor.h>
+
+#include <optional>
 
 #include "grpojit/prewarm.h"
 
 namespace grpojit {
 
-// A size that the config leaves to its model class's default is 0.
-absl::StatusOr<PrewarmProblem> decode_model_config(std::string_view text);
-// `path` is the file or its folder. `vocab` and `hidden`, unless 0, replace the config's.
-absl::StatusOr<PrewarmProblem> load_model_config(std::string path, int64_t vocab, int64_t hidden);
+// What the caller knows better than the config. Those fields of the config are not even checked.
+struct HeadOverrides {
+  int64_t vocab = 0;
+  int64_t hidden = 0;
+  std::optional<DType> dtype;
+};
+
+struct ModelHead {
+  PrewarmProblem problem;
+  // Neither the config nor the weights give the dtype, so `problem` has a guess.
+  bool dtype_is_guessed = false;
+};
+
+// Without the weights. A size that the config leaves to its model class's default is an error.
+absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadOverrides& given);
+
+// `path` is a config.json or its folder. Where the dtype has to be guessed this gives the guess
+// and then bf16, and adds a line that says so to `notes`.
+absl::StatusOr<std::vector<PrewarmProblem>> load_model(std::string path, const HeadOverrides& given,
+                                                       std::string& notes);
 
 }  // namespace grpojit

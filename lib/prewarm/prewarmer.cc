@@ -1,9 +1,11 @@
 #include "lib/prewarm/prewarmer.h"
 
 #include <future>
+#include <set>
 #include <thread>
 
 #include "lib/base/errors.h"
+#include "lib/base/names.h"
 #include "lib/devices/devices.h"
 #include "lib/jit/parallel.h"
 #include "lib/prewarm/prewarm_modules.h"
@@ -21,18 +23,29 @@ struct Prewarm::State {
   Status compile_all(jit::KernelCache& cache) {
     std::mutex reporting;
     absl::Status first_failure;
+    std::set<cache::Key> stored;  // Two targets may share a binary.
+    size_t stored_bytes = 0;
+    const auto compile = [&](size_t i) {
+      if (cancelled) return;
+      const auto& [target, source] = modules[i];
+      const auto pinned = cache.pin(source, compiler_for(target), target);
+      const std::lock_guard lock(reporting);
+      first_failure.Update(pinned.status());
+      if (pinned.ok() && stored.insert(pinned->key).second) stored_bytes += pinned->file_bytes;
+      // Past the limit, each module makes the cache prune an earlier one.
+      const bool kept = pinned.ok() && stored_bytes <= cache.size_limit();
+      ++(!kept ? failed : (pinned->compiled ? compiled : cached));
+      if (options.on_progress)
+        options.on_progress(progress(), concat(target.name, " ", source.label));
+    };
     jit::run_jobs(modules.size(), options.jobs > 0 ? options.jobs : jit::available_processors(),
-                  [&](size_t i) {
-                    if (cancelled) return;
-                    const auto& [target, source] = modules[i];
-                    const absl::StatusOr<bool> did_compile =
-                        cache.pin(source, compiler_for(target), target);
-                    const std::lock_guard lock(reporting);
-                    first_failure.Update(did_compile.status());
-                    ++(!did_compile.ok() ? failed : (*did_compile ? compiled : cached));
-                    if (options.on_progress)
-                      options.on_progress(progress(), concat(target.name, " ", source.label));
-                  });
+                  compile);
+    if (stored_bytes > cache.size_limit()) {
+      first_failure.Update(absl::ResourceExhaustedError(
+          concat("the prewarm takes ", format_bytes(stored_bytes),
+                 " and the cache's size limit is ", format_bytes(cache.size_limit()),
+                 ", so part of it is pruned; raise GRPOJIT_CACHE_SIZE_LIMIT")));
+    }
     if (compiled + cached + failed < std::ssize(modules))
       first_failure.Update(absl::UnavailableError("the prewarm was cancelled"));
     return to_public(first_failure);

@@ -43,8 +43,8 @@ void fuzz_manifest(std::string_view bytes) {
 }
 
 void fuzz_model_config(std::string_view bytes) {
-  const absl::StatusOr<PrewarmProblem> problem = decode_model_config(bytes);
-  if (problem.ok() && problem->vocab > 0) insist(check_problem(*problem).ok());
+  const absl::StatusOr<ModelHead> model = decode_model_config(bytes, {});
+  if (model.ok()) insist(check_problem(model->problem).ok());
 }
 
 // On to the checks of the call that the case stands for.

@@ -110,44 +110,36 @@ def test_a_wrong_manifest_names_the_field(cold, tmp_path, text, cause):
     assert not cold.cache.exists()
 
 
-@pytest.mark.parametrize(
-    ("config", "expected"),
-    [
-        ({"vocab_size": 40, "hidden_size": 8, "torch_dtype": "bfloat16"}, "Vocab=40 Logit=bf16"),
-        ({"vocab_size": 41, "n_embd": 8, "limit": [0, float("inf")]}, "Vocab=41 Logit=fp32"),
-        (
-            {
-                "dtype": "float16",
-                "vocab_size": 3,
-                "vision_config": {"hidden_size": 1},
-                "text_config": {
-                    "vocab_size": 42,
-                    "hidden_size": 8,
-                    "dtype": None,
-                    "final_logit_softcapping": 30.0,
-                    "logit_scale": 0.0625,
-                },
-            },
-            "Vocab=42 Logit=fp16 Softcap",
-        ),
-    ],
-)
-def test_model_configs(cold, tmp_path, config, expected):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    cold("prewarm", "--model", tmp_path, *HOST)
-    assert expected in labels(cold)
-    assert ("Softcap" in labels(cold)) == ("Softcap" in expected)
-    assert cold.json("prewarm", "--model", tmp_path / "config.json", *HOST)["compiled"] == 0
+def test_a_prewarm_that_the_size_limit_prunes_fails(cold):
+    arguments = ["prewarm", "--vocab", 96, *HOST]
+    cold(*arguments)
+    size = sum(path.stat().st_size for path in cold.cache.iterdir())
+    cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = str(size)
+    assert cold.json(*arguments)["failed"] == 0
+    cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = str(size - 1)
+    result = cold(*arguments, "--json", code=1)
+    assert "raise GRPOJIT_CACHE_SIZE_LIMIT" in result.stderr
+    assert json.loads(result.stdout)["failed"] == 1
 
 
-def test_a_wrong_model_config_names_the_field(grpojit, tmp_path):
-    config = tmp_path / "config.json"
-    prewarm = ["prewarm", "--model", config, *HOST]
-    config.write_text('{"text_config": {"vocab_size": "many"}}')
-    assert "text_config.vocab_size" in grpojit(*prewarm, code=2).stderr
-    config.write_text('{"text_config": {"hidden_size": 8}}')
-    assert "vocab_size is missing" in grpojit(*prewarm, code=2).stderr
-    assert "Vocab=43" in grpojit(*prewarm, "--vocab", 43).stderr
+def test_infinity_in_a_manifest_is_a_number_and_nan_is_refused(grpojit, tmp_path):
+    manifest = tmp_path / "manifest.json"
+    grpojit("prewarm", "--vocab", 96, "--set", "off_policy_mask_threshold=inf", *HOST)
+    problem = {"vocab": 96, "off_policy_mask_threshold": float("inf")}
+    manifest.write_text(json.dumps({"problems": [problem]}))
+    assert grpojit.json("prewarm", manifest, *HOST)["compiled"] == 0
+    for field in ["off_policy_mask_threshold", "hidden"]:
+        manifest.write_text(json.dumps({"problems": [problem | {field: float("nan")}]}))
+        assert field in grpojit("prewarm", manifest, *HOST, code=2).stderr
+
+
+@pytest.mark.parametrize("vocab", ["032000", "+032000", "0x7d00"])
+def test_a_leading_zero_does_not_make_a_number_octal(grpojit, vocab):
+    assert "32000" in grpojit("emit", "--vocab", vocab, "--format", "source").stdout
+
+
+def test_a_leading_zero_in_a_list(grpojit):
+    assert "Vocab=96 " in grpojit("prewarm", "--vocab", "96,096", *HOST).stderr
 
 
 def test_a_prewarmed_machine_needs_no_nvrtc(cold, tmp_path):

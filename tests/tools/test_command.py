@@ -1,7 +1,9 @@
 """The command as a user meets it: its output, its files and its exit codes."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 
 import numpy as np
@@ -155,3 +157,34 @@ def test_the_shared_library_exports_only_its_api_and_needs_no_cuda_or_llvm():
     assert not re.search("llvm|absl", symbols)
     dynamic = subprocess.check_output(["readelf", "-d", library], text=True)
     assert not re.search("NEEDED.*(cuda|nvrtc|cublas|LLVM|clang)", dynamic)
+
+
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b"PK\3\4 an archive", "not a safetensors file"),
+        (
+            b'{"lm_head":{"dtype":"U8","shape":[4],"data_offsets":[0,4]}}',
+            "unknown tensor 'lm_head'",
+        ),
+    ],
+)
+def test_run_refuses_a_wrong_file_by_its_header(grpojit, tmp_path, header, cause):
+    path = tmp_path / "large"
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 << 30)
+    process = grpojit.start("run", path)
+    assert cause in process.stderr.read()
+    assert os.wait4(process.pid, 0)[2].ru_maxrss < 4 << 20  # In KiB.
+
+
+def test_config_prints_the_folders_of_an_installed_command(grpojit, tmp_path):
+    assert "give --cmake-dir" in grpojit("config", code=2).stderr
+    assert "cmake --install" in grpojit("config", "--cmake-dir", code=1).stderr
+    folders = [tmp_path / name for name in ["lib/cmake/grpojit", "include", "lib"]]
+    for folder in [*folders, tmp_path / "bin"]:
+        folder.mkdir(parents=True, exist_ok=True)
+    command = shutil.copy(BUILD / "bin/grpojit", tmp_path / "bin")
+    printed = grpojit("config", "--cmake-dir", "--include-dir", "--lib-dir", program=command).stdout
+    assert printed.splitlines() == [str(folder.resolve()) for folder in folders]

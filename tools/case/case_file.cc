@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "cache/files.h"
+#include "lib/base/safetensors_header.h"
 #include "lib/schema/arguments.h"
 #include "lib/schema/settings.h"
 
@@ -82,8 +83,8 @@ absl::Status Case::set(std::string_view option, std::string_view value) {
   return from_public(set_option(option, value, objective, transform));
 }
 
-absl::StatusOr<Case> decode_case(std::string_view bytes) {
-  GRPOJIT_ASSIGN_OR_RETURN(TensorFile file, decode_safetensors(bytes));
+absl::StatusOr<Case> decode_case(std::string_view bytes, std::optional<size_t> file_bytes) {
+  GRPOJIT_ASSIGN_OR_RETURN(TensorFile file, decode_safetensors(bytes, file_bytes));
   if (const auto version = file.metadata.find("case_version");
       version != file.metadata.end() && normalise_name(version->second) != "1") {
     return invalid("case_version is ", version->second, ", and this release reads 1");
@@ -103,6 +104,12 @@ absl::StatusOr<Case> decode_case(std::string_view bytes) {
 }
 
 absl::StatusOr<Case> read_case(const std::string& path) {
+  // A wrong file, such as a model's weights, is refused before its gigabytes are read.
+  const auto start = cache::read_file_start(path, kSafetensorsLengthBytes + kMaxHeaderBytes);
+  if (!start.ok()) return invalid(start.status().message());
+  if (const auto outline = decode_case(start->bytes, start->file_bytes); !outline.ok())
+    return invalid(path, ": ", outline.status().message());
+
   const absl::StatusOr<std::string> bytes = cache::read_file(path, kMaxCaseBytes);
   if (!bytes.ok()) return invalid(bytes.status().message());
   absl::StatusOr<Case> result = decode_case(*bytes);

@@ -31,7 +31,8 @@ struct Case {
   absl::Status set(std::string_view option, std::string_view value);
 };
 
-absl::StatusOr<Case> decode_case(std::string_view bytes);
+// `file_bytes` is as for `decode_safetensors`.
+absl::StatusOr<Case> decode_case(std::string_view bytes, std::optional<size_t> file_bytes = {});
 absl::StatusOr<Case> read_case(const std::string& path);
 
 }  // namespace grpojit::tools

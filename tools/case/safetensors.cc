@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "lib/base/errors.h"
-#include "lib/base/json.h"
+#include "lib/base/safetensors_header.h"
 
 namespace grpojit::tools {
 namespace {
@@ -14,11 +14,16 @@ namespace {
 constexpr std::string_view kDTypes[] = {"F32", "BF16", "F16", "F64", "BOOL",
                                         "U8",  "I8",   "I16", "I32", "I64"};
 constexpr llvm::StringLiteral kMetadataKey = "__metadata__";
-constexpr size_t kLengthBytes = 8;
+
+// What follows the header.
+struct Data {
+  std::string_view bytes;  // Empty if they have not been read.
+  size_t size;
+};
 
 // `room` is what the other tensors have left of `data`, so that overlaps cannot multiply it.
 absl::StatusOr<Array> decode_tensor(const std::string& name, const llvm::json::Value& value,
-                                    std::string_view data, size_t& room) {
+                                    const Data& data, size_t& room) {
   llvm::json::Path::Root root;
   llvm::json::ObjectMapper fields(value, root);
   std::string dtype;
@@ -43,7 +48,7 @@ absl::StatusOr<Array> decode_tensor(const std::string& name, const llvm::json::V
     }
     bytes *= size;
   }
-  if (offsets[0] < 0 || offsets[1] < offsets[0] || static_cast<size_t>(offsets[1]) > data.size()) {
+  if (offsets[0] < 0 || offsets[1] < offsets[0] || static_cast<size_t>(offsets[1]) > data.size) {
     return invalid("tensor ", name, " lies outside the file, which may be cut short");
   }
   if (offsets[1] - offsets[0] != bytes) {
@@ -52,7 +57,7 @@ absl::StatusOr<Array> decode_tensor(const std::string& name, const llvm::json::V
   }
   if (static_cast<size_t>(bytes) > room) return invalid("tensor ", name, " overlaps another");
   room -= bytes;
-  array.bytes = data.substr(offsets[0], bytes);
+  if (!data.bytes.empty()) array.bytes = data.bytes.substr(offsets[0], bytes);
   return array;
 }
 
@@ -69,20 +74,15 @@ absl::Status decode_metadata(const llvm::json::Value& value, TensorFile& file) {
 
 }  // namespace
 
-absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes) {
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
-    return invalid("it is not a safetensors file");
-  const uint64_t length = llvm::support::endian::read64le(bytes.data());
-  if (length > kMaxHeaderBytes)
-    return invalid("its header claims ", length, " bytes, and the limit is ", kMaxHeaderBytes);
-  if (length > bytes.size() - kLengthBytes) return invalid("it is cut short inside its header");
-  GRPOJIT_ASSIGN_OR_RETURN(const llvm::json::Value header,
-                           parse_json(bytes.substr(kLengthBytes, length)));
-
-  const std::string_view data = bytes.substr(kLengthBytes + length);
-  size_t room = data.size();
+absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes,
+                                              std::optional<size_t> file_bytes) {
+  GRPOJIT_ASSIGN_OR_RETURN(const SafetensorsHeader header,
+                           parse_safetensors_header(bytes, kMaxHeaderBytes));
+  const Data data{file_bytes ? std::string_view() : bytes.substr(header.data_start),
+                  file_bytes.value_or(bytes.size()) - header.data_start};
+  size_t room = data.size;
   TensorFile file;
-  for (const auto& [key, value] : *header.getAsObject()) {
+  for (const auto& [key, value] : header.entries) {
     if (llvm::StringRef(key) == kMetadataKey) {
       GRPOJIT_RETURN_IF_ERROR(decode_metadata(value, file));
     } else {
@@ -111,8 +111,8 @@ std::string encode_safetensors(const TensorFile& file) {
     }
   }
   std::string text = format_json(std::move(header));
-  text.resize(abi::round_up(text.size(), kLengthBytes), ' ');
-  std::string length(kLengthBytes, '\0');
+  text.resize(abi::round_up(text.size(), kSafetensorsLengthBytes), ' ');
+  std::string length(kSafetensorsLengthBytes, '\0');
   llvm::support::endian::write64le(length.data(), text.size());
   return length + text + data;
 }

@@ -3,6 +3,7 @@
 
 #include <absl/status/statusor.h>
 
+#include <optional>
 #include <string_view>
 
 #include "tools/case/array.h"
@@ -16,7 +17,10 @@ struct TensorFile {
   std::map<std::string, std::string> metadata;
 };
 
-absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes);
+// With `file_bytes`, `bytes` is only the start of a file of that size. All is checked as usual, and
+// the tensors come without their bytes.
+absl::StatusOr<TensorFile> decode_safetensors(std::string_view bytes,
+                                              std::optional<size_t> file_bytes = {});
 std::string encode_safetensors(const TensorFile& file);
 
 }  // namespace grpojit::tools

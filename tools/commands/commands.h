@@ -83,6 +83,7 @@ struct ProblemOptions {
   std::vector<std::string> settings;
   bool bias = false;
   bool softcap = false;
+  int tensor_parallel = 1;
 
   absl::StatusOr<Manifest> to_manifest() const;
 };
@@ -112,6 +113,13 @@ struct CacheOptions : CacheLocation {
 absl::Status cache_command(const CacheOptions& options);
 
 absl::Status doctor_command(const CacheLocation& options);
+
+struct ConfigOptions {
+  bool cmake_dir = false;
+  bool include_dir = false;
+  bool lib_dir = false;
+};
+absl::Status config_command(const ConfigOptions& options);
 
 struct SelftestOptions : CommonOptions {
   int deadline = 300;

@@ -1,5 +1,8 @@
+#include <iostream>
+
 #include "lib/prewarm/manifest.h"
 #include "lib/prewarm/model_config.h"
+#include "lib/prewarm/vocab_shards.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {
@@ -46,10 +49,17 @@ absl::StatusOr<Manifest> ProblemOptions::to_manifest() const {
   if (!manifest.empty()) {
     GRPOJIT_ASSIGN_OR_RETURN(result, from_public(read_manifest(manifest)));
   }
+  // The first of each list stands in for the config's field, and `vary` then brings in the others.
+  HeadOverrides given{.vocab = vocabs.empty() ? 0 : vocabs.front(),
+                      .hidden = hiddens.empty() ? 0 : hiddens.front()};
+  if (!dtypes.empty()) {
+    GRPOJIT_ASSIGN_OR_RETURN(given.dtype, parse_model_dtype("--dtype", dtypes.front()));
+  }
   for (const std::string& model : models) {
-    GRPOJIT_ASSIGN_OR_RETURN(problems.emplace_back(),
-                             load_model_config(model, vocabs.empty() ? 0 : vocabs.front(),
-                                               hiddens.empty() ? 0 : hiddens.front()));
+    std::string notes;
+    GRPOJIT_ASSIGN_OR_RETURN(const auto heads, load_model(model, given, notes));
+    problems.insert(problems.end(), heads.begin(), heads.end());
+    if (!notes.empty()) std::cerr << "grpojit: note: " << notes;
   }
   if (manifest.empty() && models.empty()) {
     if (vocabs.empty()) return invalid("give --vocab, --model or a manifest");
@@ -65,6 +75,7 @@ absl::StatusOr<Manifest> ProblemOptions::to_manifest() const {
     problem.bias |= bias;
     problem.softcap |= softcap || transform.logit_softcap.has_value();
   }
+  GRPOJIT_RETURN_IF_ERROR(split_vocabularies(problems, tensor_parallel));
   return result;
 }
 

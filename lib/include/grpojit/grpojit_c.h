@@ -273,6 +273,15 @@ GRPOJIT_API grpojit_error* grpojit_manifest_add_problem(grpojit_manifest* manife
 GRPOJIT_API grpojit_error* grpojit_manifest_add_model(grpojit_manifest* manifest, const char* path,
                                                       int32_t dtype,
                                                       const grpojit_settings* settings);
+/* The general form of those two. `model` may be NULL. A `vocab` or `hidden` other than 0, and a
+ * `dtype` other than -1, override its config; with no model, -1 is bf16. The vocabulary is split
+ * over `tensor_parallel` ranks, which is 1 for none. */
+GRPOJIT_API grpojit_error* grpojit_manifest_add_head(grpojit_manifest* manifest, const char* model,
+                                                     int64_t vocab, int64_t hidden, int32_t dtype,
+                                                     int32_t bias, int32_t tensor_parallel,
+                                                     const grpojit_settings* settings);
+/* Lines for the user on what had to be guessed, or "". Valid until the manifest next changes. */
+GRPOJIT_API const char* grpojit_manifest_notes(const grpojit_manifest* manifest);
 
 GRPOJIT_API grpojit_error* grpojit_prewarm_start(grpojit_runtime* runtime,
                                                  const grpojit_manifest* manifest, int32_t jobs,

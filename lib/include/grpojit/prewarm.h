@@ -33,7 +33,8 @@ struct Manifest {
 
 // A JSON manifest, as docs/deployment.md describes it.
 GRPOJIT_API Result<Manifest> read_manifest(const std::string& path);
-// A Hugging Face config.json, or the folder that holds one.
+// A Hugging Face config.json, or the folder that holds one. The dtype is the config's, or else that
+// of the safetensors weights beside it, or else a nested config's, or else fp32.
 GRPOJIT_API Result<PrewarmProblem> read_model_config(const std::string& path);
 
 // Counts of modules.

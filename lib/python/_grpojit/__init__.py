@@ -6,6 +6,8 @@ import runpy
 import sys
 from pathlib import Path
 
+from _grpojit import hub
+
 ROOT = Path(__file__).parent
 
 
@@ -38,4 +40,9 @@ def offer_cuda_wheels() -> None:
 def main() -> None:
     """Becomes the `grpojit` command."""
     offer_cuda_wheels()
-    os.execv(ROOT / "bin/grpojit", ["grpojit", *sys.argv[1:]])
+    try:
+        arguments = hub.with_local_models(sys.argv[1:])
+    except ValueError as error:
+        print(f"grpojit: {error}", file=sys.stderr)
+        sys.exit(2)
+    os.execv(ROOT / "bin/grpojit", ["grpojit", *arguments])
