@@ -34,9 +34,9 @@ IMPORTS = [
     [("torch", "Tensor"), ("torch.distributed", "ProcessGroup")],
     [
         ("grpojit", "_functions _service"),
-        ("grpojit._functions", "TokenStats"),
         ("grpojit._interfaces", "implemented_by"),
         ("grpojit._service", "Prewarm"),
+        ("grpojit._token_stats", "TokenStats"),
     ],
 ]
 
@@ -172,6 +172,12 @@ def files() -> dict[Path, str]:
                 "`logits` is [B, T, V] or [N, V], and position t predicts `token_ids[t]`.",
             ),
             operation(_interfaces.LINEAR_LOGPROBS, pair, f"`logprobs` {from_hidden}"),
+            operation(
+                _interfaces.TOKEN_STATS,
+                "TokenStats",
+                "Like `logprobs`, with a choice of `outputs`, and the log-probs of `score_ids`.",
+            ),
+            operation(_interfaces.LINEAR_TOKEN_STATS, "TokenStats", f"`token_stats` {from_hidden}"),
         ),
         FOLDER / "losses.py": module(
             "The signatures of the losses, and of the advantages.",

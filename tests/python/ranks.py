@@ -5,7 +5,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from support import OPERATIONS, assert_near, make_batch, tolerance_of
+from support import OPERATIONS, assert_near, make_batch, make_ids, mix, tolerance_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -80,6 +80,26 @@ def check_vocabulary_parallel(operation, widths, compiled=False, **keywords):
             assert_near(gradient, 3 * wanted, tolerance_of(shard.dtype))
 
 
+def check_token_stats(operation, widths, with_support):
+    """Each rank's answers are those of the whole vocabulary."""
+    batch = make_batch(device)
+    support_ids, score_ids = make_ids(batch)
+    keywords = {"mask": batch.mask, "score_ids": score_ids, "outputs": grpojit.TokenStats._fields}
+    keywords["temperature"] = torch.linspace(0.7, 1.3, 4, device=device)
+    keywords["support_ids"] = support_ids if with_support else None
+    *replicated, whole = batch.leaves(operation)
+    shard = whole.split(widths, 0 if replicated else -1)[rank]
+    function = getattr(grpojit, operation)
+    got = function(*replicated, shard, batch.token_ids, process_group=dist.group.WORLD, **keywords)
+    want = function(*replicated, whole, batch.token_ids, **keywords)
+    for pair in zip(got, want, strict=True):
+        assert_near(*pair)
+    got, want = (torch.autograd.grad(mix(each), [*replicated, whole]) for each in (got, want))
+    dist.all_reduce(summed := got[-1].float())
+    for pair in zip([*got[:-1], summed], want, strict=True):
+        assert_near(*pair, 2 * tolerance_of(whole.dtype))
+
+
 def check_verls_even_shards():
     batch = make_batch(device, vocab=204)
     shard = batch.weight.chunk(ranks)[rank]
@@ -110,6 +130,9 @@ for operation in OPERATIONS:
 check_vocabulary_parallel(
     "linear_logprobs", [128] * ranks, compiled=True, vocab_size=203, vocab_offset=128 * rank
 )
+for operation in ["token_stats", "linear_token_stats"]:
+    for with_support in [False, True]:
+        check_token_stats(operation, [150, 53] if ranks == 2 else [100, 3, 100], with_support)
 check_verls_even_shards()
 dist.barrier()
 dist.destroy_process_group()

@@ -94,3 +94,26 @@ def make_batch(device="cpu", dtype=None, shape=(4, 24), width=32, vocab=203, see
         torch.randn(shape[0], generator=random).to(device),
         (logits.log_softmax(-1).gather(-1, token_ids[..., None])[..., 0] + drift).to(device),
     )
+
+
+def make_ids(batch, width=12, scored=3, seed=0):
+    """Supports in any order, with padding, repeats and an empty row, and score ids from them."""
+    random = torch.Generator().manual_seed(seed)
+    shape = (*batch.token_ids.shape, width)
+    support_ids = torch.randint(len(batch.weight), shape, generator=random)
+    support_ids[..., 1] = batch.token_ids.cpu()
+    support_ids[..., -1] = support_ids[..., 0]
+    support_ids[torch.rand(shape, generator=random) < 0.4] = -1
+    support_ids.view(-1, width)[1] = -1
+    support_ids = support_ids.to(batch.token_ids.device)
+    return support_ids, support_ids[..., :scored].contiguous()
+
+
+def mix(stats):
+    """A scalar in which each element of each differentiable output has its own weight."""
+    total = 0
+    for step, output in [(1, stats[0]), (2, stats[1]), (3, stats[5])]:
+        if output is not None:
+            weights = (torch.arange(output.numel(), device=output.device) * step).cos()
+            total = total + (output * weights.view_as(output)).sum()
+    return total

@@ -26,7 +26,9 @@ def test_the_signatures_are_current():
     assert not stale, "run tools/python_signatures.py"
 
 
-@pytest.mark.parametrize("name", [*OPERATIONS, "group_advantages", "prewarm"])
+@pytest.mark.parametrize(
+    "name", [*OPERATIONS, "token_stats", "linear_token_stats", "group_advantages", "prewarm"]
+)
 def test_every_keyword_has_a_type_and_a_default(name):
     parameters = inspect.signature(getattr(grpojit, name)).parameters.values()
     assert {each.kind.name for each in parameters} == {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}

@@ -106,6 +106,34 @@ def test_numbers_that_change_at_each_step_stay_symbolic(operation, device, optio
             assert_near(*pair, tolerance_of(leaves[0].dtype))
 
 
+@on_each_device
+def test_the_samplers_correction_and_its_metrics_eager_and_compiled(device):
+    def step(most):
+        return grpojit.linear_grpo_loss(
+            batch.hidden,
+            batch.weight,
+            batch.token_ids,
+            batch.advantages,
+            sampling_logprobs=batch.old_logprobs,
+            sampler_correction="truncate",
+            sampler_ratio_max=most,
+            surrogate="return -ratio * advantage * surrogate_input;",
+            surrogate_input=batch.mask.float(),
+        )
+
+    batch = make_batch(device)
+    logprobs, _ = batch.statistics(batch.hidden.double(), batch.weight.double())
+    ratio = (logprobs - batch.old_logprobs).exp()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for most in [1.2, 1.4]:
+        want = -(ratio.clamp(max=most) * batch.advantages[:, None] * batch.mask).mean()
+        for loss, metrics in [step(most), compiled(most)]:
+            assert_near(loss, want, 2e-4)
+            assert_near(metrics["mean_sampler_ratio"], ratio.clamp(max=most).mean(), 2e-4)
+            assert_near(metrics["sampler_cut_ratio"], (ratio > most).double().mean())
+            assert not metrics.keys() & {"kl", "approx_kl"}
+
+
 def test_a_compiled_loss_reads_a_path_and_warns(tmp_path, recwarn):
     def step():
         return batch.loss("grpo_loss", surrogate=path, group_size=2)

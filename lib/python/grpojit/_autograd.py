@@ -9,10 +9,10 @@ from grpojit import _calls, _device
 from grpojit._layout import Tensors, Wanted
 from grpojit._memory import require_storage
 from grpojit._request import Request
+from grpojit._token_stats import DEFAULT_STATS, has_gradient, wanted_stats
 
 Gradients = Sequence[torch.Tensor | None]
 
-_PER_TOKEN: Wanted = (("logprobs", torch.float32), ("entropy", torch.float32))
 _LOSS: Wanted = (("loss", torch.float32), ("metrics", torch.float32))
 
 
@@ -81,18 +81,18 @@ def _backward(
     )
 
 
-def _forward_logprobs(request: Request, saved_bytes: int = 0) -> list[torch.Tensor]:
+def _forward_stats(request: Request, wanted: Wanted, saved_bytes: int = 0) -> list[torch.Tensor]:
     request.cast_head()
     operation = "linear_logprobs" if request.linear else "logprobs"
-    return request.call(operation, request.inputs, _PER_TOKEN, request.settings, None, saved_bytes)
+    return request.call(operation, request.inputs, wanted, request.settings, None, saved_bytes)
 
 
-def _backward_logprobs(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | None, Gradients]:
+def _backward_stats(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | None, Gradients]:
     request = ctx.request
     given = {
         f"grad_{name}": gradient
-        for (name, _), gradient in zip(_PER_TOKEN, upstream)
-        if gradient is not None
+        for (name, _), gradient in zip(ctx.wanted, upstream)
+        if gradient is not None and has_gradient(name)
     }
     if not given:
         return None, [None] * len(ctx.gradients_wanted)
@@ -104,23 +104,33 @@ def _backward_logprobs(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | No
         )
 
 
-class _Logprobs(torch.autograd.Function):
+class _TokenStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.set_materialize_grads(False)
+        ctx.wanted = wanted = wanted_stats(request.inputs, request.settings)
         ctx.gradients_wanted = request.gradients_wanted(before_factor=False)
-        logprobs, entropy, *state = _forward_logprobs(
-            request, _calls.PLANNED if request.linear else 0
-        )
-        return logprobs, entropy, _save(ctx, request, *state)
+        results = _forward_stats(request, wanted, _calls.PLANNED if request.linear else 0)
+        outputs, state = results[: len(wanted)], results[len(wanted) :]
+        if wanted is not DEFAULT_STATS:
+            ctx.mark_non_differentiable(
+                *(output for (name, _), output in zip(wanted, outputs) if not has_gradient(name))
+            )
+        return *outputs, _save(ctx, request, *state)
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        return _backward(_backward_logprobs, ctx, upstream)
+        return _backward(_backward_stats, ctx, upstream)
 
 
-def logprobs(request: Request) -> Sequence[torch.Tensor]:
-    return _apply(_Logprobs, request) if request.differentiable else _forward_logprobs(request)
+def token_stats(request: Request) -> Sequence[torch.Tensor]:
+    """Those of `wanted_stats`: by default, the log-probs and the entropy."""
+    wanted = wanted_stats(request.inputs, request.settings)
+    if request.differentiable and (
+        wanted is DEFAULT_STATS or any(has_gradient(name) for name, _ in wanted)
+    ):
+        return _apply(_TokenStats, request)
+    return _forward_stats(request, wanted)
 
 
 def _loss_operation(request: Request) -> str:
@@ -128,7 +138,7 @@ def _loss_operation(request: Request) -> str:
 
 
 def _loss_outputs(request: Request) -> Wanted:
-    return _LOSS + _PER_TOKEN if request.settings.get("return_logprobs") else _LOSS
+    return _LOSS + DEFAULT_STATS if request.settings.get("return_logprobs") else _LOSS
 
 
 def _defers_gradient(request: Request) -> bool:

@@ -14,6 +14,7 @@ from grpojit._operators import Operator
 from grpojit._request import Request
 from grpojit._schema import METRICS, SETTINGS
 from grpojit._settings import Settings, plain_name
+from grpojit._token_stats import TokenStats, wanted_stats
 from grpojit._tracing import is_eager
 
 
@@ -95,6 +96,12 @@ def _logprobs(
     return chosen, entropy
 
 
+def _token_stats(operator: Operator, inputs: Tensors, keywords: dict[str, Any]) -> TokenStats:
+    settings = sort_keywords(operator.interface, inputs, keywords)
+    names = [name for name, _ in wanted_stats(inputs, settings)]
+    return TokenStats(**dict(zip(names, _run(operator, inputs, settings))))
+
+
 def _loss(
     operator: Operator, inputs: Tensors, keywords: dict[str, Any]
 ) -> tuple[Tensor, dict[str, Tensor]]:
@@ -119,6 +126,18 @@ def linear_logprobs(
 ) -> tuple[Tensor, Tensor]:
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids}
     return _logprobs(_operators.LINEAR_LOGPROBS, inputs, keywords)
+
+
+def token_stats(logits: Tensor, token_ids: Tensor, **keywords: Any) -> TokenStats:
+    inputs = {"logits": logits, "token_ids": token_ids}
+    return _token_stats(_operators.TOKEN_STATS, inputs, keywords)
+
+
+def linear_token_stats(
+    hidden: Tensor, weight: Tensor, token_ids: Tensor, **keywords: Any
+) -> TokenStats:
+    inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids}
+    return _token_stats(_operators.LINEAR_TOKEN_STATS, inputs, keywords)
 
 
 def grpo_loss(

@@ -117,6 +117,8 @@ _SCORES = "score_ids score_offsets"
 
 LOGPROBS = Interface("logprobs", "logprobs", _LOGITS, without=_SCORES)
 LINEAR_LOGPROBS = Interface("linear_logprobs", "linear_logprobs", _HEAD, without=_SCORES)
+TOKEN_STATS = Interface("token_stats", "logprobs", f"outputs {_LOGITS}")
+LINEAR_TOKEN_STATS = Interface("linear_token_stats", "linear_logprobs", f"outputs {_HEAD}")
 GRPO_LOSS = Interface("grpo_loss", "grpo_loss", f"{_LOSS} {_LOGITS}")
 LINEAR_GRPO_LOSS = Interface(
     "linear_grpo_loss", "linear_grpo_loss", f"{_LOSS} accumulate_in_forward {_HEAD}"

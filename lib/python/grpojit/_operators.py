@@ -52,8 +52,10 @@ class Operator:
         return outputs
 
 
-LOGPROBS = Operator(_interfaces.LOGPROBS, _autograd.logprobs)
-LINEAR_LOGPROBS = Operator(_interfaces.LINEAR_LOGPROBS, _autograd.logprobs)
+LOGPROBS = Operator(_interfaces.LOGPROBS, _autograd.token_stats)
+LINEAR_LOGPROBS = Operator(_interfaces.LINEAR_LOGPROBS, _autograd.token_stats)
+TOKEN_STATS = Operator(_interfaces.TOKEN_STATS, _autograd.token_stats)
+LINEAR_TOKEN_STATS = Operator(_interfaces.LINEAR_TOKEN_STATS, _autograd.token_stats)
 GRPO_LOSS = Operator(_interfaces.GRPO_LOSS, _autograd.loss)
 LINEAR_GRPO_LOSS = Operator(_interfaces.LINEAR_GRPO_LOSS, _autograd.loss)
 GROUP_ADVANTAGES = Operator(_interfaces.GROUP_ADVANTAGES, _autograd.group_advantages)
