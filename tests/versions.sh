@@ -56,7 +56,7 @@ test_version_part() {
       ;;
     git-url)
       make_environment "$1" layered
-      test_installed "git+file://$CHECKOUT@$(git rev-parse HEAD)" "$RELEASED_PROGRAMS" tests/python/test_package.py
+      test_installed "git+file://$CHECKOUT@$(git rev-parse HEAD)" "$RELEASED_PROGRAMS" tests/python/test_package.py tests/tools/test_wheel.py
       ;;
     *) fail "the parts of versions are ${VERSION_PARTS[*]}" ;;
   esac
