@@ -1,12 +1,13 @@
-"""Trains with stock TRL and with grpojit's trainer from the same start, and compares the two.
+"""Trains with TRL's own head and with grpojit's, and compares the two.
 
 python tools/peers/trl_runs.py agree   # SmolLM2-135M-Instruct, in fp32 on the CPU
-python tools/peers/trl_runs.py speed   # a random model with a 151936-token head, on a GPU
+python tools/peers/trl_runs.py speed   # random models of Qwen2.5's shapes, on a GPU
 """
 
 import argparse
 import copy
 import gc
+import itertools
 import statistics
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import time
 from typing import Any
 
 import datasets
+import peft
 import tokenizers
 import torch
 import transformers
@@ -21,8 +23,29 @@ import trl
 
 import grpojit.trl
 
-TRAINERS = {"stock": trl.GRPOTrainer, "grpojit": grpojit.trl.GRPOTrainer}
 PROMPTS = ["The capital of France is", "Two plus two makes", "A good dog is", "Once upon a time"]
+QUIET_ON_THE_CPU = {
+    "output_dir": tempfile.gettempdir(),
+    "per_device_train_batch_size": 4,
+    "max_steps": 4,
+    "logging_steps": 1,
+    "use_cpu": True,
+    "bf16": False,
+    "gradient_checkpointing": False,
+    "report_to": "none",
+    "save_strategy": "no",
+    "disable_tqdm": True,
+}
+
+VOCAB, COMPLETIONS, COMPLETION_LENGTH = 151936, 8, 1024
+SIZE_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+QWEN_SIZES = {"0.5B": (896, 4864, 24, 14), "1.5B": (1536, 8960, 28, 12)}
+# The options of `enable`, or None for TRL's own head.
+HEADS: dict[str, dict[str, Any] | None] = {
+    "stock": None,
+    "enable()": {},
+    "4 GiB": {"workspace_limit": 4 << 30},
+}
 
 
 def numbered_tokenizer(vocab: int) -> Any:
@@ -41,38 +64,27 @@ def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def make_trainer(
-    name: str, model: Any, tokenizer: Any, settings: dict[str, Any], **keywords: Any
+    kind: Any, model: Any, tokenizer: Any, settings: dict[str, Any], **keywords: Any
 ) -> Any:
-    defaults = {
-        "per_device_train_batch_size": 4,
-        "num_generations": 4,
-        "max_completion_length": 12,
-        "max_steps": 4,
-        "logging_steps": 1,
-        "use_cpu": True,
-        "bf16": False,
-        "gradient_checkpointing": False,
-        "report_to": "none",
-        "save_strategy": "no",
-        "disable_tqdm": True,
-    }
+    """`kind` is TRL's GRPOTrainer or ours."""
+    defaults = QUIET_ON_THE_CPU | {"num_generations": 4, "max_completion_length": 12}
     transformers.set_seed(0)
-    trainer = TRAINERS[name](
-        model=copy.deepcopy(model),
+    return kind(
+        model=model,
         processing_class=tokenizer,
         reward_funcs=reward,
         train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS * 8}),
-        args=trl.GRPOConfig(output_dir=tempfile.gettempdir(), **defaults | settings),
+        args=trl.GRPOConfig(**defaults | settings),
         **keywords,
     )
-    trainer.remove_callback(transformers.PrinterCallback)
-    return trainer
 
 
 def history(trainer: Any) -> list[dict[str, float]]:
+    """Trains, and returns each step's loss, gradient norm and, if it is logged, entropy."""
+    trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     return [
-        {name: step[name] for name in ("loss", "grad_norm", "entropy")}
+        {name: step[name] for name in ("loss", "grad_norm", "entropy") if name in step}
         for step in trainer.state.log_history
         if "loss" in step
     ]
@@ -90,7 +102,10 @@ def agree() -> bool:
         "temperature": 0.9,
         "learning_rate": 1e-5,
     }
-    stock, ours = (history(make_trainer(each, model, tokenizer, settings)) for each in TRAINERS)
+    stock, ours = (
+        history(make_trainer(kind, copy.deepcopy(model), tokenizer, settings))
+        for kind in (trl.GRPOTrainer, grpojit.trl.GRPOTrainer)
+    )
     worst = dict.fromkeys(stock[0], 0.0)
     for want, got in zip(stock, ours, strict=True):
         print("  ".join(f"{key} {want[key]:.6f} {got[key]:.6f}" for key in want))
@@ -102,72 +117,117 @@ def agree() -> bool:
     return max(worst.values()) < 1e-3
 
 
-def measure_steps(name: str, model: Any, tokenizer: Any, **keywords: Any) -> None:
-    """Times the steps that reuse a rollout, since sampling is the same work for both."""
-    length, steps = 1024, 10
+class TakeTurns(transformers.TrainerCallback):
+    """Gives the steps of one run to each head in turn, so that all meet the same card and host."""
+
+    def __init__(self, turns: list[str]) -> None:
+        self.turns = turns
+        self.milliseconds: list[float] = []
+        self.peaks: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        options = HEADS[self.turns[len(self.peaks)]]
+        if options is None:
+            grpojit.trl.disable()
+        else:
+            grpojit.trl.enable(**options)
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        torch.cuda.synchronize()
+        self.milliseconds.append((time.perf_counter() - self.start) * 1e3)
+        self.peaks.append(torch.cuda.max_memory_allocated() / 2**20)
+
+
+def random_rollout(prompts: list[str], _trainer: Any) -> dict[str, Any]:
+    ids = torch.randint(3, VOCAB, (len(prompts), COMPLETION_LENGTH)).tolist()
+    return {"prompt_ids": [[2] * 32] * len(prompts), "completion_ids": ids, "logprobs": None}
+
+
+def measure_steps(
+    model: Any, tokenizer: Any, lora: bool, checkpointing: bool, rounds: int
+) -> dict[str, tuple[float, float, float]]:
+    """Each head's median ms a step, peak MiB and gradient norm, on steps that reuse a rollout."""
+    # The first round makes the rollout and the optimiser's state, and compiles. The order changes
+    # from round to round, so that no head always follows the same one.
+    orders = itertools.islice(itertools.cycle(itertools.permutations(HEADS)), 1 + rounds)
+    clock = TakeTurns([name for order in orders for name in order])
     settings = {
-        "use_cpu": False,
+        "use_cpu": model.device.type == "cpu",
         "bf16": True,
-        "per_device_train_batch_size": 8,
-        "num_generations": 8,
-        "max_completion_length": length,
-        "num_iterations": steps,
-        "max_steps": steps,
+        "gradient_checkpointing": checkpointing,
+        "per_device_train_batch_size": COMPLETIONS,
+        "num_generations": COMPLETIONS,
+        "max_completion_length": COMPLETION_LENGTH,
+        "num_iterations": len(clock.turns),
+        "max_steps": len(clock.turns),
+        # Every step is then the same work, with no clipped token for grpojit to skip.
+        "learning_rate": 0.0,
     }
-
-    def sample(prompts: list[str], _trainer: Any) -> dict[str, Any]:
-        ids = torch.randint(3, model.config.vocab_size, (len(prompts), length)).tolist()
-        return {"prompt_ids": [[2] * 32] * len(prompts), "completion_ids": ids, "logprobs": None}
-
-    seconds: list[float] = []
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            torch.cuda.synchronize()
-            if len(seconds) == 2:
-                torch.cuda.reset_peak_memory_stats()
-            seconds.append(-time.perf_counter())
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.cuda.synchronize()
-            seconds[-1] += time.perf_counter()
-
-    log = history(
-        make_trainer(
-            name, model, tokenizer, settings, rollout_func=sample, callbacks=[Clock()], **keywords
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    keywords = {
+        "rollout_func": random_rollout,
+        "callbacks": [clock],
+        "peft_config": adapters if lora else None,
+    }
+    log = history(make_trainer(trl.GRPOTrainer, model, tokenizer, settings, **keywords))
+    results = {}
+    for name in HEADS:
+        steps = [step for step, turn in enumerate(clock.turns) if turn == name][1:]
+        results[name] = (
+            statistics.median(clock.milliseconds[step] for step in steps),
+            max(clock.peaks[step] for step in steps),
+            log[steps[-1]]["grad_norm"],
         )
-    )
-    print(
-        f"{name} {keywords or ''}: {statistics.median(seconds[2:]) * 1e3:.1f} ms a step,"
-        f" peak {torch.cuda.max_memory_allocated() / 2**20:.0f} MiB,"
-        f" loss {log[-1]['loss']:.5f} and gradient norm {log[-1]['grad_norm']:.4f} at the end"
-    )
-    gc.collect()
+    return results
 
 
-def speed() -> bool:
-    # The shape of Qwen2.5-0.5B.
+def random_qwen(size: str, dtype: str) -> Any:
+    sizes = dict(zip(SIZE_NAMES, QWEN_SIZES[size], strict=True))
     config = transformers.Qwen2Config(
-        vocab_size=151936,
-        hidden_size=896,
-        intermediate_size=4864,
-        num_hidden_layers=24,
-        num_attention_heads=14,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
+        vocab_size=VOCAB, num_key_value_heads=2, tie_word_embeddings=True, **sizes
     )
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model, tokenizer = model.cpu(), numbered_tokenizer(config.vocab_size)
-    measure_steps("stock", model, tokenizer)
-    measure_steps("grpojit", model, tokenizer)
-    measure_steps("grpojit", model, tokenizer, workspace_limit=256 << 20)
-    return True
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))
 
 
-if __name__ == "__main__":
+def speed(sizes: list[str], dtype: str, rounds: int) -> bool:
+    """Whether the default is faster than stock in every case, in no more memory."""
+    tokenizer, wins = numbered_tokenizer(VOCAB), True
+    print(f"{torch.cuda.get_device_name()}, {dtype} weights: ms a step, peak MiB, gradient norm")
+    for size, lora, checkpointing in itertools.product(sizes, (False, True), (False, True)):
+        results = measure_steps(random_qwen(size, dtype), tokenizer, lora, checkpointing, rounds)
+        gc.collect()
+        ours, stock = results["enable()"], results["stock"]
+        won = ours[0] < stock[0] and ours[1] <= stock[1]
+        wins &= won
+        print(
+            f"{size} {'LoRA' if lora else 'full'} {'checkpointed' if checkpointing else '':12}",
+            *(
+                f"| {name} {ms:6.1f} {peak:6.0f} {norm:.4f}"
+                for name, (ms, peak, norm) in results.items()
+            ),
+            "" if won else "MISSED",
+            flush=True,
+        )
+    return wins
+
+
+def main() -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("run", choices=["agree", "speed"])
-    sys.exit(0 if {"agree": agree, "speed": speed}[parser.parse_args().run]() else 1)
+    runs = parser.add_subparsers(dest="run", required=True)
+    runs.add_parser("agree")
+    timed = runs.add_parser("speed")
+    timed.add_argument("--sizes", nargs="+", choices=QWEN_SIZES, default=list(QWEN_SIZES))
+    timed.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    timed.add_argument("--rounds", type=int, default=6, help="timed steps for each head")
+    given = parser.parse_args()
+    return agree() if given.run == "agree" else speed(given.sizes, given.dtype, given.rounds)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

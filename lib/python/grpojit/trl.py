@@ -1,158 +1,177 @@
-"""TRL's GRPO trainer, with its log-prob and entropy step on grpojit."""
+"""grpojit's head under TRL's trainers. See docs/trainers.md."""
 
+import contextlib
 import functools
+import inspect
+import threading
+import traceback
 import types
 import warnings
+from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import trl
-from torch import Tensor
-from trl.trainer import grpo_trainer
+from trl.trainer import grpo_trainer, utils
 
-from grpojit._functions import linear_logprobs, logprobs
+from grpojit._served import unserved_name
+from grpojit._trl_head import Head, HeadCall
+from grpojit._trl_model import replaced
 
-try:
-    from trl.trainer.utils import FusedCausalLMOutput
-except ImportError as error:
-    raise ImportError(f"grpojit.trl is for TRL 1.20, and {trl.__version__} is installed") from error
+__all__ = ["GRPOTrainer", "disable", "enable"]
 
-_IGNORED = -100
+_TESTED = ("1.17.1", "1.20.0")
 
 
-def _logit_scale(config: Any) -> float:
-    for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
-        if getattr(config, name, None) is not None:
-            return float(getattr(config, name))
-    scaling = float(getattr(config, "logits_scaling", None) or 1)
-    return scaling if config.model_type == "hyperclovax" else 1 / scaling
-
-
-def _is_plain(head: torch.nn.Module) -> bool:
-    """Whether its weight says all that it does, and is there without its forward being called."""
-    is_linear = type(head).forward is torch.nn.Linear.forward
-    return is_linear and not head.weight.is_meta and not hasattr(head.weight, "ds_id")
-
-
-def _whole(parameter: Any) -> Any:
-    return parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter
-
-
-def _balancing_loss(
-    router_logits: Any, config: Any, attention_mask: Tensor | None, like: Tensor
-) -> Tensor:
-    if not router_logits:
-        return like.new_zeros(())
-    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
-
-    experts = router_logits[0].shape[-1]
-    return load_balancing_loss_func(
-        router_logits, experts, config.num_experts_per_tok, attention_mask
-    )
-
-
-class _Scorer:
-    """Answers the calls with which the trainer asks a model for its labels' log-probs."""
-
-    def __init__(self, temperature: float, in_fp32: bool, workspace_limit: int | None) -> None:
-        self._temperature = temperature
-        self._in_fp32 = in_fp32
-        self._workspace_limit = workspace_limit
-        self._warned: set[str] = set()
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(f"grpojit: {message}", stacklevel=2)
-
-    def attach(self, model: Any) -> None:
-        # On the model itself, so that DDP's and FSDP's hooks still run around it.
-        trl_forward = model.forward
-
-        @functools.wraps(type(model).forward)
-        def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
-            if not keywords.get("fused_lm_head"):
-                return trl_forward(*arguments, **keywords)
-            if any(
-                keywords.get(name) is not None
-                for name in ("support_ids", "score_ids", "shift_labels")
-            ):
-                self._warn_once("log-probs over a truncated support are left to TRL's own head")
-                return trl_forward(*arguments, **keywords)
-            del keywords["fused_lm_head"]
-            return self._forward(model, keywords.pop("labels"), arguments, keywords)
-
-        model.forward = types.MethodType(forward, model)
-
-    def _forward(self, model: Any, labels: Tensor, arguments: Any, keywords: dict[str, Any]) -> Any:
-        config = model.config.get_text_config()
-        body = model.base_model(*arguments, **keywords | {"use_cache": False})
-        labels = labels[:, 1:].to(body.last_hidden_state.device)
-        live = labels != _IGNORED
-        # Leaving the prompts out keeps the saved scores small.
-        scores = self._score(
-            model.get_output_embeddings(),
-            config,
-            body.last_hidden_state[:, :-1][live],
-            labels[live],
+def _stock_function() -> Any:
+    """TRL's head function, once it is known to take what ours does."""
+    function = getattr(utils, "_ChunkedLogProbFunction", None)
+    forward = getattr(function, "forward", None)
+    found = tuple(inspect.signature(forward).parameters)[1:] if forward else None
+    if found != HeadCall._fields:
+        raise ImportError(
+            f"grpojit.trl works with TRL {' and '.join(_TESTED)}, and cannot replace the head"
+            f" function of TRL {trl.__version__}: trl.trainer.utils._ChunkedLogProbFunction "
+            + (f"takes {found}, and not {HeadCall._fields}" if found else "is not there")
         )
-        chosen, entropy = (
-            each.new_zeros(live.shape).masked_scatter(live.to(each.device), each) for each in scores
-        )
-        aux_loss = None
-        if keywords.get("output_router_logits"):
-            aux_loss = _balancing_loss(
-                body.router_logits, config, keywords.get("attention_mask"), chosen
-            )
-        return FusedCausalLMOutput(
-            log_probs=chosen, entropy=entropy, label_mask=live, aux_loss=aux_loss
+    return function
+
+
+_STOCK = _stock_function()
+_lock = threading.Lock()
+_enabled: Head | None = None
+# By thread, the head and the model of a GRPOTrainer whose forward is running.
+_running: dict[int, tuple[Head, Any]] = {}
+
+
+def _calling_model() -> Any:
+    """TRL does not pass its head function the model, which is the `self` of the caller."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals is vars(utils):
+            return frame.f_locals.get("self")
+    return None
+
+
+class _HeadFunction:
+    """Stands where TRL's head function did, and hands each call to the head that it is for."""
+
+    @staticmethod
+    @torch.compiler.disable
+    def apply(*arguments: Any) -> Any:
+        head, model = _running.get(threading.get_ident()) or (_enabled, _calling_model())
+        if head is None:
+            return _STOCK.apply(*arguments)
+        call = HeadCall(*arguments)
+        return head.score(call, model) if head.serves(call) else _STOCK.apply(*arguments)
+
+
+def _install() -> None:
+    """Ours is in place only while someone wants it."""
+    with _lock:
+        utils._ChunkedLogProbFunction = _HeadFunction if _enabled or _running else _STOCK
+
+
+def _check_trl() -> None:
+    if utils._ChunkedLogProbFunction is not _HeadFunction:
+        _stock_function()
+    if trl.__version__ not in _TESTED:
+        warnings.warn(
+            f"grpojit is tested with TRL {' and '.join(_TESTED)}, and this is {trl.__version__}."
+            " Its head function takes the same arguments, so it is replaced",
+            stacklevel=3,
         )
 
-    def _score(
-        self, head: Any, config: Any, hidden: Tensor, token_ids: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        transform = {
-            "temperature": self._temperature,
-            "logit_scale": _logit_scale(config),
-            "logit_softcap": getattr(config, "final_logit_softcapping", None),
-        }
-        if not _is_plain(head):
-            self._warn_once(
-                f"the head ({type(head).__name__}) cannot be fused, so all logits are computed"
-            )
-            logits = head(hidden)
-            return logprobs(logits, token_ids.to(logits.device), **transform)
-        weight = _whole(head.weight)
-        kind = weight.device.type
-        autocasts = torch.is_autocast_enabled(kind) and not self._in_fp32
-        with torch.autocast(kind, torch.get_autocast_dtype(kind), enabled=autocasts):
-            return linear_logprobs(
-                hidden.to(weight.device, hidden.dtype if autocasts else weight.dtype),
-                weight,
-                token_ids.to(weight.device),
-                bias=_whole(head.bias),
-                workspace_limit=self._workspace_limit,
-                **transform,
-            )
+
+def enable(
+    *,
+    workspace_limit: int | None = None,
+    entropy_over: str | None = None,
+    route: str | None = None,
+    autotune: str | None = None,
+    allow_tf32: bool | None = None,
+) -> None:
+    """Puts grpojit's head under every TRL trainer in this process, made already or not.
+
+    The options are those of `linear_token_stats`, and replace those of an earlier call. By default
+    a call takes no more memory than TRL's own head, and TF32 follows PyTorch's setting.
+    """
+    global _enabled
+    _check_trl()
+    if device := unserved_name("cuda"):
+        warnings.warn(f"grpojit has no kernels for {device}, so TRL keeps its own", stacklevel=2)
+        return
+    _enabled = Head(workspace_limit, allow_tf32, route, autotune, entropy_over)
+    _install()
+
+
+def disable() -> None:
+    """Gives TRL its own head back. A `grpojit.trl.GRPOTrainer` keeps ours."""
+    global _enabled
+    _enabled = None
+    _install()
+
+
+@contextlib.contextmanager
+def _scored_by(head: Head, model: Any) -> Iterator[None]:
+    _running[threading.get_ident()] = head, model
+    _install()
+    try:
+        yield
+    finally:
+        del _running[threading.get_ident()]
+        _install()
+
+
+def _attach(head: Head, model: Any) -> None:
+    """On the model itself, so that the hooks of DDP, FSDP and DeepSpeed still run around it."""
+    trl_forward = model.forward.__func__
+
+    @functools.wraps(trl_forward)
+    def forward(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not keywords.get("fused_lm_head"):
+            return trl_forward(model, *arguments, **keywords)
+        layer = model.get_output_embeddings()
+        # TRL reads these of any head, and a quantised one may have neither. It is never fused.
+        blanks = {}
+        if not isinstance(getattr(layer, "weight", None), torch.Tensor):
+            blanks["weight"] = torch.empty(0, device=model.device)
+        if not hasattr(layer, "bias"):
+            blanks["bias"] = None
+        with _scored_by(head, model), replaced(layer, **blanks):
+            return trl_forward(model, *arguments, **keywords)
+
+    model.forward = types.MethodType(forward, model)
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """Takes TRL's arguments, and `workspace_limit` in bytes. TRL's loss code runs unchanged."""
+    """TRL's trainer with grpojit's head under its own models alone, and adapters on that head.
+
+    It takes TRL's arguments, and `workspace_limit` as `enable` does.
+    """
 
     def __init__(
         self, *arguments: Any, workspace_limit: int | None = None, **keywords: Any
     ) -> None:
-        # TRL refuses an adapter on the head, which its own step would pass by. This one does not.
-        with mock.patch.object(grpo_trainer, "BaseTunerLayer", (), create=True):
+        _check_trl()
+        head = Head(workspace_limit)
+
+        def add_fused_lm_head(model: Any, **options: Any) -> None:
+            layer = model.get_output_embeddings()
+            if hasattr(layer, "base_layer"):
+                self._check_adapter_on_head()
+            utils.add_fused_lm_head(model, **options)
+            _attach(head, model)
+
+        # TRL adds its head to each model before it wraps that for DeepSpeed or FSDP. It refuses a
+        # head that is a BaseTunerLayer, whose adapter its own function would pass by.
+        with replaced(grpo_trainer, add_fused_lm_head=add_fused_lm_head, BaseTunerLayer=()):
             super().__init__(*arguments, **keywords)
-        policy = (
-            self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        )
-        in_fp32 = self.args.cast_lm_head_to_fp32
-        if in_fp32 and hasattr(policy.get_output_embeddings(), "base_layer"):
+
+    def _check_adapter_on_head(self) -> None:
+        if self.args.cast_lm_head_to_fp32:
             raise ValueError("cast_lm_head_to_fp32 would pass by the adapter on the head")
-        scorer = _Scorer(self.temperature, in_fp32, workspace_limit)
-        for model in (policy, self.ref_model):
-            if model is not None:
-                scorer.attach(model)
+        if device := unserved_name(self.args.device.type):
+            raise ValueError(
+                f"grpojit has no kernels for {device}, and TRL's would pass by the adapter on"
+                " the head"
+            )

@@ -1,0 +1,158 @@
+"""Finds out whether a model's logits are what TRL takes them for, and gets its own if not.
+
+TRL takes them for softcap(scale * (hidden @ weight.T + bias)), and never runs the model's head.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+# The hooks and forwards that these packages put on a layer move, gather or cast its weight, and
+# leave its formula alone.
+_PLUMBING = ("torch.distributed.", "deepspeed.", "accelerate.", "trl.")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The sizes of the probe's logits. Zero shows an offset, and the largest a cap that a young model's
+# logits would not yet reach.
+_PROBE_SIZES = (0.0, 1.0, 32.0, 1024.0)
+_PROBE_TOLERANCE = 1e-4
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes for a while, in the object's own dict."""
+    names = vars(owner)
+    before = {name: names[name] for name in attributes if name in names}
+    names.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del names[name]
+        names.update(before)
+
+
+def _is_plumbing(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(_PLUMBING)
+
+
+def why_not_linear(layer: Any) -> str | None:
+    """None if the layer's weight and bias say all that it does."""
+    hooks = [hook for name in _HOOKS for hook in getattr(layer, name).values()]
+    hooks += [layer._hf_hook] if hasattr(layer, "_hf_hook") else []
+    for hook in hooks:
+        if not _is_plumbing(hook):
+            return f"it has a hook, {getattr(hook, '__qualname__', type(hook).__name__)}"
+    # accelerate keeps the forward that its hook runs under this name.
+    forward = getattr(layer, "_old_forward", layer.forward)
+    if hasattr(layer, "modules_to_save") and forward.__module__.startswith("peft."):
+        # PEFT's wrapper runs one of these, and shows that one's weight as its own.
+        copies = layer.original_module, *layer.modules_to_save.values()
+        return next(filter(None, map(why_not_linear, copies)), None)
+    if type(layer).forward is not nn.Linear.forward:
+        kind = "has an adapter" if hasattr(layer, "base_layer") else "is not a plain linear layer"
+        return f"it {kind} ({type(layer).__module__}.{type(layer).__name__})"
+    if getattr(forward, "__func__", None) is not nn.Linear.forward and not _is_plumbing(forward):
+        return "its forward was replaced"
+    weight = layer.weight
+    if type(weight) not in (Tensor, nn.Parameter, DTensor) or not weight.is_floating_point():
+        return f"its weight is quantised or packed (a {type(weight).__name__} of {weight.dtype})"
+    return None
+
+
+class _BackboneOutput(BaseModelOutputWithPast):
+    """Only the hidden states. Any other field that a model passes on is None."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+def _after_backbone(model: Any, hidden: Tensor) -> Tensor:
+    """Runs the model's own forward, with a backbone that only answers `hidden`, [N, H]."""
+    calls: list[None] = []
+
+    def backbone(*_: Any, **__: Any) -> Any:
+        calls.append(None)
+        return _BackboneOutput(last_hidden_state=hidden[None])
+
+    # A few models, such as OPT, call a decoder inside their backbone.
+    bodies = {model.base_model, getattr(model, "model", model), model.get_decoder()}
+    bodies = {body for body in bodies if model.get_output_embeddings() not in body.modules()}
+    # Below accelerate's wrapper, which would copy the logits to fp32.
+    forward = getattr(model, "_original_forward", model.forward)
+    hooks = {key: hook for key, hook in model._forward_hooks.items() if not _is_plumbing(hook)}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(
+            replaced(model, forward=forward, _forward_hooks=hooks, _forward_pre_hooks={})
+        )
+        for body in bodies:
+            # `_call_impl` runs a module's hooks too, and those have had their turn.
+            stack.enter_context(replaced(body, _call_impl=backbone, forward=backbone))
+        ids = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
+        logits = model._call_impl(input_ids=ids).logits
+    if len(calls) != 1 or logits.shape[:-1] != (1, len(hidden)):
+        raise RuntimeError("its logits do not come from one call of its backbone")
+    return logits.squeeze(0)
+
+
+def own_logits(model: Any, hidden: Tensor, reason: str) -> Tensor:
+    """[N, V], through the head's own forward and all that the model does around it."""
+    # Not every forward takes no tokens, and each rank must run the head to meet its collectives.
+    rows = hidden if len(hidden) else torch.cat([hidden, hidden.new_zeros(1, hidden.shape[1])])
+    try:
+        logits = _after_backbone(model, rows)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise RuntimeError(
+            f"grpojit cannot score {type(model).__name__}: its head cannot be fused, since"
+            f" {reason}, and its own logits cannot be had: {error}"
+        ) from error
+    return logits if len(hidden) else logits[:0]
+
+
+def difference_around_head(
+    model: Any, weight: Tensor, scale: float, softcap: float | None
+) -> str | None:
+    """Compares the model's own logits with TRL's formula. None if they agree.
+
+    The head is known to be linear, so a small linear map in fp32 stands in for it. The comparison
+    then needs no weights and no collective, and gives every rank the same answer.
+    """
+    layer, (vocab, width), device = model.get_output_embeddings(), weight.shape, weight.device
+    fp32 = {"dtype": torch.float32, "device": device}
+    # Whole numbers times powers of two, which a model may cast to any dtype without loss.
+    row = torch.arange(width, **fp32) % 5 - 1
+    hidden = torch.tensor(_PROBE_SIZES, **fp32)[:, None] * row
+    mix = torch.linspace(0.5, 1.5, width, **fp32)
+    columns = torch.linspace(-0.25, 0.5, vocab, **fp32)
+
+    def stand_in(states: Tensor) -> Tensor:
+        logits = (states.to(**fp32) * mix).mean(-1, keepdim=True) * columns
+        return logits if layer.bias is None else logits + columns.flip(0)
+
+    want = stand_in(hidden) * scale
+    if softcap is not None:
+        want = softcap * torch.tanh(want / softcap)
+    try:
+        with replaced(layer, _call_impl=stand_in), torch.enable_grad():
+            got = _after_backbone(model, hidden)
+    except Exception as error:
+        return f"its logits could not be checked ({type(error).__name__}: {error})"
+    if got.shape != want.shape:
+        return f"the model gives {got.shape[-1]} logits for the head's {vocab} rows"
+    # Even one that changes nothing yet would never be trained.
+    if got.requires_grad:
+        return "a trained parameter outside it shapes the logits"
+    error_by_row = (got.to(device) - want).abs().amax(-1)
+    if not (error_by_row <= _PROBE_TOLERANCE * want.abs().amax(-1)).all():
+        return (
+            f"the model changes its logits in a way that TRL's scale of {scale:g} and cap of"
+            f" {softcap} do not describe"
+        )
+    return None
