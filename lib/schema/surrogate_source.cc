@@ -84,7 +84,8 @@ class ExpandedSize {
     std::vector<int64_t> enclosing;  // The `copies` outside each open bracket.
     int64_t argument_copies = 1;     // Of the macro whose name came just before.
     for (const std::string_view token : tokens) {
-      if ((total_ += copies) > kMaxSurrogateTokens) {
+      total_ += copies;
+      if (total_ > kMaxSurrogateTokens) {
         return invalid("the surrogate has more than ", kMaxSurrogateTokens,
                        " words and symbols, counting macros as they expand, and that is the limit");
       }

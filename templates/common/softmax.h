@@ -32,10 +32,16 @@ GRPOJIT_INLINE Value through_cap(Value gradient, Value capped_logit) {
 GRPOJIT_INLINE RowStatistics add_target(float anchor, float sum, float weighted, float target_v) {
   const float target_power = fast_exp2(target_v);
   const float total = target_power + sum;
-  const float log2_total = log2(total);
   const float per_total = 1 / total;
-  const float logprob =
-      sum < target_power ? log1p(0.0F - sum * per_total) : (target_v - log2_total) * kLn2;
+  float logprob = 0;
+  float log2_total = 0;
+  if (sum < target_power) {
+    logprob = log1p(0.0F - sum * per_total);
+    log2_total = fma(logprob, -1 / kLn2, target_v);
+  } else {
+    log2_total = log2(total);
+    logprob = (target_v - log2_total) * kLn2;
+  }
   const float surprise =
       fma(sum, log2_total, -weighted) * kLn2 - target_power * at_least(logprob, kExponentFloor);
   return {logprob, larger(surprise * per_total, 0.0F), anchor, log2_total};
@@ -82,11 +88,19 @@ GRPOJIT_INLINE RowGradient row_gradient(int target, const RowStatistics& row,
                                         const Coefficients& coefficients,
                                         const Transform& transform, bool normalised) {
   const float slope = transform.slope;
-  const float unit = normalised ? gradient_scale(row, coefficients, slope) : 1.0F;
-  const float c = coefficients.logprob / unit * slope;
-  const float g = coefficients.entropy / unit * slope;
-  const float surprise = at_least(row.logprob, kExponentFloor) + row.entropy;
-  const float at_target = -c * expm1(row.logprob) - g * exp(row.logprob) * surprise;
+  float c = coefficients.logprob;
+  float g = coefficients.entropy;
+  // In a one-pass kernel a whole cluster waits for this, so the rare parts are branches.
+  if (normalised) {
+    const float unit = gradient_scale(row, coefficients, slope);
+    c /= unit;
+    g /= unit;
+  }
+  c *= slope;
+  g *= slope;
+  float at_target = -c * expm1(row.logprob);
+  if (g != 0)
+    at_target -= g * exp(row.logprob) * (at_least(row.logprob, kExponentFloor) + row.entropy);
   return {target,     at_target,    -(c + g * row.entropy), -g * kLn2,
           row.anchor, row.log2_sum, transform.exponent};
 }

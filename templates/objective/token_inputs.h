@@ -53,6 +53,9 @@ inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const Toke
       divisor = static_cast<float>(batch.sequence_count) * length;
     return 1 / divisor;
   };
+  const auto term_weight = [&](float coefficient, Aggregation aggregation, float own_tokens) {
+    return coefficient == 0 ? 0.0F : coefficient * weight(aggregation, own_tokens);
+  };
   const bool has_sampling_logprobs = loss.has(Loss::kSamplingLogprob);
   return {
       .advantage = operands[Loss::kAdvantage],
@@ -63,9 +66,9 @@ inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const Toke
       .surrogate_input = operands[Loss::kSurrogateInput],
       .sequence_length = length,
       .surrogate_weight = weight(by.aggregation, live),
-      .kl_weight = loss.settings.beta * weight(by.kl_aggregation, live),
-      .entropy_weight = loss.settings.entropy_coef *
-                        weight(by.entropy_aggregation, static_cast<float>(summary.entropy_kept)),
+      .kl_weight = term_weight(loss.settings.beta, by.kl_aggregation, live),
+      .entropy_weight = term_weight(loss.settings.entropy_coef, by.entropy_aggregation,
+                                    static_cast<float>(summary.entropy_kept)),
       .entropy_threshold = summary.entropy_threshold,
       .loss_scale = operands[Loss::kLossScale],
       .on_policy = !loss.has(Loss::kOldLogprob),

@@ -149,6 +149,15 @@ LinearGrpoLossArgs with_token_temperatures(Workload& workload) {
   return args;
 }
 
+// The sampler agrees with the old policy, so that the true answers still hold.
+LinearGrpoLossArgs with_sampler_correction(const Workload& workload) {
+  LinearGrpoLossArgs args = workload.linear_grpo_loss();
+  args.rollout.sampling_logprobs = args.rollout.old_logprobs;
+  args.objective.sampler_correction = SamplerCorrection::kTruncate;
+  args.objective.sampler_ratio_max = 2;
+  return args;
+}
+
 std::vector<Trial> replay_trials(int tokens) {
   const auto loss = [](EntropyOver over, Route route) {
     return one_call(
@@ -191,6 +200,8 @@ void add_dense_trials(int tokens, std::vector<Trial>& trials) {
   against_dapo("user-surrogate", {.surrogate = UserSurrogate{kUserClip, {{"epsilon", 0.2}}}}, 1.02);
   against_dapo("entropy-bonus", {.entropy_coef = 0.01}, 1.06);
   trials.push_back({"token-temperatures", one_call(with_token_temperatures), "dapo", linear_loss(),
+                    1.01, tokens, true});
+  trials.push_back({"sampler-correction", one_call(with_sampler_correction), "dapo", linear_loss(),
                     1.01, tokens, true});
   trials.push_back({"every-statistic", forward_and_backward(add_every_statistic), "logprobs",
                     forward_and_backward(), 1.05, tokens, true});
