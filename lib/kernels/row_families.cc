@@ -60,7 +60,7 @@ std::vector<Config> one_pass_configs(const Problem& problem, const Target& targe
 std::vector<Config> statistics_configs(const Problem& problem, const Target& target) {
   // Shifted loads and the softcap need more registers, and most in fp32.
   const bool plain = (problem.aligned || problem.is_linear()) && !problem.softcap;
-  const int for_16_bits = target.has_fused_route() ? 25 : 20;  // The others spill at 25.
+  const int for_16_bits = target.has_wgmma ? 25 : 20;  // The others spill at 25.
   const int resident_warps =
       plain ? 32 : (logit_dtype(problem) == DType::kFloat32 ? 16 : for_16_bits);
   const auto of_warps = [&](int warps) {
