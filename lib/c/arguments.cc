@@ -14,12 +14,11 @@ ConstTensor view(const grpojit_tensor& tensor) {
 }
 
 void read_tensors(const grpojit_args& args, const TensorSet& taken, Arguments& flat) {
-  for (const TensorInfo& info : kTensors) {
-    if (!taken.contains(info.id)) continue;
+  taken.for_each([&](tensor::Id id) {
     const auto& tensor = *reinterpret_cast<const grpojit_tensor*>(
-        reinterpret_cast<const char*>(&args) + kTensorOffsets[info.id]);
-    if (tensor.data != nullptr || tensor.rank != 0) flat.tensors[info.id] = view(tensor);
-  }
+        reinterpret_cast<const char*>(&args) + kTensorOffsets[id]);
+    if (tensor.data != nullptr || tensor.rank != 0) flat.tensors.set(id, view(tensor));
+  });
 }
 
 VocabShard shard_of(const grpojit_args& args) {
@@ -53,7 +52,8 @@ absl::Status with_arguments(int32_t operation, const grpojit_args* given,
                  .advantages = &settings.advantages,
                  .shard = &shard,
                  .max_seqlen = args.max_seqlen,
-                 .accumulate = args.accumulate != 0};
+                 .accumulate = args.accumulate != 0,
+                 .frozen_head = args.frozen_head != 0};
   read_tensors(args, signature.tensors.all, flat);
   if (args.saved == nullptr || !signature.has_saved_state) return use(flat);
 

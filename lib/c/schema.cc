@@ -54,7 +54,7 @@ json::Object describe_structs() {
                  F(done))
   GRPOJIT_STRUCT(grpojit_args, F(struct_size) F(settings) F(saved) F(max_seqlen) F(accumulate)
                  F(keep_grad_hidden_local) F(ranks) F(rank) F(vocab_offset) F(vocab_size)
-                 F(all_reduce) F(all_reduce_context))
+                 F(all_reduce) F(all_reduce_context) F(frozen_head))
   // clang-format on
 #undef F
 #undef GRPOJIT_STRUCT

@@ -91,12 +91,16 @@ class HeadLayout {
 
   void take_all(Arena& saved) {
     take_shared();
+    if (lean_ && wgmma_ && (problem_.saved || problem_.has_gradient()))
+      take_kept(problem_.saves_scores() ? saved : workspace_);
     const size_t shared_end = workspace_.mark();
     take_chunk(saved);
     if (!problem_.has_gradient()) return;
     if (lean_) {
       workspace_.rewind(shared_end);
       take_slab();
+      buffers_.lean_backward = {.data = buffers_.backward_inputs.data,
+                                .bytes = workspace_.peak() - shared_end};
     } else {
       take_chunk_backward();
     }
@@ -120,19 +124,29 @@ class HeadLayout {
                           .scales = workspace_.take<float>(rows)};
   }
 
+  // The scores come last in a saved state, so nothing else there moves with their size.
+  void take_kept(Arena& arena) {
+    buffers_.best_others = arena.take<float>(shape_.tokens);
+    buffers_.kept_columns = schedule_.kept_columns;
+    buffers_.kept_room = arena.matrix(shape_.tokens, schedule_.kept_columns, score_);
+    if (schedule_.kept_columns > 0) buffers_.scores = buffers_.kept_room;
+  }
+
   void take_chunk(Arena& saved) {
     const int64_t rows = schedule_.chunk_rows;
     // TMA is slow to fill the part of a box that lies outside its matrix.
     buffers_.inputs = workspace_.matrix(wgmma_ ? abi::round_up<int64_t>(rows, abi::kBoxSide) : rows,
                                         problem_.hidden, operand_);
-    if (problem_.saved && !lean_) {
+    if (!lean_) buffers_.kept_columns = problem_.vocab;
+    if (problem_.saves_scores() && !lean_) {
       buffers_.scores = saved.matrix(shape_.tokens, problem_.vocab, score_);
     } else if (!wgmma_ || (problem_.has_gradient() && !lean_)) {
       buffers_.scores = workspace_.matrix(rows, problem_.vocab, score_);
     }
     if (!wgmma_) return;
     if (!lean_)
-      buffers_.best_others = (problem_.saved ? saved : workspace_).take<float>(shape_.tokens);
+      buffers_.best_others =
+          (problem_.saves_scores() ? saved : workspace_).take<float>(shape_.tokens);
     buffers_.anchors = workspace_.take<abi::RowAnchor>(rows);
     const int64_t blocks = rows * abi::ceil_div(problem_.vocab, abi::kScoreBlockColumns);
     if (problem_.extras.any()) buffers_.block_extras = workspace_.take<abi::BlockExtras>(blocks);
@@ -211,6 +225,9 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
                                workspace_arena.take<float>(int64_t{shape.tokens} * problem.hidden)),
                            .position_stride = problem.hidden * size_of(DType::kFloat32)};
   }
+  if (problem.saves_hidden_gradient)
+    buffers.saved_hidden_gradient =
+        saved_arena.matrix(shape.tokens, problem.hidden, DType::kFloat32);
   if (problem.has_entries()) take_entries(workspace_arena, problem, shape, schedule.route, buffers);
   if (problem.extras.any()) {
     buffers.extras = workspace_arena.take<abi::RowExtras>(shape.tokens);
@@ -232,6 +249,12 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   buffers.workspace_bytes = workspace_arena.peak();
   buffers.saved_bytes = saved_arena.peak();
   return buffers;
+}
+
+abi::Field kept_scores(char* data, int columns) {
+  return {.data = data,
+          .position_stride = columns * size_of(DType::kBFloat16),
+          .element = abi::Element::kBF16};
 }
 
 bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Schedule& schedule) {

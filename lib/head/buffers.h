@@ -15,7 +15,8 @@ struct Schedule {
   // The lean routes' backward takes this many rows, and this many columns of the vocabulary.
   int slab_rows = 0;
   int slab_columns = 0;
-  int split_tiles = 0;  // The room for the hidden gradient's split-K partial sums.
+  int kept_columns = 0;  // Of each row's scores, which a lean forward keeps for its backward.
+  int split_tiles = 0;   // The room for the hidden gradient's split-K partial sums.
 };
 
 struct Buffers {
@@ -37,7 +38,8 @@ struct Buffers {
 
   // For a chunk.
   abi::Field inputs;
-  abi::Field scores;  // The fp32 logits, or the fused route's exponentials.
+  abi::Field scores;     // The fp32 logits, or the fused route's exponentials.
+  int kept_columns = 0;  // That `scores` has.
   abi::RowAnchor* anchors = nullptr;
   abi::BlockSums* sums = nullptr;
   abi::BlockExtras* block_extras = nullptr;
@@ -51,7 +53,10 @@ struct Buffers {
   abi::RowGradient* row_gradients = nullptr;
   abi::Field hidden_sums;
   abi::SplitRoom split{};
-  abi::Field weight_sums;  // Only if the caller's gradient cannot hold the sums itself.
+  abi::Field weight_sums;            // Only if the caller's gradient cannot hold the sums itself.
+  Buffer lean_backward;              // All that a lean route's slabs and sums take.
+  abi::Field kept_room;              // A lean route's own memory for the scores that it keeps.
+  abi::Field saved_hidden_gradient;  // For an upstream gradient of 1, in fp32.
 
   size_t workspace_bytes = 0;
   size_t saved_bytes = 0;
@@ -67,6 +72,9 @@ struct Buffers {
 // The sizes never shrink as the shape or the schedule grows.
 Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape,
                 const Schedule& schedule, void* workspace = nullptr, void* saved = nullptr);
+
+// The scores that a lean route keeps, at `data`.
+abi::Field kept_scores(char* data, int columns);
 
 // Whether chunks are cut between sequences, by the device.
 bool cuts_between_sequences(const Problem& problem, const Shape& shape, const Schedule& schedule);

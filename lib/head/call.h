@@ -52,6 +52,7 @@ struct Call {
   double entropy_quantile = 1;
   bool allow_tf32 = false;
   bool accumulate = false;
+  bool frozen_head = false;
   SavedState* saved = nullptr;
 
   // For the operations without tokens.

@@ -12,6 +12,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
                              Route wanted) {
   std::string text = concat(name_of(schedule.route), " route");
   if (!problem.is_linear()) return text + ", as the operation has no product";
+  if (schedule.route == Route::kDirect)
+    return text + ", as the forward has saved the hidden gradient";
   if (schedule.route == Route::kSparse) {
     return text + (problem.needs_dense_statistics()
                        ? ", with one dense GEMM for the statistics of the whole vocabulary"
@@ -21,6 +23,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
   if (is_lean(schedule.route)) {
     text += concat(", in slabs of ", schedule.slab_rows, " rows by ", schedule.slab_columns,
                    " columns");
+    if (schedule.kept_columns > 0)
+      text += concat(", keeping the scores of ", schedule.kept_columns);
   } else {
     text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ",
                    schedule.chunk_rows, " rows");
@@ -34,6 +38,8 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
   } else if (schedule.route == Route::kPortable && device.target.fused_needs_proof) {
     text += "; not fused, since that must first pass `grpojit selftest` and win a tuning";
   }
+  if (problem.saves_hidden_gradient)
+    return text + "; the scores do not fit, so the frozen head saves its hidden gradient";
   if (!problem.has_gradient() && !problem.saved)
     return text + "; no gradient is wanted, so no scores are kept";
   if (chunks == 1 && !is_lean(schedule.route))

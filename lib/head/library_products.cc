@@ -43,6 +43,7 @@ abi::RowArgs LibraryProducts::row_args(const abi::RowList& rows, const abi::Fiel
 
 void LibraryProducts::forward(const abi::RowList& rows) {
   const Buffers& buffers = steps_.buffers;
+  steps_.gather(rows, buffers.inputs, /*scaled=*/false);
   logits_product(buffers.inputs, buffers.scores, rows.limit, {.columns = steps_.problem.vocab});
   steps_.launch_rows(kernels::kRowStatistics, row_args(rows, buffers.scores), rows.limit);
   sum_extras(steps_, rows, buffers.scores);
@@ -56,6 +57,7 @@ bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
     return false;
   }
   const Buffers& buffers = steps_.buffers;
+  steps_.gather(rows, buffers.inputs, /*scaled=*/false);
   logits_product(buffers.inputs, buffers.scores, rows.limit, {.columns = steps_.problem.vocab});
   steps_.launch_rows(kernels::kRowOnePass, row_args(rows, buffers.scores), rows.limit);
   return true;
@@ -63,6 +65,18 @@ bool LibraryProducts::forward_to_coefficients(const abi::RowList& rows) {
 
 void LibraryProducts::differentiate_in_place(const abi::RowList& rows) {
   steps_.launch_rows(kernels::kRowBackward, row_args(rows, steps_.buffers.scores), rows.limit);
+}
+
+void LibraryProducts::pack_gradient(const abi::RowList& active, const abi::RowList& /*chunk*/,
+                                    Turn /*turn*/) {
+  const Buffers& buffers = steps_.buffers;
+  abi::MatrixArgs scores =
+      steps_.matrix_args(active, {}, logit_gradient(buffers), steps_.problem.vocab);
+  scores.source_rows = buffers.selection.source_rows;
+  steps_.launch(kernels::kMoveRows, active.limit, scores);
+  if (!steps_.problem.grad_weight) return;
+  steps_.launch(kernels::kClearPaddingRows, active.limit, scores);
+  steps_.gather(active, buffers.scaled_inputs, /*scaled=*/true);
 }
 
 void LibraryProducts::recompute_gradient(const abi::RowList& rows, Slab slab) {

@@ -13,6 +13,7 @@ class LibraryProducts : public Products {
   void forward(const abi::RowList& rows) override;
   bool forward_to_coefficients(const abi::RowList& rows) override;
   void differentiate_in_place(const abi::RowList& rows) override;
+  void pack_gradient(const abi::RowList& active, const abi::RowList& chunk, Turn turn) override;
   void recompute_gradient(const abi::RowList& rows, Slab slab) override;
   void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;
   void weight_product(const WeightShare& share) override;

@@ -5,9 +5,9 @@
 namespace grpojit::head {
 
 // What a backward call finds in its saved state.
-enum class Saved : uint8_t { kNothing, kStatistics, kScores };
+enum class Saved : uint8_t { kNothing, kStatistics, kScores, kHiddenGradient };
 
-// Queues the products of a linear operation, once its batch is prepared.
+// Queues the GEMMs of a linear operation, once its batch is prepared.
 void run_products(Steps& steps, Products& products, Saved saved);
 
 }  // namespace grpojit::head

@@ -16,8 +16,8 @@ class MixedProducts final : public LibraryProducts {
     return fused_.forward_to_coefficients(rows);
   }
   void differentiate_in_place(const abi::RowList& /*rows*/) override {}
-  void differentiate_packed(const abi::RowList& active) override {
-    fused_.differentiate_packed(active);
+  void pack_gradient(const abi::RowList& active, const abi::RowList& chunk, Turn turn) override {
+    fused_.pack_gradient(active, chunk, turn);
   }
 
  private:

@@ -39,11 +39,27 @@ void run_linear(Steps& steps, Saved saved) {
   if (steps.schedule.route == Route::kSparse) gather_gradients(steps);
 }
 
+void scale_saved_gradient(Steps& steps) {
+  steps.load_upstream();
+  steps.launch(kernels::kScaleByUpstream, steps.call.shape.tokens,
+               steps.matrix_args({}, steps.buffers.saved_hidden_gradient, steps.grad_input,
+                                 steps.problem.hidden));
+}
+
+Saved held_after(const Steps& steps) {
+  if (steps.problem.is_backward()) return Saved::kStatistics;
+  if (!steps.ok()) return Saved::kNothing;
+  if (steps.problem.saves_hidden_gradient) return Saved::kHiddenGradient;
+  return steps.buffers.kept_columns > 0 ? Saved::kScores : Saved::kStatistics;
+}
+
 }  // namespace
 
 std::vector<kernels::Family> token_families(const Problem& problem, const Target& target,
                                             Route route) {
   using kernels::Family;
+  if (problem.saves_hidden_gradient && problem.is_backward())
+    return {Family::kBatch, Family::kMatrix};
   std::vector<Family> families{Family::kBatch};
   const auto add = [&](Family family, bool needed) {
     if (needed) families.push_back(family);
@@ -78,17 +94,20 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
 void run_tokens(Steps& steps) {
   const Call& call = steps.call;
   const Problem& problem = steps.problem;
-  const Route route = steps.schedule.route;
   Saved saved = Saved::kNothing;
   if (problem.saved && problem.is_backward()) {
-    const absl::StatusOr<Saved> found = read_saved(call, route);
+    const absl::StatusOr<Saved> found = read_saved(steps);
     if (!found.ok()) return steps.keep(found.status());
     saved = *found;
   }
+  if (saved == Saved::kHiddenGradient) return scale_saved_gradient(steps);
   if (problem.sums_grad_hidden) steps.grad_input = by_token(call, steps.buffers.hidden_term);
+  if (problem.saves_hidden_gradient)
+    steps.grad_input = by_token(call, steps.buffers.saved_hidden_gradient);
 
   if (saved == Saved::kNothing) steps.prepare_batch();
   if (problem.is_backward()) steps.load_upstream();
+  if (problem.saves_hidden_gradient) steps.load_upstream(/*otherwise=*/1);
   list_entries(steps);
   steps.has_shares = saved != Saved::kNothing;
   if (call.shard.columns == 0) {
@@ -103,10 +122,7 @@ void run_tokens(Steps& steps) {
   publish_extras(steps);
   steps.publish_loss();
 
-  if (!problem.saved) return;
-  const bool keeps_scores = !problem.is_backward() && !kernels::is_lean(route);
-  const Saved held = keeps_scores ? Saved::kScores : Saved::kStatistics;
-  write_saved(call, route, steps.ok() || problem.is_backward() ? held : Saved::kNothing);
+  if (problem.saved) write_saved(steps, held_after(steps));
 }
 
 }  // namespace grpojit::head

@@ -22,19 +22,10 @@ constexpr size_t kPortableForwardBytes = size_t{512} << 20;
 // byte.
 constexpr double kBalancedRows = 256;
 constexpr double kAccumulateSteps = 1000;
+// Adding to the hidden gradient's sums costs a slab this wide about 1.5% of its time.
+constexpr int kUsefulSlabColumns = 16384;
 // With this many waves of split-K slices, any last wave of tiles can be made nearly full.
 constexpr int64_t kSplitWaves = 4;
-
-// The largest value in [least, most] that `accepts`, given that `least` does.
-template <typename Accepts>
-int largest(int least, int most, Accepts accepts) {
-  if (accepts(most)) return most;
-  while (most - least > 1) {
-    const int middle = least + (most - least) / 2;
-    (accepts(middle) ? least : most) = middle;
-  }
-  return least;
-}
 
 // Cuts `total` into as few parts of at most `most` as it can: even ones, of whole tiles.
 int even_part(int total, int most) {
@@ -54,7 +45,7 @@ Problem with_every_gradient(Problem problem) {
 
 // Ranks exchange statistics once, since their chunks need not agree.
 bool needs_one_chunk(const Problem& problem) {
-  return problem.saved || problem.sharded || problem.objective.entropy_quantile;
+  return problem.saves_scores() || problem.sharded || problem.objective.entropy_quantile;
 }
 
 class Planner {
@@ -66,7 +57,7 @@ class Planner {
         shape_(shape),
         budget_(budget),
         least_rows_(std::min(shape.tokens, kLeastRows)) {
-    if (problem.saved) backward_ = with_every_gradient(problem);
+    if (problem.saves_scores()) backward_ = with_every_gradient(problem);
   }
 
   size_t total_bytes(const Schedule& schedule) const {
@@ -104,13 +95,17 @@ class Planner {
     return Schedule{.route = route, .chunk_rows = most - excess};
   }
 
-  std::optional<Schedule> lean(Route route) {
+  std::optional<Schedule> lean(Route route, bool may_keep) {
     const int least_columns = std::min(problem_.vocab, kTileSide);
     std::optional<Schedule> best = if_fits({.route = route,
                                             .chunk_rows = least_rows_,
                                             .slab_rows = shape_.tokens,
                                             .slab_columns = least_columns});
-    if (best) grow_slab(*best);
+    if (best) {
+      const Schedule keeping = may_keep && uses_wgmma(route) ? with_kept_scores(*best) : *best;
+      grow_slab(*best);
+      if (cost(keeping) < cost(*best)) best = keeping;
+    }
     if (auto by_rows = if_fits({.route = route,
                                 .chunk_rows = least_rows_,
                                 .slab_rows = least_rows_,
@@ -150,11 +145,11 @@ class Planner {
       return (1 + hidden + weight) * product(rows) + weight * kAccumulateSteps / rows;
     }
     const bool by_rows = schedule.slab_rows < shape_.tokens;
-    const double recomputes = by_rows ? std::max(hidden + weight, 1.0) : 1;
-    return 1 +
-           (recomputes + hidden + weight) *
-               product(std::min(schedule.slab_rows, schedule.slab_columns)) +
-           hidden * kAccumulateSteps / schedule.slab_columns +
+    const double kept_share = static_cast<double>(schedule.kept_columns) / problem_.vocab;
+    const double recomputes = by_rows ? std::max(hidden + weight, 1.0) : 1 - kept_share;
+    const int columns = std::max(schedule.slab_columns, schedule.kept_columns);
+    return 1 + (recomputes + hidden + weight) * product(std::min(schedule.slab_rows, columns)) +
+           hidden * kAccumulateSteps / columns +
            (by_rows ? weight * kAccumulateSteps / schedule.slab_rows : 0);
   }
 
@@ -175,8 +170,9 @@ class Planner {
 
   void grow_forward(Schedule& schedule) const {
     const auto bytes = [&](int rows) {
-      return lay_out(problem_.without_gradients(), device_.target, {},
-                     {.route = schedule.route, .chunk_rows = rows})
+      Problem forward = problem_.without_gradients();
+      forward.saved = false;
+      return lay_out(forward, device_.target, {}, {.route = schedule.route, .chunk_rows = rows})
           .workspace_bytes;
     };
     const bool fused = uses_wgmma(kernels::dense_route(problem_, device_.target, schedule.route));
@@ -204,8 +200,19 @@ class Planner {
     return problem_.vocab / columns * slab(columns) + (rest > 0 ? slab(rest) : 0);
   }
 
+  // Once the kept scores are spent, their memory holds the later slabs.
+  Schedule with_kept_scores(Schedule schedule) const {
+    const auto keep = [&](int blocks) {
+      schedule.kept_columns = blocks * kTileSide;
+      return fits(schedule);
+    };
+    keep(largest(0, problem_.vocab / kTileSide, keep));
+    return schedule;
+  }
+
   void grow_slab(Schedule& schedule) const {
-    const int most = largest(schedule.slab_columns, problem_.vocab, [&](int columns) {
+    const int useful = std::min(problem_.vocab, kUsefulSlabColumns);
+    const int most = largest(std::min(schedule.slab_columns, useful), useful, [&](int columns) {
       schedule.slab_columns = columns;
       return fits(schedule);
     });
@@ -281,7 +288,8 @@ std::optional<Schedule> choose_backward(Planner& planner, const Shape& shape, Ro
   std::optional<Schedule> chunked;
   if (wanted != routes.lean) chunked = planner.chunked(routes.chunked);
   if (wanted == routes.chunked || (chunked && chunked->chunk_rows == shape.tokens)) return chunked;
-  const std::optional<Schedule> lean = planner.lean(routes.lean);
+  const std::optional<Schedule> lean =
+      planner.lean(routes.lean, /*may_keep=*/wanted == Route::kAuto);
   return lean && (!chunked || planner.cost(*lean) < planner.cost(*chunked)) ? lean : chunked;
 }
 
@@ -314,6 +322,8 @@ absl::StatusOr<Schedule> plan_linear(const Problem& problem, const jit::DeviceIn
                                      const Shape& shape, const Budget& budget, Route wanted) {
   GRPOJIT_ASSIGN_OR_RETURN(const RoutePair routes,
                            routes_for(problem, device.target, wanted, budget.may_fuse));
+  if (problem.saves_hidden_gradient && problem.is_backward())
+    return plan_direct(problem, device, shape, budget, wanted);
   const char* obstacle = sparse_obstacle(problem);
   if (wanted == Route::kSparse && obstacle != nullptr)
     return invalid("the sparse route cannot run, since ", obstacle);
@@ -332,35 +342,24 @@ absl::StatusOr<Schedule> plan_linear(const Problem& problem, const jit::DeviceIn
   return *schedule;
 }
 
-absl::StatusOr<SavedBound> bound_saved_state(const Problem& problem, const jit::DeviceInfo& device,
-                                             const Shape& shape, const Budget& budget,
-                                             Route wanted) {
-  if (!problem.saved) return SavedBound{.max_tokens = kMaxTokens};
-  GRPOJIT_ASSIGN_OR_RETURN(const Schedule schedule,
-                           plan_linear(problem, device, shape, budget, wanted));
-  const auto of_tokens = [&](int tokens) {
-    Shape sized = shape;
-    sized.tokens = sized.longest = tokens;
-    sized.sequences = 1;
-    return sized;
-  };
-  // The route changes once as the tokens grow: where the scores stop fitting.
-  const auto takes_route = [&](int tokens) {
-    const auto other = plan_linear(problem, device, of_tokens(tokens), budget, wanted);
-    return other.ok() ? other->route == schedule.route : is_lean(schedule.route);
-  };
-  const auto bytes = [&](int tokens) {
-    return lay_out(problem, device.target, of_tokens(tokens), schedule).saved_bytes;
-  };
-  // Each array is rounded up to the alignment, which this many tokens fill exactly.
-  constexpr int kWhole = kBufferAlignment;
-  return SavedBound{.min_tokens = shape.tokens - largest(0, shape.tokens,
-                                                         [&](int fewer) {
-                                                           return takes_route(shape.tokens - fewer);
-                                                         }),
-                    .max_tokens = largest(shape.tokens, kMaxTokens, takes_route),
-                    .fixed_bytes = bytes(1) + sizeof(int) * shape.sequences,
-                    .bytes_per_token = (bytes(2 * kWhole) - bytes(kWhole)) / kWhole};
+Problem saving_hidden_gradient(Problem problem) {
+  problem = problem.without_gradients();
+  problem.saves_hidden_gradient = problem.grad_input = true;
+  return problem;
+}
+
+bool prefers_hidden_gradient(const Problem& problem, const jit::DeviceInfo& device,
+                             const Shape& shape, const Budget& budget, Route wanted) {
+  if (problem.sharded || problem.scored || is_lean(wanted)) return false;
+  const absl::StatusOr<RoutePair> routes =
+      routes_for(problem, device.target, wanted, budget.may_fuse);
+  if (!routes.ok() || Planner(problem, device, shape, budget).chunked(routes->chunked))
+    return false;
+  // Chunks of fewer rows would spend their time reading the weight.
+  const Problem saving = saving_hidden_gradient(problem);
+  const std::optional<Schedule> chunks =
+      Planner(saving, device, shape, budget).chunked(routes->chunked);
+  return chunks && chunks->chunk_rows >= std::min<int>(shape.tokens, kBalancedRows * 3 / 4);
 }
 
 absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,

@@ -19,6 +19,17 @@ struct Budget {
   bool operator==(const Budget&) const = default;
 };
 
+// The largest value in [least, most] that `accepts`, given that `least` does.
+template <typename Accepts>
+int largest(int least, int most, Accepts accepts) {
+  if (accepts(most)) return most;
+  while (most - least > 1) {
+    const int middle = least + (most - least) / 2;
+    (accepts(middle) ? least : most) = middle;
+  }
+  return least;
+}
+
 // For an operation with no GEMM, which has no choice of route.
 absl::StatusOr<Schedule> plan_direct(const Problem& problem, const jit::DeviceInfo& device,
                                      const Shape& shape, const Budget& budget, Route wanted);
@@ -26,19 +37,12 @@ absl::StatusOr<Schedule> plan_direct(const Problem& problem, const jit::DeviceIn
 absl::StatusOr<Schedule> plan_linear(const Problem& problem, const jit::DeviceInfo& device,
                                      const Shape& shape, const Budget& budget, Route wanted);
 
-// A saved state of `fixed_bytes + bytes_per_token * tokens` serves the route that `plan_linear`
-// takes, for any number of tokens in the range.
-struct SavedBound {
-  int64_t min_tokens = 0;
-  int64_t max_tokens = 0;
-  size_t fixed_bytes = 0;
-  size_t bytes_per_token = 0;
-};
-
-// The range holds the tokens of `shape`.
-absl::StatusOr<SavedBound> bound_saved_state(const Problem& problem, const jit::DeviceInfo& device,
-                                             const Shape& shape, const Budget& budget,
-                                             Route wanted);
+// E·W does not depend on the upstream gradient, so the forward of a frozen head can do that GEMM
+// too, a chunk at a time, and save only its result. This is the problem of such a forward.
+Problem saving_hidden_gradient(Problem problem);
+// Whether the scores do not fit, and chunks of them do.
+bool prefers_hidden_gradient(const Problem& problem, const jit::DeviceInfo& device,
+                             const Shape& shape, const Budget& budget, Route wanted);
 
 // A plan's schedule, for a call with no more tokens than it was made for.
 absl::StatusOr<Schedule> shrink_schedule(const Problem& problem, const Shape& shape,

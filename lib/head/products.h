@@ -39,16 +39,17 @@ class Products {
   // The same rows, with a limit as near their count as the products need it.
   virtual abi::RowList narrow(const abi::RowList& rows) = 0;
 
-  // From the gathered inputs to the rows' statistics, keeping the scores if they have a buffer.
+  // From the hidden states to the rows' statistics, keeping the scores if they have a buffer.
   virtual void forward(const abi::RowList& rows) = 0;
 
   // The same, and on to the coefficients. Returns whether the scores are already the gradient.
   virtual bool forward_to_coefficients(const abi::RowList& rows) = 0;
 
-  // Makes each row of scores, times its row scale, the gradient of its logits. An implementation
-  // does so either before or after the rows that have none are dropped.
+  // Together these make each row of scores, times its row scale, the gradient of its logits. The
+  // second also packs the `active` rows of `chunk` to its front, and gathers the scaled hidden
+  // states for the weight gradient.
   virtual void differentiate_in_place(const abi::RowList& /*rows*/) {}
-  virtual void differentiate_packed(const abi::RowList& /*active*/) {}
+  virtual void pack_gradient(const abi::RowList& active, const abi::RowList& chunk, Turn turn) = 0;
 
   // The lean backward calls the first for each gathered set of rows, and the second for each slab.
   virtual void begin_slabs(const abi::RowList& /*rows*/) {}

@@ -52,10 +52,13 @@ void Steps::prepare_batch() {
           .chunk_rows = schedule.chunk_rows});
 }
 
-void Steps::load_upstream() {
+void Steps::load_upstream(float otherwise) {
   launch(kernels::kLoadUpstream,
          std::max(abi::ceil_div(call.shape.tokens, abi::kUpstreamTokensPerBlock), 1),
-         {.batch = buffers.batch, .upstream = call.upstream(), .status = call.status()});
+         {.batch = buffers.batch,
+          .upstream = call.upstream(),
+          .status = call.status(),
+          .otherwise = otherwise});
 }
 
 void Steps::all_reduce(void* floats, size_t count) {
@@ -152,14 +155,26 @@ void Steps::launch_rows(const kernels::Kernel<abi::RowArgs>& kernel, abi::RowArg
 
 abi::MatrixArgs Steps::matrix_args(const abi::RowList& rows, const abi::Field& source,
                                    const abi::Field& destination, int columns) const {
-  return {
-      .batch = buffers.batch,
-      .rows = rows,
-      .source = source,
-      .destination = destination,
-      .columns = columns,
-      // A wgmma product stops at the end of the last box; the matrix library reads every row.
-      .pad_multiple = kernels::uses_library(device.info().target, dense_route) ? 0 : abi::kBoxSide};
+  return {.batch = buffers.batch,
+          .rows = rows,
+          .source = source,
+          .destination = destination,
+          .columns = columns,
+          .pad_multiple = pad_multiple()};
+}
+
+int Steps::pad_multiple() const {
+  // A wgmma product stops at the end of the last box; the matrix library reads every row.
+  return kernels::uses_library(device.info().target, dense_route) ? 0 : abi::kBoxSide;
+}
+
+void Steps::gather(const abi::RowList& rows, const abi::Field& destination, bool scaled) {
+  abi::MatrixArgs args = matrix_args(rows, call.input(), destination, problem.hidden);
+  if (scaled) {
+    args.row_scales = buffers.selection.scales + rows.skip;
+    args.common_scale = buffers.batch.summary->product_scalars;
+  }
+  launch(kernels::kGatherRows, rows.limit, args);
 }
 
 void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,

@@ -12,7 +12,7 @@ namespace grpojit::head {
 // Keeps the first error, and does nothing after it, so that a route reads as a list of steps.
 class Steps {
  public:
-  Steps(const Call& call, const Schedule& schedule, const Buffers& buffers,
+  Steps(const Call& call, const Schedule& schedule, Buffers& buffers,
         const kernels::KernelSet& kernels, jit::Device& device, jit::Stream stream)
       : call(call),
         problem(call.problem),
@@ -27,7 +27,7 @@ class Steps {
   const Call& call;
   const Problem& problem;
   const Schedule& schedule;
-  const Buffers& buffers;
+  Buffers& buffers;  // A lean route points some of them at memory that it borrows.
   const kernels::KernelSet& kernels;
   jit::Device& device;
   jit::Stream stream;
@@ -36,6 +36,7 @@ class Steps {
   abi::Field grad_input;
   // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
   bool has_shares = false;
+  bool inactive_rows_are_clear = false;  // Of the hidden gradient.
 
   const absl::Status& status() const { return status_; }
   bool ok() const { return status_.ok(); }
@@ -69,7 +70,8 @@ class Steps {
   abi::RowList live_rows() const;
 
   void prepare_batch();
-  void load_upstream();
+  // A log-prob with no upstream gradient takes `otherwise`.
+  void load_upstream(float otherwise = 0);
   // Takes the statistics of `rows` to their coefficients. Those of a backward call are there. A
   // shard calls it once, for all rows.
   void apply_objective(const abi::RowList& rows);
@@ -85,6 +87,10 @@ class Steps {
 
   abi::MatrixArgs matrix_args(const abi::RowList& rows, const abi::Field& source,
                               const abi::Field& destination, int columns) const;
+  // The rows' hidden states, into a matrix. `scaled` multiplies each by its row scale.
+  void gather(const abi::RowList& rows, const abi::Field& destination, bool scaled);
+  // As `abi::MatrixArgs` has it.
+  int pad_multiple() const;
   // An empty source stands for zeros.
   void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
                bool add = false);

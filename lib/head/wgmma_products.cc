@@ -18,6 +18,7 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
   const Buffers& buffers = steps_.buffers;
   return {.batch = buffers.dense_batch(),
           .rows = rows,
+          .hidden_states = steps_.call.input(),
           .inputs = buffers.inputs,
           .weight = steps_.call[tensor::kWeight],
           .scores = buffers.scores,
@@ -34,9 +35,9 @@ abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
           .outputs = steps_.dense_outputs(),
           .vocab = steps_.problem.vocab,
           .whole_vocab = steps_.call.shard.whole_vocab,
+          .stored_columns = buffers.kept_columns,
           .hidden = steps_.problem.hidden,
-          .sharded = steps_.problem.sharded,
-          .has_entries = steps_.problem.has_entries()};
+          .sharded = steps_.problem.sharded};
 }
 
 abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab,
@@ -94,7 +95,8 @@ void WgmmaProducts::forward(const abi::RowList& rows) {
       matrix_of(buffers.inputs, abi::round_up(rows.limit, abi::kBoxSide), steps_.problem.hidden),
       weight_slab(steps_.call, all));
   if (buffers.scores.data != nullptr)
-    store_through_tma(matrix_of(buffers.scores, rows.limit, all.columns), args);
+    store_through_tma(matrix_of(buffers.scores, rows.limit, buffers.kept_columns), args);
+  args.stored_columns = buffers.kept_columns;
   launch(kernels::kScores, rows.limit, all.columns, args);
   steps_.launch(kernels::kFinishRows, row_blocks, by_row);
   if (steps_.problem.extras.any())
@@ -107,8 +109,23 @@ bool WgmmaProducts::forward_to_coefficients(const abi::RowList& rows) {
   return false;
 }
 
-void WgmmaProducts::differentiate_packed(const abi::RowList& active) {
-  steps_.launch(kernels::kScaleRows, active.limit, row_args(active));
+void WgmmaProducts::pack_gradient(const abi::RowList& active, const abi::RowList& chunk,
+                                  Turn turn) {
+  const Problem& problem = steps_.problem;
+  const bool lean = kernels::is_lean(steps_.dense_route);
+  abi::ScoreRowArgs args = row_args(active);
+  args.chunk = chunk;
+  args.source_rows = steps_.buffers.selection.source_rows;
+  args.always_rewrites = lean || problem.has_entries();
+  args.pads = problem.grad_weight;
+  args.pad_multiple = steps_.pad_multiple();
+  // A lean route gathers the hidden states for all of its slabs.
+  args.inputs = problem.grad_weight && !lean ? steps_.buffers.scaled_inputs : abi::Field{};
+  // By the last chunk, every token has its coefficients.
+  steps_.inactive_rows_are_clear = turn.last && problem.grad_input;
+  if (steps_.inactive_rows_are_clear) args.grad_hidden = steps_.grad_input;
+  steps_.launch(kernels::kPackRows,
+                steps_.inactive_rows_are_clear ? steps_.call.shape.tokens : active.limit, args);
 }
 
 void WgmmaProducts::begin_slabs(const abi::RowList& rows) {

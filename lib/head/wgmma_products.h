@@ -12,7 +12,7 @@ class WgmmaProducts final : public Products {
   abi::RowList narrow(const abi::RowList& rows) override { return rows; }
   void forward(const abi::RowList& rows) override;
   bool forward_to_coefficients(const abi::RowList& rows) override;
-  void differentiate_packed(const abi::RowList& active) override;
+  void pack_gradient(const abi::RowList& active, const abi::RowList& chunk, Turn turn) override;
   void begin_slabs(const abi::RowList& rows) override;
   void recompute_gradient(const abi::RowList& rows, Slab slab) override;
   void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;

@@ -27,6 +27,7 @@
   X(kMoveRows, move_rows, kMatrix, MatrixArgs)                                       \
   X(kSumColumns, sum_columns, kMatrix, MatrixArgs)                                   \
   X(kSpreadRows, spread_rows, kMatrix, MatrixArgs)                                   \
+  X(kScaleByUpstream, scale_by_upstream, kMatrix, MatrixArgs)                        \
   X(kScaleByFactor, scale_gradient, kMatrix, ScaleArgs)                              \
   X(kShareStatistics, share_statistics, kShards, ShardArgs)                          \
   X(kMergeStatistics, merge_statistics, kShards, ShardArgs)                          \
@@ -58,7 +59,7 @@
   X(kAnchorRows, anchor_rows, kScoreRows, ScoreRowArgs)                              \
   X(kFinishRows, finish_rows, kScoreRows, ScoreRowArgs)                              \
   X(kSumBlockExtras, sum_block_extras, kScoreRows, ScoreRowArgs)                     \
-  X(kScaleRows, scale_rows, kScoreRows, ScoreRowArgs)                                \
+  X(kPackRows, pack_rows, kScoreRows, ScoreRowArgs)                                  \
   X(kDescribeRows, describe_rows, kScoreRows, ScoreRowArgs)                          \
   X(kScores, product, kScores, ProductArgs)                                          \
   X(kSlabGradient, product, kSlabGradient, ProductArgs)                              \

@@ -138,13 +138,10 @@ abi::Field CallChecker::field_of(const TensorInfo& info) {
 }
 
 void CallChecker::take_tensors() {
-  for (const TensorInfo& info : kTensors) {
-    if (args.has(info.id)) {
-      if (ok()) take_tensor(info.id);
-    } else if (required_.contains(info.id)) {
-      require(named(info.id));
-    }
-  }
+  (args.tensors.ids() | required_).for_each([&](tensor::Id id) {
+    if (!args.has(id)) require(named(id));
+    if (ok()) take_tensor(id);
+  });
 }
 
 abi::IdLists CallChecker::take_id_lists(tensor::Id ids, tensor::Id offsets, int& total) {
@@ -238,6 +235,7 @@ void CallChecker::take_head_gradients() {
 void CallChecker::take_saved_state() {
   // Whether a backward under a support needs any scores is not known at its forward.
   call.saved = call.problem.support ? nullptr : args.saved;
+  call.frozen_head = args.frozen_head;
   call.problem.saved = call.saved != nullptr;
 }
 

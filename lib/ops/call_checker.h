@@ -1,18 +1,9 @@
 // From an operation's arguments to its call, by the table of tensors.
 #pragma once
 
-#include <algorithm>
-#include <limits>
-
 #include "lib/ops/tensor_checker.h"
 
 namespace grpojit::ops {
-
-// Kernels take settings as floats. An infinite one becomes the largest finite one.
-inline float to_float(double value) {
-  constexpr double kLargest = std::numeric_limits<float>::max();
-  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
-}
 
 // An operation's `check` calls the steps that it needs, in the order below. Each does nothing after
 // an error.

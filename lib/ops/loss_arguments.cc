@@ -9,11 +9,7 @@ namespace {
 using abi::Loss;
 
 abi::Settings launch_settings(const Objective& objective) {
-  abi::Settings settings{};
-  for (const SettingInfo& setting : all_settings()) {
-    if (setting.launch_argument != nullptr)
-      settings.*setting.launch_argument = to_float(setting.field.get(&objective).value_or(0));
-  }
+  abi::Settings settings = passed_settings(objective);
   if (!objective.delta) settings.delta = to_float(info_of(objective.loss_type).default_delta);
   constexpr float kNoBound = std::numeric_limits<float>::infinity();
   if (!objective.off_policy_mask_threshold) settings.off_policy_mask_threshold = kNoBound;
@@ -33,9 +29,9 @@ abi::Settings launch_settings(const Objective& objective) {
 void take_operands(CallChecker& checker) {
   const Objective& objective = *checker.args.objective;
   abi::Operand* operands = checker.call.loss.operands;
-  for (const TensorInfo& info : kTensors) {
-    if (info.operand >= 0) operands[info.operand].field = checker.call[info.id];
-  }
+  checker.args.tensors.ids().for_each([&](tensor::Id id) {
+    if (kTensors[id].operand >= 0) operands[kTensors[id].operand].field = checker.call[id];
+  });
   operands[Loss::kImportanceWeight].otherwise = 1;
   operands[Loss::kLossScale].otherwise = to_float(objective.loss_scale.value);
   if (objective.num_items_in_batch)

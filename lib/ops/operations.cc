@@ -47,10 +47,13 @@ absl::Status execute(const head::Call& call, const head::Schedule& schedule,
   const Problem& problem = call.problem;
   const cuda::ProfilerRange range(problem.op->name);
   const Buffer saved = problem.saved ? call.saved->buffer : Buffer{};
-  const head::Buffers buffers = head::lay_out(problem, device.info().target, call.shape, schedule,
-                                              launch.workspace.data, saved.data);
+  head::Buffers buffers = head::lay_out(problem, device.info().target, call.shape, schedule,
+                                        launch.workspace.data, saved.data);
   GRPOJIT_RETURN_IF_ERROR(check_buffer("the workspace", launch.workspace, buffers.workspace_bytes));
-  GRPOJIT_RETURN_IF_ERROR(check_buffer("the saved state", saved, buffers.saved_bytes));
+  // How many scores a lean backward finds is for its forward to say.
+  const bool reads_kept = problem.saved && problem.is_backward();
+  const size_t unsure = reads_kept ? buffers.kept_room.position_stride * call.shape.tokens : 0;
+  GRPOJIT_RETURN_IF_ERROR(check_buffer("the saved state", saved, buffers.saved_bytes - unsure));
   head::Steps steps(call, schedule, buffers, kernels, device, launch.stream);
   descriptor_of(problem.op->id).run(steps);
   return steps.status();

@@ -30,9 +30,21 @@ inline bool is_empty(const ConstTensor& tensor) {
 }
 
 // The stride of an axis with one element means nothing, so it must not spoil the alignment.
-inline int64_t byte_stride(const ConstTensor& tensor, int axis) {
-  return tensor.shape[axis] > 1 && !is_empty(tensor) ? tensor.strides[axis] * size_of(tensor.dtype)
-                                                     : 0;
+inline std::array<int64_t, kMaxRank> byte_strides(const ConstTensor& tensor) {
+  const int64_t size = is_empty(tensor) ? 0 : size_of(tensor.dtype);
+  const auto of = [&](int axis) {
+    return axis < tensor.rank && tensor.shape[axis] > 1 ? tensor.strides[axis] * size : 0;
+  };
+  return {of(0), of(1), of(2)};
+}
+
+bool is_dense(const ConstTensor& tensor) {
+  uint64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    if (static_cast<uint64_t>(tensor.strides[axis]) != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
 }
 
 abi::Field make_field(const ConstTensor& tensor, int64_t sequence_stride, int64_t position_stride) {
@@ -97,7 +109,10 @@ void TensorChecker::fail_shape(const Named& named, const std::string& wanted) {
 bool TensorChecker::check_memory(const Named& named) {
   const ConstTensor& tensor = named.tensor;
   if (is_empty(tensor)) return true;
-  for (int axis = 0; axis < tensor.rank; ++axis) {
+  // The usual tensor has no stride that needs a closer look.
+  const bool dense =
+      is_dense(tensor) && tensor.shape[0] <= kMaxTokens && tensor.strides[0] <= kMaxTokens * 4;
+  for (int axis = 0; !dense && axis < tensor.rank; ++axis) {
     const double reach =
         static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
     if (std::abs(reach) > 0x1p56) fail(invalid(named.name, " has a stride beyond any memory"));
@@ -107,7 +122,7 @@ bool TensorChecker::check_memory(const Named& named) {
   if ((reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) != 0) {
     fail(invalid(named.name, " is not aligned to its elements' size"));
   }
-  if (ok() && named.written && !has_distinct_elements(tensor)) {
+  if (ok() && named.written && !dense && !has_distinct_elements(tensor)) {
     fail(invalid(named.name, " is written, but its strides make its elements overlap"));
   }
   return ok();
@@ -174,8 +189,8 @@ void TensorChecker::set_batch(const Named& rows, const char* columns_name, const
 }
 
 abi::Field TensorChecker::token_field(const ConstTensor& tensor) const {
-  if (flat_) return make_field(tensor, 0, byte_stride(tensor, 0));
-  return make_field(tensor, byte_stride(tensor, 0), byte_stride(tensor, 1));
+  const auto strides = byte_strides(tensor);
+  return flat_ ? make_field(tensor, 0, strides[0]) : make_field(tensor, strides[0], strides[1]);
 }
 
 abi::Field TensorChecker::per_token(const Named& named, DTypes dtypes) {
@@ -202,7 +217,7 @@ abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtype
   }
   if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences})))
     return {};
-  return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
+  return make_field(named.tensor, byte_strides(named.tensor)[0], 0);
 }
 
 bool TensorChecker::has_token_rows(const Named& named, DTypes dtypes, int64_t columns) {
@@ -220,7 +235,7 @@ abi::ListField TensorChecker::token_lists(const Named& named, DTypes dtypes, boo
   const bool good = flat ? check(named, dtypes, {length}) : has_token_rows(named, dtypes, length);
   if (!good) return {};
   return {.rows = flat ? make_field(named.tensor, 0, 0) : token_field(named.tensor),
-          .stride = byte_stride(named.tensor, named.tensor.rank - 1)};
+          .stride = byte_strides(named.tensor)[named.tensor.rank - 1]};
 }
 
 abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns) {
@@ -234,7 +249,7 @@ abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows
 
 abi::Field TensorChecker::vector(const Named& named, DTypes dtypes, int64_t size) {
   if (!check(named, dtypes, {size})) return {};
-  return make_field(named.tensor, 0, byte_stride(named.tensor, 0));
+  return make_field(named.tensor, 0, byte_strides(named.tensor)[0]);
 }
 
 abi::Field TensorChecker::contiguous_vector(const Named& named, DTypes dtypes, int64_t size) {

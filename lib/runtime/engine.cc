@@ -66,9 +66,10 @@ absl::Status Engine::explain_miss(const absl::Status& miss, const Problem& probl
                                        "To add it, run: grpojit prewarm ", arguments));
 }
 
-absl::StatusOr<Engine::Resolved> Engine::resolve(const head::Call& call, const PlanOptions& options,
-                                                 const head::Budget& budget, jit::Device& device,
+absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOptions& options,
+                                                 head::Budget budget, jit::Device& device,
                                                  jit::Stream stream) {
+  head::settle_saved_state(call, device.info(), budget, options.route);
   const Circumstances circumstances{serial_,
                                     &device,
                                     call.shape,
@@ -178,7 +179,7 @@ absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
   const head::Budget budget{
       .limit = options.workspace_limit.value_or(device.default_workspace_limit),
       .may_fuse = !device.target.fused_needs_proof || kernels::uses_wgmma(options.route)};
-  return head::bound_saved_state(call.problem, device, call.shape, budget, options.route);
+  return head::bound_saved_state(call, device, budget, options.route);
 }
 
 absl::StatusOr<Prewarm> Engine::prewarm(const Manifest& manifest, const PrewarmOptions& options) {

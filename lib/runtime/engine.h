@@ -3,6 +3,7 @@
 
 #include "grpojit/runtime.h"
 #include "lib/devices/devices.h"
+#include "lib/head/saved_bound.h"
 #include "lib/ops/operations.h"
 #include "lib/prewarm/manifest_recorder.h"
 #include "lib/prewarm/prewarmer.h"
@@ -78,9 +79,8 @@ class Engine {
     const SharedKernels* kernels = nullptr;
   };
 
-  absl::StatusOr<Resolved> resolve(const head::Call& call, const PlanOptions& options,
-                                   const head::Budget& budget, jit::Device& device,
-                                   jit::Stream stream);
+  absl::StatusOr<Resolved> resolve(head::Call& call, const PlanOptions& options,
+                                   head::Budget budget, jit::Device& device, jit::Stream stream);
   absl::Status explain_miss(const absl::Status& miss, const Problem& problem,
                             const Target& target) const;
 

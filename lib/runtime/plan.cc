@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "lib/head/explanation.h"
+#include "lib/head/saved_state.h"
 #include "lib/ops/operations.h"
 #include "lib/runtime/engine.h"
 
@@ -11,6 +12,7 @@ absl::Status Plan::State::run(const Arguments& args, const Launch& launch) const
   head::Call call;
   GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
   call.allow_tf32 = plan.options.allow_tf32;
+  head::follow_saved_state(call, plan.problem);
   // Only the vectorised row kernels and TMA rely on alignment.
   const bool relies = plan.device->info().target.is_gpu && plan.problem.aligned &&
                       (!plan.problem.is_linear() ||

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <concepts>
+#include <memory>
 #include <optional>
 #include <type_traits>
 
@@ -11,10 +12,38 @@
 
 namespace grpojit {
 
+// A call has few of the many tensors, and clearing the rest would show in its time.
+class GivenTensors {
+ public:
+  // NOLINTNEXTLINE(modernize-use-equals-default): that would clear them.
+  GivenTensors() {}
+
+  void set(tensor::Id id, const ConstTensor& given) {
+    if (!given.present()) return;
+    std::construct_at(&slots_[id].tensor, given);
+    ids_.add(id);
+  }
+  const ConstTensor& operator[](tensor::Id id) const {
+    return ids_.contains(id) ? slots_[id].tensor : kAbsent;
+  }
+  const TensorSet& ids() const { return ids_; }
+
+ private:
+  union Slot {
+    Slot() {}  // NOLINT(modernize-use-equals-default)
+    ConstTensor tensor;
+  };
+
+  static constexpr ConstTensor kAbsent{};
+
+  TensorSet ids_;
+  std::array<Slot, tensor::kCount> slots_;
+};
+
 // It points into what it was made from. A pointer is null if the operation has no such thing.
 struct Arguments {
   Operation operation{};
-  std::array<ConstTensor, tensor::kCount> tensors;
+  GivenTensors tensors;
   const LogitTransform* transform = nullptr;
   const Objective* objective = nullptr;
   const GroupAdvantagesArgs* advantages = nullptr;  // Only its settings are read.
@@ -22,9 +51,10 @@ struct Arguments {
   SavedState* saved = nullptr;
   int64_t max_seqlen = 0;
   bool accumulate = false;
+  bool frozen_head = false;
 
   const ConstTensor& operator[](tensor::Id id) const { return tensors[id]; }
-  bool has(tensor::Id id) const { return tensors[id].present(); }
+  bool has(tensor::Id id) const { return tensors.ids().contains(id); }
 };
 
 // The members of the operations' structs that hold tensors of their own.
@@ -78,11 +108,11 @@ void flatten(const void* source, Arguments& flat) {
   flat.operation = Args::kOperation;
   for_each_tensor(args, [&]<typename Field>(tensor::Id id, const Field& field) {
     if constexpr (std::is_same_v<Field, Scalar>) {
-      flat.tensors[id] = field.tensor;
+      flat.tensors.set(id, field.tensor);
     } else if constexpr (std::is_same_v<Field, std::optional<Scalar>>) {
-      if (field) flat.tensors[id] = field->tensor;
+      if (field) flat.tensors.set(id, field->tensor);
     } else {
-      flat.tensors[id] = field;
+      flat.tensors.set(id, field);
     }
   });
   if constexpr (requires { args.transform; }) flat.transform = &args.transform;
@@ -91,6 +121,7 @@ void flatten(const void* source, Arguments& flat) {
   if constexpr (requires { args.shard; }) flat.shard = &args.shard;
   if constexpr (requires { args.saved; }) flat.saved = args.saved;
   if constexpr (requires { args.tokens; }) flat.max_seqlen = args.tokens.max_seqlen;
+  if constexpr (requires { args.head; }) flat.frozen_head = args.head.frozen;
   if constexpr (requires { args.gradients; }) flat.accumulate = args.gradients.accumulate;
 }
 

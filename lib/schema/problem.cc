@@ -17,7 +17,7 @@ std::string Problem::text() const {
   flag(grad_input, is_linear() ? "grad_hidden" : "grad_logits");
   flag(grad_weight, grad_weight_fp32 ? "grad_weight=fp32" : "grad_weight");
   flag(grad_bias, "grad_bias");
-  flag(saved, "saved");
+  flag(saved, saves_hidden_gradient ? "saved=grad_hidden" : "saved");
   flag(sharded, sums_grad_hidden ? "sharded sum_grad_hidden" : "sharded");
   flag(support, "support");
   flag(vocabulary_entropy,

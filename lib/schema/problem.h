@@ -53,6 +53,8 @@ struct Problem {
   ObjectiveForm objective;
   bool sharded = false;  // `vocab` is then the shard's, less its padding.
   bool sums_grad_hidden = false;
+  // In place of the scores, the forward saves the hidden gradient for an upstream gradient of 1.
+  bool saves_hidden_gradient = false;
   Extras extras;
   bool scored = false;  // Score ids have their log-probs wanted, or a gradient.
   bool support = false;
@@ -66,6 +68,7 @@ struct Problem {
   bool is_loss() const { return op->task == OperationKind::Task::kLoss; }
   bool is_backward() const { return op->task == OperationKind::Task::kBackward; }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
+  bool saves_scores() const { return saved && !saves_hidden_gradient; }
   bool has_entries() const { return support || scored; }
   // Whether any result depends on all of a row's logits.
   bool needs_dense_statistics() const { return !support || vocabulary_entropy || extras.any(); }

@@ -92,7 +92,7 @@ constexpr SettingInfo kSettings[] = {
 #undef GRPOJIT_PASSED
 #undef GRPOJIT_SETTING
 
-bool is_in_range(const SettingInfo& setting, double value) {
+[[gnu::always_inline]] inline bool is_in_range(const SettingInfo& setting, double value) {
   if (setting.field.type == SettingType::kEnum)
     return value >= 0 && value < static_cast<double>(setting.field.choices().size());
   if (setting.field.type == SettingType::kInteger && value != std::trunc(value)) return false;
@@ -106,13 +106,26 @@ absl::Status out_of_range(const SettingInfo& setting, double value) {
   return invalid(setting.name, " is ", value, "; wanted ", setting.range.wanted);
 }
 
-absl::Status check_group(SettingGroup group, const void* owner) {
-  for (const SettingInfo& setting : kSettings) {
-    if (setting.field.group != group) continue;
-    const SettingValue value = setting.field.get(owner);
-    if (value && !is_in_range(setting, *value)) return out_of_range(setting, *value);
-  }
-  return absl::OkStatus();
+// Calls `visit(row, value)` for each setting of a group. Every call of an operation does this, so
+// the walk is unrolled, which makes each row a constant and each read a plain load.
+template <SettingGroup kGroup, typename Visit>
+[[gnu::flatten]] void for_each_value(const void* owner, Visit visit) {
+  const auto visit_row = [&]<size_t kRow> {
+    constexpr auto kGet = kSettings[kRow].field.get;
+    if constexpr (kSettings[kRow].field.group == kGroup) visit(kSettings[kRow], kGet(owner));
+  };
+  [&]<size_t... kRows>(std::index_sequence<kRows...>) {
+    (visit_row.template operator()<kRows>(), ...);
+  }(std::make_index_sequence<std::size(kSettings)>());
+}
+
+template <SettingGroup kGroup>
+absl::Status check_group(const void* owner) {
+  const SettingInfo* wrong = nullptr;
+  for_each_value<kGroup>(owner, [&](const SettingInfo& setting, SettingValue value) {
+    if (value && !is_in_range(setting, *value) && wrong == nullptr) wrong = &setting;
+  });
+  return wrong == nullptr ? absl::OkStatus() : out_of_range(*wrong, *wrong->field.get(owner));
 }
 
 absl::StatusOr<SettingValue> parse_setting(const SettingInfo& setting, std::string_view text) {
@@ -190,16 +203,26 @@ absl::Status SettingSet::set(std::string_view name, double number) {
   return assign_setting(*setting, owner_in(*this, *setting), number);
 }
 
+abi::Settings passed_settings(const Objective& objective) {
+  abi::Settings passed{};
+  for_each_value<SettingGroup::kObjective>(
+      &objective, [&](const SettingInfo& setting, SettingValue value) {
+        if (setting.launch_argument != nullptr)
+          passed.*setting.launch_argument = to_float(value.value_or(0));
+      });
+  return passed;
+}
+
 absl::Status check_settings(const LogitTransform& transform) {
-  return check_group(SettingGroup::kTransform, &transform);
+  return check_group<SettingGroup::kTransform>(&transform);
 }
 
 absl::Status check_settings(const Objective& objective) {
-  return check_group(SettingGroup::kObjective, &objective);
+  return check_group<SettingGroup::kObjective>(&objective);
 }
 
 absl::Status check_settings(const GroupAdvantagesArgs& advantages) {
-  return check_group(SettingGroup::kAdvantages, &advantages);
+  return check_group<SettingGroup::kAdvantages>(&advantages);
 }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,

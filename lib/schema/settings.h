@@ -4,6 +4,8 @@
 
 #include <absl/status/status.h>
 
+#include <algorithm>
+#include <limits>
 #include <optional>
 #include <span>
 #include <string>
@@ -68,6 +70,15 @@ struct SettingSet {
   absl::Status set(std::string_view name, std::string_view text);
   absl::Status set(std::string_view name, double number);
 };
+
+// Kernels take settings as floats. An infinite one becomes the largest finite one.
+inline float to_float(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::clamp(value, -kLargest, kLargest));
+}
+
+// With each `launch_argument` filled in, and 0 for one that is unset.
+abi::Settings passed_settings(const Objective& objective);
 
 absl::Status check_settings(const LogitTransform& transform);
 absl::Status check_settings(const Objective& objective);

@@ -1,6 +1,7 @@
 // The table of tensors. Argument checks, the C ABI, case files and the Python bindings all walk it.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
@@ -158,8 +159,24 @@ class TensorSet {
   constexpr void add(tensor::Id id) { words_[id / 64] |= uint64_t{1} << id % 64; }
   constexpr bool contains(tensor::Id id) const { return (words_[id / 64] >> id % 64 & 1) != 0; }
 
+  constexpr TensorSet operator|(TensorSet other) const {
+    for (int i = 0; i < kWords; ++i) other.words_[i] |= words_[i];
+    return other;
+  }
+
+  // In the table's order.
+  template <typename Visit>
+  constexpr void for_each(Visit visit) const {
+    for (int i = 0; i < kWords; ++i) {
+      for (uint64_t left = words_[i]; left != 0; left &= left - 1)
+        visit(static_cast<tensor::Id>(i * 64 + std::countr_zero(left)));
+    }
+  }
+
  private:
-  uint64_t words_[tensor::kCount / 64 + 1] = {};
+  static constexpr int kWords = (tensor::kCount + 63) / 64;
+
+  uint64_t words_[kWords] = {};
 };
 
 }  // namespace grpojit

@@ -139,6 +139,7 @@ struct UpstreamArgs {
   Batch batch;
   Upstream upstream;
   i64* status;
+  float otherwise;  // For the log-probs, if they have no upstream gradient.
 };
 
 inline constexpr int kUpstreamTokensPerBlock = 1024;

@@ -84,7 +84,8 @@ struct ProductArgs {
   int pace;   // The steps along k between the clusters' meetings; 0 for none.
   PaceCounters* pace_counters;
   SplitRoom split;
-  bool store;  // Whether `out` is in use.
+  bool store;          // Whether `out` is in use.
+  int stored_columns;  // Of the scores.
 
   Transform transform;
   const float* bias;  // Padded to whole blocks.
@@ -107,7 +108,8 @@ struct ProductArgs {
 struct ScoreRowArgs {
   Batch batch;
   RowList rows;
-  Field inputs;  // The gathered hidden states.
+  Field hidden_states;
+  Field inputs;  // Receives the gathered hidden states.
   Field weight;
   Field scores;  // Optional in the forward.
   const float* bias;
@@ -123,9 +125,17 @@ struct ScoreRowArgs {
   TokenOutputs outputs;
   int vocab;
   int whole_vocab;
+  int stored_columns;  // Of `scores`.
   int hidden;
   bool sharded;
-  bool has_entries;
+
+  // For `pack_rows`, whose `rows` are those of `chunk` that have a gradient.
+  RowList chunk;
+  const int* source_rows;
+  Field grad_hidden;  // Optional.
+  int pad_multiple;   // As in `MatrixArgs`.
+  bool pads;
+  bool always_rewrites;
 };
 
 inline constexpr int kScoreRowThreads = 256;

@@ -62,6 +62,13 @@ GRPOJIT_KERNEL(spread_rows, MatrixArgs) {
   copy_row(args, team, source, row_of_token(args, args.destination, team.block()), 1);
 }
 
+// The same, times each token's coefficient.
+GRPOJIT_KERNEL(scale_by_upstream, MatrixArgs) {
+  const float upstream = args.batch.coefficients[team.block()].logprob;
+  copy_row(args, team, upstream == 0 ? nullptr : args.source.row(team.block()),
+           row_of_token(args, args.destination, team.block()), upstream);
+}
+
 GRPOJIT_KERNEL(scale_gradient, ScaleArgs) {
   const float factor = read_operand(args.factor, {});
   if (factor == 1) return;

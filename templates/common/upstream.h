@@ -14,7 +14,7 @@ GRPOJIT_KERNEL(load_upstream, UpstreamArgs) {
   for (int index = begin + team.rank(); index < end; index += Team::kSize) {
     const Token token = batch.tokens[index];
     if (token.target == kMasked) continue;
-    batch.coefficients[index] = {read_or(args.upstream.logprobs, token, 0),
+    batch.coefficients[index] = {read_or(args.upstream.logprobs, token, args.otherwise),
                                  read_or(args.upstream.entropy, token, 0)};
   }
   if (begin + team.rank() == 0 && args.status != nullptr) *args.status = batch.summary->status;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "templates/common/fields.h"
+#include "templates/common/runs.h"
 #include "templates/common/softmax.h"
 #include "templates/common/top_contest.h"
 #include "templates/cuda/team.h"
@@ -28,7 +29,7 @@ template <typename Update>
 GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update update) {
   constexpr int kUnroll = 4;
   auto* octets = reinterpret_cast<Octet*>(scores_of(args, row));
-  const int count = ceil_div(args.vocab, 8);
+  const int count = ceil_div(args.stored_columns, 8);
   for (int first = static_cast<int>(threadIdx.x); first < count;
        first += kUnroll * spec::kThreads) {
     uint4 loaded[kUnroll];
@@ -54,25 +55,45 @@ GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update upda
   }
 }
 
-// Each row's target logit, by a dot product. One warp takes one row.
+// Copies a row of hidden states, and returns this lane's part of its dot product with `weights`.
+template <bool kAligned>
+GRPOJIT_INLINE float gather_and_dot(const BFloat16* source, Octet* gathered, const Octet* weights,
+                                    int hidden) {
+  float sum = 0;
+#pragma unroll(kAligned ? 4 : 1)
+  for (int i = lane_index(); i < hidden / 8; i += kWarpSize) {
+    Octet input;
+    if constexpr (kAligned) {
+      input = bit_cast<Octet>(__ldg(reinterpret_cast<const uint4*>(source) + i));
+    } else {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) input.values[j] = source[i * 8 + j];
+    }
+    const auto weight = bit_cast<Octet>(__ldg(reinterpret_cast<const uint4*>(weights) + i));
+    gathered[i] = input;
+    float part = 0;
+#pragma unroll
+    for (int j = 0; j < 8; ++j)
+      part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
+    sum += part;
+  }
+  return sum;
+}
+
+// Gathers each row's hidden states, and finds its target's logit on the way. One warp takes one
+// row. The first GEMM also reads some rows past the last, and stores nothing of them that is used.
 GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
   const int row = team.block() * kScoreRowsPerBlock + warp_index();
   if (row >= args.rows.count()) return;
   const Token token = args.batch.tokens[args.rows.token(row)];
   const int target = token.readable_target();
-  const auto* inputs = reinterpret_cast<const Octet*>(args.inputs.row(row));
+  const auto* source =
+      reinterpret_cast<const BFloat16*>(args.hidden_states.at(token.sequence, token.position));
+  auto* gathered = reinterpret_cast<Octet*>(args.inputs.row(row));
   const auto* weights = reinterpret_cast<const Octet*>(args.weight.row(target));
-  float logit = 0;
-#pragma unroll 8
-  for (int i = lane_index(); i < args.hidden / 8; i += kWarpSize) {
-    const Octet input = inputs[i];
-    const Octet weight = weights[i];
-    float part = 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j)
-      part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
-    logit += part;
-  }
+  float logit = is_whole_run(source, kRun)
+                    ? gather_and_dot<true>(source, gathered, weights, args.hidden)
+                    : gather_and_dot<false>(source, gathered, weights, args.hidden);
   logit = warp_sum(logit);
   if (lane_index() != 0) return;
   if (args.bias != nullptr) logit += args.bias[target];
@@ -146,7 +167,7 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   }
   team.sync();
   if (team.rank() >= rows) return;
-  if (anchor.target != kForeign) assign(scores_of(args, row)[anchor.target], -total.sum);
+  if (anchor.target < args.stored_columns) assign(scores_of(args, row)[anchor.target], -total.sum);
   args.best_others[args.rows.token(row)] =
       fast_exp2(fma(total.maximum, anchor.exponent, -total.anchor));
 }
@@ -187,58 +208,6 @@ GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
   const Token token = args.batch.tokens[index];
   return row_gradient(token.target, args.batch.statistics[index], args.batch.coefficients[index],
                       row_transform(args.transform, token), false);
-}
-
-// Finds the factor that takes each row of scores to its logit gradient. Under an entropy gradient
-// or a softcap there is none, and entries need a factor that cannot be 0. Then the row is
-// rewritten, and keeps its factor of 1. One block takes one row. It also clears the split-K
-// counters of the GEMM after it, which saves a launch.
-GRPOJIT_KERNEL(scale_rows, ScoreRowArgs) {
-  const int row = team.block();
-  if (row == 0) {
-    for (int i = team.rank(); i < args.split.tiles * kSplitTileWarps; i += spec::kThreads)
-      args.split.arrivals[i] = 0;
-  }
-  if (row >= args.rows.count()) return;
-  const int index = args.rows.token(row);
-  const RowGradient gradient = gradient_of(args, index);
-  const float per_score = exp2(-gradient.log2_sum);
-  const bool foreign = gradient.target == kForeign;
-  // Other shards can hold so much more than this one that the target's score would overflow.
-  const bool rewrite = spec::kSoftcap || args.has_entries || gradient.linear != 0 ||
-                       gradient.log2_sum > kMostLog2Sum;
-  if (!rewrite) {
-    if (team.rank() != 0) return;
-    if (foreign) {
-      args.row_scales[row] = gradient.constant * per_score;
-      return;
-    }
-    BFloat16& stored = scores_of(args, row)[gradient.target];
-    if (args.sharded) assign(stored, expm1(args.batch.statistics[index].logprob) / per_score);
-    // The target's score is the row's largest, so the factor also undoes its rounding.
-    args.row_scales[row] = to_float(stored) == 0 ? 0.0F : gradient.at_target / to_float(stored);
-    return;
-  }
-
-  const float per_exponent = 1 / gradient.exponent;
-  const auto with_cap = [&](float value, float log2_score) {
-    return through_cap<spec::kSoftcap>(value, (log2_score + gradient.anchor) * per_exponent);
-  };
-  // The entropy's gradient magnifies a score's rounding, and the largest score matters most.
-  const float best = args.best_others[index];
-  BFloat16 stored_best;
-  assign(stored_best, best);
-  update_scores(args, row, [&](int /*column*/, float score) {
-    if (score == to_float(stored_best)) score = best;
-    float log2_score;
-    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(log2_score) : "f"(at_least(score, 0x1p-126F)));
-    const float factor = fma(log2_score - gradient.log2_sum, gradient.linear, gradient.constant);
-    return with_cap(score * per_score * factor, log2_score);
-  });
-  team.sync();
-  if (team.rank() != 0 || foreign) return;
-  const float log2_target = args.batch.statistics[index].logprob / kLn2 + gradient.log2_sum;
-  assign(scores_of(args, row)[gradient.target], with_cap(gradient.at_target, log2_target));
 }
 
 // What the lean route's epilogue needs of each row. One thread takes one row.

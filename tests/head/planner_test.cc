@@ -160,23 +160,50 @@ TEST(Planner, ASavedBoundCoversItsWholeRangeOfTokens) {
   const head::Budget budget{.limit = 1024 * kMiB};
   const auto bound_at = [&](int tokens) {
     return must(
-        head::bound_saved_state(problem, hopper(), {tokens, 1, tokens}, budget, Route::kAuto));
+        head::bound_saved_state({problem, {tokens, 1, tokens}}, hopper(), budget, Route::kAuto));
   };
-  const head::SavedBound stored = bound_at(100);
-  const head::SavedBound lean = bound_at(50000);
-  EXPECT_EQ(stored.min_tokens, 0);
-  EXPECT_EQ(lean.min_tokens, stored.max_tokens + 1);
-  for (const int64_t tokens : {int64_t{0}, int64_t{1}, int64_t{777}, stored.max_tokens,
-                               lean.min_tokens, int64_t{100001}}) {
-    const head::SavedBound& bound = tokens <= stored.max_tokens ? stored : lean;
-    const head::Shape shape{static_cast<int>(tokens), 1, static_cast<int>(tokens)};
-    const size_t needed =
-        head::lay_out(problem, hopper().target, shape, schedule_for(problem, shape, budget.limit))
-            .saved_bytes;
-    const size_t allowed = bound.fixed_bytes + bound.bytes_per_token * tokens;
-    EXPECT_LE(needed, allowed) << tokens;
-    EXPECT_LE(allowed, needed + kMiB) << tokens;
+  // The ranges tile the token counts: all scores saved, then some, then none.
+  int64_t next = 0;
+  while (next < 100000) {
+    const head::SavedBound bound = bound_at(static_cast<int>(std::max<int64_t>(next, 1)));
+    ASSERT_EQ(bound.min_tokens, next);
+    const int64_t last = std::min<int64_t>(bound.max_tokens, 100000);
+    for (const int64_t tokens : {next, (next + last) / 2, last}) {
+      const head::Shape shape{static_cast<int>(tokens), 1, static_cast<int>(tokens)};
+      const size_t allowed = bound.fixed_bytes + bound.bytes_per_token * tokens;
+      // A forward keeps no more scores than its state holds, but must then still find a route.
+      const head::Schedule schedule = must(ops::choose_schedule(
+          problem, hopper(), shape, {.limit = budget.limit, .saved = allowed}, Route::kAuto));
+      const head::Schedule free = schedule_for(problem, shape, budget.limit);
+      EXPECT_EQ(schedule.route, free.route) << tokens;
+      EXPECT_LE(allowed, budget.limit) << tokens;
+      if (free.kept_columns == 0 || tokens == bound.max_tokens) {
+        const size_t needed = head::lay_out(problem, hopper().target, shape, free).saved_bytes;
+        EXPECT_LE(needed, allowed) << tokens;
+        EXPECT_LE(allowed, needed + kMiB) << tokens;
+      }
+    }
+    next = last + 1;
   }
+}
+
+TEST(Planner, KeepsAsManyScoresAsFit) {
+  Problem problem = dense_loss();
+  problem.op = &ops::kLinearLogprobs.kind;
+  problem.grad_input = problem.grad_weight = false;
+  problem.saved = true;
+  for (const size_t limit : {500 * kMiB, 1000 * kMiB, 1500 * kMiB}) {
+    const head::Schedule schedule = schedule_for(problem, kDense, limit);
+    const size_t kept = size_t{2} * kDense.tokens * schedule.kept_columns;
+    EXPECT_LT(kept, limit);
+    EXPECT_GT(kept, limit - 300 * kMiB);
+  }
+}
+
+TEST(Planner, TheLeanRouteTakesNoMoreThanHelps) {
+  const head::Schedule schedule =
+      must(ops::choose_schedule(dense_loss(), hopper(), kDense, {16000 * kMiB}, Route::kLean));
+  EXPECT_LT(bytes_of(dense_loss(), kDense, schedule), 600 * kMiB);
 }
 
 }  // namespace

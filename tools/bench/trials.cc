@@ -40,33 +40,56 @@ Prepare one_call(const MakeArgs& make_args, PlanOptions options = {}) {
 // Changes a trial's forward and backward from the plain ones.
 using Vary = std::function<void(Workload&, LinearLogprobsArgs&, LinearLogprobsBackwardArgs&)>;
 
-absl::StatusOr<Prepared> prepare_both(const Vary& vary, const PlanOptions& options,
+// One of `parts` equal runs of a call's tokens. The later ones add to the weight gradient.
+template <typename Args>
+Args micro_batch(Args args, int part, int parts) {
+  for_each_tensor(args, [&]<typename Field>(tensor::Id id, Field& tensor) {
+    if (!tensor.present() || id == tensor::kWeight || id == tensor::kGradWeight) return;
+    tensor.shape[0] /= parts;
+    using Byte = std::conditional_t<std::is_same_v<Field, ConstTensor>, const char, char>;
+    tensor.data = static_cast<Byte*>(tensor.data) +
+                  part * tensor.shape[0] * tensor.strides[0] * size_of(tensor.dtype);
+  });
+  if constexpr (requires { args.gradients; }) args.gradients.accumulate = part > 0;
+  return args;
+}
+
+absl::StatusOr<Prepared> prepare_both(const Vary& vary, const PlanOptions& options, int parts,
                                       Workload& workload, Engine& engine, jit::Device& device) {
   const auto saved = std::make_shared<SavedState>();
   LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
   LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
   if (vary) vary(workload, forward, backward);
   forward.saved = backward.saved = saved.get();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan first, engine.plan(forward, options, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan second, engine.plan(backward, options, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan first,
+                           engine.plan(micro_batch(forward, 0, parts), options, device));
+  // A backward whose state is not filled yet cannot know that its forward will save a gradient.
+  backward.head.frozen = forward.head.frozen;
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan second,
+                           engine.plan(micro_batch(backward, parts - 1, parts), options, device));
   GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
   GRPOJIT_ASSIGN_OR_RETURN(
       const auto memory,
       shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
-  Prepared prepared{[=] {
-                      saved->buffer = {kept->data(), kept->bytes()};
-                      const Launch launch{nullptr, {memory->data(), memory->bytes()}};
-                      GRPOJIT_RETURN_IF_ERROR(from_public(first.run(forward, launch)));
-                      return from_public(second.run(backward, launch));
-                    },
-                    kept->bytes() + memory->bytes(), first.explain()};
+  Prepared prepared{
+      [=] {
+        saved->buffer = {kept->data(), kept->bytes()};
+        const Launch launch{nullptr, {memory->data(), memory->bytes()}};
+        for (int i = 0; i < parts; ++i) {
+          GRPOJIT_RETURN_IF_ERROR(from_public(first.run(micro_batch(forward, i, parts), launch)));
+          GRPOJIT_RETURN_IF_ERROR(from_public(second.run(micro_batch(backward, i, parts), launch)));
+        }
+        return absl::OkStatus();
+      },
+      kept->bytes() + memory->bytes(), first.explain()};
   GRPOJIT_RETURN_IF_ERROR(note_problem(forward, first, prepared));
   GRPOJIT_RETURN_IF_ERROR(note_problem(backward, second, prepared));
   return prepared;
 }
 
-Prepare forward_and_backward(const Vary& vary = nullptr, const PlanOptions& options = {}) {
-  return std::bind_front(prepare_both, vary, options);
+Prepare forward_and_backward(const Vary& vary = nullptr, const PlanOptions& options = {},
+                             int micro_batches = 1) {
+  return std::bind_front(prepare_both, vary, options, micro_batches);
 }
 
 template <typename Run>
@@ -158,6 +181,46 @@ LinearGrpoLossArgs with_sampler_correction(const Workload& workload) {
   return args;
 }
 
+PlanOptions within(size_t mib) { return {.workspace_limit = mib << 20}; }
+
+// How trainers really call the head.
+void add_trainer_trials(const WorkloadShape& shape, std::vector<Trial>& trials) {
+  const int tokens = shape.tokens();
+  const Vary freeze = [](Workload& /*workload*/, auto& forward, auto& backward) {
+    forward.head.frozen = true;
+    backward.gradients.grad_weight = {};
+  };
+  const Vary sum_in_fp32 = [](Workload& workload, auto& /*forward*/, auto& backward) {
+    backward.gradients.grad_weight = workload.stage().output(
+        "main_grad", DType::kFloat32, {workload.shape().vocab, workload.shape().hidden});
+  };
+  const Prepare three = products(3, tokens);
+  const auto add = [&](Trial trial) {
+    trial.tokens = tokens;
+    trial.has_true_gradients = true;
+    trials.push_back(std::move(trial));
+  };
+  add({.name = "frozen-384MiB",
+       .prepare = forward_and_backward(freeze, within(384)),
+       .floor_name = "2 products",
+       .floor = products(2, tokens),
+       .target = 1.06,
+       .writes_grad_weight = false});
+  add({.name = "micro-batches",
+       .prepare = forward_and_backward(sum_in_fp32, {}, shape.sequences),
+       .floor_name = "3 products",
+       .floor = three,
+       .target = 1.12,
+       .writes_grad_weight = false});
+  // With a share s of the scores kept, the work is 4 - s products.
+  const size_t scores_mib = size_t{2} * tokens * shape.vocab >> 20;
+  for (const int percent : {25, 50, 75}) {
+    add({concat("scores-", percent, "%"),
+         forward_and_backward(nullptr, within(std::max<size_t>(scores_mib * percent / 100, 1))),
+         "3 products", three, 1.06 * (4 - percent / 100.0) / 3});
+  }
+}
+
 std::vector<Trial> replay_trials(int tokens) {
   const auto loss = [](EntropyOver over, Route route) {
     return one_call(
@@ -182,8 +245,8 @@ void add_dense_trials(int tokens, std::vector<Trial>& trials) {
   const Prepare three = products(3, tokens);
   trials.push_back(
       {"logprobs+backward", forward_and_backward(), "3 products", three, 1.03, tokens, true});
-  trials.push_back({"loss-256MiB", linear_loss({}, {.workspace_limit = size_t{256} << 20}),
-                    "3 products", three, 1.55, tokens, true});
+  trials.push_back(
+      {"loss-256MiB", linear_loss({}, within(256)), "3 products", three, 1.42, tokens, true});
   trials.push_back(
       {"logprobs", linear_forward(tokens), "1 product", products(1, tokens), 1.07, tokens});
   for (const int few : {1, 16, 64}) {
@@ -256,6 +319,7 @@ std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) 
                       three, shape.rollout ? 0 : (dense ? 1.12 : 1.30), tokens, true});
   }
   if (dense) add_dense_trials(tokens, trials);
+  if (dense) add_trainer_trials(shape, trials);
   return trials;
 }
 

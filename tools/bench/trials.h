@@ -26,6 +26,7 @@ struct Trial {
   int tokens = 0;
   bool has_true_gradients = false;
   EntropyOver entropy_over = EntropyOver::kVocabulary;
+  bool writes_grad_weight = true;  // The workload's own, which is the one that can be checked.
 };
 
 std::vector<WorkloadShape> standard_workloads();

@@ -65,7 +65,8 @@ absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanO
 }
 
 absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
-                                          const PlanOptions& options, Stage& stage) {
+                                          const PlanOptions& options, Stage& stage,
+                                          bool frozen_head) {
   StagedCase staged(source, stage);
   CaseRun done;
   const auto run = [&](ArgsRef args) {
@@ -84,6 +85,7 @@ absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
   }
   SavedState saved;
   LinearLogprobsArgs forward = staged.linear_logprobs();
+  forward.head.frozen = frozen_head;
   if (backward) {
     forward.saved = &saved;
     GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(forward, options, stage.device()));
@@ -93,6 +95,7 @@ absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
   if (backward) {
     LinearLogprobsBackwardArgs args = staged.linear_logprobs_backward();
     args.saved = &saved;
+    if (frozen_head) args.gradients = {.grad_hidden = args.gradients.grad_hidden};
     GRPOJIT_RETURN_IF_ERROR(run(args));
   }
   return finish();

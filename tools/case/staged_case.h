@@ -62,7 +62,9 @@ absl::StatusOr<CaseRun> run_case(Engine& engine, const Case& source, const PlanO
                                  Stage& stage);
 
 // The log-probs and the other statistics; then their backward, if the case has upstream gradients.
+// A frozen head's own gradients are left unwritten.
 absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
-                                          const PlanOptions& options, Stage& stage);
+                                          const PlanOptions& options, Stage& stage,
+                                          bool frozen_head = false);
 
 }  // namespace grpojit::tools

@@ -147,8 +147,8 @@ class Benchmark {
     GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
     GRPOJIT_ASSIGN_OR_RETURN(
-        const Errors errors,
-        workload.errors(trial.tokens, trial.has_true_gradients, trial.entropy_over));
+        Errors errors, workload.errors(trial.tokens, trial.has_true_gradients, trial.entropy_over));
+    if (!trial.writes_grad_weight) errors.grad_weight = -1;
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds,
                                                 options_.sample_seconds));

@@ -37,8 +37,9 @@ absl::Status run_command(const RunOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(plan.device));
   Engine engine(options.runtime_options());
   Stage stage(*device);
-  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, (source.is_loss() ? run_case : run_case_logprobs)(
-                                                  engine, source, plan, stage));
+  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, source.is_loss()
+                                                  ? run_case(engine, source, plan, stage)
+                                                  : run_case_logprobs(engine, source, plan, stage));
 
   const Counters counters = engine.counters();
   absl::PrintF("%s%s on %s: %s\n", source.is_linear() ? "linear_" : "",

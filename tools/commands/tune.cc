@@ -46,7 +46,8 @@ absl::Status plan_for(Engine& engine, const PrewarmProblem& model, const ops::De
   const auto give = [&](std::initializer_list<tensor::Id> ids, DType dtype,
                         std::initializer_list<int64_t> shape) {
     for (const tensor::Id id : ids) {
-      if (operation.signature.tensors.all.contains(id)) args.tensors[id] = {nullptr, dtype, shape};
+      if (operation.signature.tensors.all.contains(id))
+        args.tensors.set(id, {nullptr, dtype, shape});
     }
   };
   give({tensor::kLogits, tensor::kGradLogits}, model.dtype, {sequences, positions, model.vocab});

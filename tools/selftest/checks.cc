@@ -188,6 +188,27 @@ absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& d
   return check_close(results, expected, DType::kFloat32);
 }
 
+// With too little memory for the scores, a forward saves the hidden gradient or some of them.
+absl::Status check_short_of_memory(bool frozen_head, const RuntimeOptions& runtime,
+                                   jit::Device& device) {
+  Case source = reference::random_case(
+      {.sequences = 6, .positions = 131, .hidden = 72, .vocab = 3100, .dtype = DType::kBFloat16},
+      1);
+  reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
+  Stage stage(device);
+  Engine engine(runtime);
+  SavedState saved;
+  LinearLogprobsArgs forward = StagedCase(source, stage).linear_logprobs();
+  forward.saved = &saved;
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, engine.plan(forward, {}, device));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      const CaseRun run, run_case_logprobs(engine, source, {.workspace_limit = roomy.saved_bytes()},
+                                           stage, frozen_head));
+  Arrays expected = reference::logprobs(source);
+  if (frozen_head) expected.erase("grad_weight");
+  return check_close(run.results, expected, DType::kBFloat16);
+}
+
 // One rank with the whole vocabulary again, so that the exchanges of these outputs run too.
 absl::Status check_token_stats(Route route, const RuntimeOptions& runtime, jit::Device& device) {
   Case source = reference::random_case({.sequences = 4,
@@ -228,6 +249,8 @@ std::vector<NamedCheck> open_checks(const Target& target) {
   std::vector<NamedCheck> checks = named(checks_for(target));
   checks.push_back({"group_advantages", check_advantages});
   checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
+  checks.push_back({"short of memory", std::bind_front(check_short_of_memory, false)});
+  checks.push_back({"short of memory, frozen head", std::bind_front(check_short_of_memory, true)});
   for (const Route route : {Route::kSparse, Route::kPortable}) {
     checks.push_back({concat(name_of(route), " with a support, score ids and every statistic"),
                       std::bind_front(check_token_stats, route)});

@@ -144,6 +144,7 @@ typedef struct {
   grpojit_tensor surrogate_input;
   grpojit_tensor approx_kl, sampler_kl, sampler_cut_ratio;
   grpojit_tensor least_sampler_ratio, mean_sampler_ratio, greatest_sampler_ratio;
+  int64_t frozen_head;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

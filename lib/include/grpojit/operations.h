@@ -72,6 +72,9 @@ struct Head {
   ConstTensor hidden;  // [B, T, H], fp32, bf16 or fp16.
   ConstTensor weight;  // [V, H], of the same dtype.
   ConstTensor bias;    // [V]. Optional.
+  // No backward will want `grad_weight` or `grad_bias`. That lets `linear_logprobs` and its
+  // backward take two GEMMs in little memory.
+  bool frozen = false;
 };
 
 // Each has its input's shape, and its input's dtype or fp32. None may overlap an input.

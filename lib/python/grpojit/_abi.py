@@ -58,7 +58,7 @@ Args = _struct(
     (Tensor, " ".join(TENSORS)),
     (c_void_p, "settings saved all_reduce all_reduce_context"),
     (c_int32, "accumulate keep_grad_hidden_local ranks rank"),
-    (c_int64, "max_seqlen vocab_offset vocab_size"),
+    (c_int64, "max_seqlen vocab_offset vocab_size frozen_head"),
 )
 CallOptions = _struct(
     "grpojit_call_options",

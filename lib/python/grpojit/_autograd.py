@@ -110,6 +110,8 @@ class _TokenStats(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.wanted = wanted = wanted_stats(request.inputs, request.settings)
         ctx.gradients_wanted = request.gradients_wanted(before_factor=False)
+        if request.differentiable == ["hidden"]:
+            request.settings = request.settings | {"_frozen_head": True}
         results = _forward_stats(request, wanted, _calls.PLANNED if request.linear else 0)
         outputs, state = results[: len(wanted)], results[len(wanted) :]
         if wanted is not DEFAULT_STATS:

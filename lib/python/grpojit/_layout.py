@@ -122,6 +122,7 @@ class Layout:
         self.options.workspace_limit = int(limit or 0)
         self.args.max_seqlen = int(settings.get("max_seqlen", 0))
         self.args.accumulate = "_accumulate" in settings
+        self.args.frozen_head = "_frozen_head" in settings
 
     def _take_shard(self, settings: Settings) -> None:
         if "process_group" not in settings:

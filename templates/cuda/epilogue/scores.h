@@ -51,6 +51,7 @@ struct ScoresEpilogue : LogitsProduct {
         anchors[r] = ::ceilf(highest[r] * exponents[r]);
     }
 
+    const bool stores = args.store && fragment.tile_column < args.stored_columns;
     float sums[kRows][2] = {};
     float weighted[kRows][2] = {};
     float squares[kRows][2] = {};
@@ -68,7 +69,7 @@ struct ScoresEpilogue : LogitsProduct {
           fragment.at(r, i) = power;
         }
       }
-      if (args.store) fragment.store(args.out, box);
+      if (stores) fragment.store(args.out, box);
     }
 
     const i64 block = i64{fragment.tile_column / kScoreBlockColumns} * args.rows.limit;
