@@ -134,6 +134,17 @@ def test_the_samplers_correction_and_its_metrics_eager_and_compiled(device):
             assert not metrics.keys() & {"kl", "approx_kl"}
 
 
+def test_an_exported_call_is_saved_and_loaded(tmp_path):
+    class Scorer(torch.nn.Module):
+        def forward(self, logits, token_ids):
+            return grpojit.logprobs(logits, token_ids, temperature=0.7, logit_scale=2)
+
+    batch, path = make_batch(), tmp_path / "scorer.pt2"
+    arguments = batch.logits.detach(), batch.token_ids
+    torch.export.save(torch.export.export(Scorer(), arguments), path)
+    assert all(map(torch.equal, torch.export.load(path).module()(*arguments), Scorer()(*arguments)))
+
+
 def test_a_compiled_loss_reads_a_path_and_warns(tmp_path, recwarn):
     def step():
         return batch.loss("grpo_loss", surrogate=path, group_size=2)

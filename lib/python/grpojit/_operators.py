@@ -10,7 +10,7 @@ from grpojit._arguments import sort_keywords
 from grpojit._layout import Tensors
 from grpojit._request import Request
 from grpojit._settings import Settings
-from grpojit._tracing import LIBRARY, decode, encode, is_eager
+from grpojit._tracing import LIBRARY, MORE_NUMBERS, decode, encode, is_eager
 
 
 class Operator:
@@ -24,30 +24,23 @@ class Operator:
         parameters += [f"Tensor? {name}=None" for name in interface.optional]
         LIBRARY.define(
             f"{interface.name}({', '.join(parameters)}, *, str settings='', Scalar[]? numbers=None,"
-            " Tensor[]? number_tensors=None) -> Tensor[]"
+            f" {MORE_NUMBERS}) -> Tensor[]"
         )
         # Tracing sees through it, to the calls of its forward and backward.
         LIBRARY.impl(interface.name, self._dispatched, "CompositeImplicitAutograd")
 
-    def _dispatched(
-        self, *tensors: Any, settings: str = "", numbers: Any = None, number_tensors: Any = None
-    ) -> list[torch.Tensor]:
+    def _dispatched(self, *tensors: Any, **settings: Any) -> list[torch.Tensor]:
         given = zip(self._tensor_names, tensors)
         inputs = {name: tensor for name, tensor in given if tensor is not None}
-        plain = sort_keywords(
-            self.interface, inputs, decode(settings, numbers or (), number_tensors)
-        )
+        plain = sort_keywords(self.interface, inputs, decode(**settings))
         return list(self.body(Request(inputs, plain, is_eager(inputs.values()))))
 
     def run(self, inputs: Tensors, settings: Settings) -> Sequence[torch.Tensor]:
         if is_eager(inputs.values()):
             return self.body(Request(inputs, settings, True))
-        names, numbers, number_tensors = encode(settings)
         outputs: list[torch.Tensor] = getattr(torch.ops.grpojit, self.interface.name)(
             *[inputs.get(name) for name in self._tensor_names],
-            settings=names,
-            numbers=numbers,
-            number_tensors=number_tensors,
+            **encode(settings),
         )
         return outputs
 

@@ -1,7 +1,7 @@
 """The same calls under `torch.compile` and other modes, where tensors have no memory."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from grpojit._schema import OPERATIONS
 from grpojit._settings import Settings
 
 LIBRARY = torch.library.Library("grpojit", "DEF")
+# With `settings` and `numbers`, the arguments that `encode` gives.
+MORE_NUMBERS = "SymInt[]? integers=None, Tensor[]? number_tensors=None"
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SEPARATOR = "\x1f"
-_IN_TENSOR = "@"
+_INTEGER, _TENSOR = "#", "@"
 _OPERATION_NAMES = {entry["value"]: name for name, entry in OPERATIONS.items()}
 
 
@@ -34,34 +36,43 @@ def is_eager(tensors: Iterable[torch.Tensor]) -> bool:
     return True
 
 
-def encode(settings: Settings) -> tuple[str, list[Any], list[torch.Tensor] | None]:
-    """As an operator's arguments: the names, the numbers, and the numbers that tensors hold.
+def encode(settings: Settings) -> dict[str, Any]:
+    """As an operator's keyword arguments: `settings` has the names, and the lists their values.
 
-    A name is `name=text`, or `name` for the next number, or `@name` for the next tensor.
+    A name is followed by `=` and its text, or else takes the next value of the list that its first
+    character marks. The lists are apart so that integers stay symbolic, and can be exported.
     """
-    names, numbers, tensors = [], [], []
+    names: list[str] = []
+    lists: dict[str, list[Any]] = {"": [], _INTEGER: [], _TENSOR: []}
     for name, value in settings.items():
         if isinstance(value, str):
             names.append(f"{name}={value}")
-        elif isinstance(value, torch.Tensor):
-            names.append(_IN_TENSOR + name)
-            tensors.append(value)
-        else:
-            names.append(name)
-            numbers.append(float(value) if isinstance(value, bool) else value)
-    return _SEPARATOR.join(names), numbers, tensors or None
+            continue
+        if isinstance(value, bool):
+            value = float(value)
+        is_integer = isinstance(value, (int, torch.SymInt))
+        mark = _TENSOR if isinstance(value, torch.Tensor) else _INTEGER if is_integer else ""
+        names.append(mark + name)
+        lists[mark].append(value)
+    return {
+        "settings": _SEPARATOR.join(names),
+        "numbers": lists[""],
+        "integers": lists[_INTEGER] or None,
+        "number_tensors": lists[_TENSOR] or None,
+    }
 
 
-def decode(names: str, numbers: Sequence[Any], tensors: Sequence[torch.Tensor] | None) -> Settings:
-    next_number, next_tensor = iter(numbers).__next__, iter(tensors or ()).__next__
-    settings: Settings = {}
-    for item in filter(None, names.split(_SEPARATOR)):
-        name, has_text, text = item.partition("=")
-        if name.startswith(_IN_TENSOR):
-            settings[name.removeprefix(_IN_TENSOR)] = next_tensor()
-        else:
-            settings[name] = text if has_text else next_number()
-    return settings
+def decode(
+    settings: str = "", numbers: Any = None, integers: Any = None, number_tensors: Any = None
+) -> Settings:
+    lists = {"": numbers, _INTEGER: integers, _TENSOR: number_tensors}
+    remaining = {mark: iter(values or ()) for mark, values in lists.items()}
+    decoded: Settings = {}
+    for item in filter(None, settings.split(_SEPARATOR)):
+        mark = item[0] if item[0] in lists else ""
+        name, has_text, text = item.removeprefix(mark).partition("=")
+        decoded[name] = text if has_text else next(remaining[mark])
+    return decoded
 
 
 def _decode_wanted(text: str) -> Wanted:
@@ -78,12 +89,12 @@ def _run(
     numbers: list[float],
     state: torch.Tensor | None,
     saved_bytes: int,
-    number_tensors: list[torch.Tensor] | None = None,
+    *more_numbers: Any,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
     # Not while tracing: a compiler drops such copies, and picks strides of its own.
     make_rows_dense(named)
-    settings = decode(setting_names, numbers, number_tensors)
+    settings = decode(setting_names, numbers, *more_numbers)
     for name, value in settings.items():
         if isinstance(value, torch.Tensor):
             require_storage(name, value)
@@ -102,10 +113,10 @@ def _run_fake(
     numbers: list[float],
     _state: torch.Tensor | None,
     saved_bytes: int,
-    number_tensors: list[torch.Tensor] | None = None,
+    *more_numbers: Any,
 ) -> list[torch.Tensor]:
     named = dict(zip(names.split(), inputs, strict=True))
-    settings = decode(setting_names, numbers, number_tensors)
+    settings = decode(setting_names, numbers, *more_numbers)
     outputs = [
         inputs[0].new_empty(output_shape(name, named, settings), dtype=dtype)
         for name, dtype in _decode_wanted(wanted)
@@ -119,8 +130,7 @@ def _define_call(name: str, *tags: Any) -> None:
     # A backward changes the bytes of `state`, but no result depends on whether one has.
     LIBRARY.define(
         f"{name}(int operation, str names, Tensor[] inputs, str wanted, str settings,"
-        " Scalar[] numbers, Tensor? state, SymInt saved_bytes, Tensor[]? number_tensors=None)"
-        " -> Tensor[]",
+        f" float[] numbers, Tensor? state, SymInt saved_bytes, {MORE_NUMBERS}) -> Tensor[]",
         tags=[torch.Tag.needs_fixed_stride_order, *filter(None, tags)],
     )
     LIBRARY.impl(name, _run, "CompositeExplicitAutograd")
@@ -176,7 +186,6 @@ def call(
     """Like `_calls.call`, through the dispatcher."""
     operators = torch.ops.grpojit
     varies = any(map(_varies, settings.values()))
-    names, numbers, number_tensors = encode(settings)
     outputs: list[torch.Tensor] = (
         operators._call_with_varying_numbers if varies else operators._call
     )(
@@ -184,10 +193,8 @@ def call(
         " ".join(inputs),
         list(inputs.values()),
         " ".join(f"{name}:{str(dtype).removeprefix('torch.')}" for name, dtype in wanted),
-        names,
-        numbers,
-        state,
-        _saved_state_bytes(operation, inputs, wanted, settings) if saved_bytes else 0,
-        number_tensors,
+        state=state,
+        saved_bytes=_saved_state_bytes(operation, inputs, wanted, settings) if saved_bytes else 0,
+        **encode(settings),
     )
     return outputs
