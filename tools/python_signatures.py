@@ -124,11 +124,14 @@ def group_advantages() -> str:
 
 def prewarm() -> str:
     own = [
-        Parameter("model", "str | PathLike[str] | None", None, "A config.json, or its folder."),
+        Parameter(
+            "model", "str | PathLike[str] | None", None, "A config.json, its folder, or a Hub id."
+        ),
         Parameter("vocab", "int | None", None, "The rows of the head."),
         Parameter("hidden", "int", 0, "Its columns; 0 for only the operations on logits."),
-        Parameter("dtype", "object", None, "A `torch.dtype` or its name; bf16 by default."),
+        Parameter("dtype", "object", None, "A `torch.dtype` or its name; the model's, or bf16."),
         Parameter("bias", "bool", False, "Whether the head has one."),
+        Parameter("tensor_parallel", "int", 1, "The ranks that split the vocabulary."),
         Parameter("arch", "str | Iterable[str]", (), "Such as sm_90 or host; this machine's."),
         Parameter("jobs", "int", 0, "Compiles at once; 0 for one to each processor."),
         Parameter("wait", "bool", True, "Without it, the work goes on in the background."),
@@ -141,7 +144,8 @@ def prewarm() -> str:
         own + [each._replace(type=each.type.replace(" | Tensor", "")) for each in loss],
         "Prewarm",
         "Compiles all that a manifest, a Hugging Face model or a head of these sizes can launch.\n"
-        "The settings are those of the loss, for `model` and `vocab`.",
+        "`vocab`, `hidden`, `dtype` and `bias` override the model's config. The settings are"
+        " those of the loss, and do not apply to a manifest.",
     )
 
 

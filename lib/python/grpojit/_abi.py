@@ -132,10 +132,10 @@ saved_state_bound = _bind_checked(
 )
 manifest_add_arch = _bind_checked("manifest_add_arch", c_void_p, c_char_p)
 manifest_add_file = _bind_checked("manifest_add_file", c_void_p, c_char_p)
-manifest_add_problem = _bind_checked(
-    "manifest_add_problem", c_void_p, c_int64, c_int64, c_int32, c_int32, c_void_p
+manifest_add_head = _bind_checked(
+    "manifest_add_head", c_void_p, c_char_p, c_int64, c_int64, c_int32, c_int32, c_int32, c_void_p
 )
-manifest_add_model = _bind_checked("manifest_add_model", c_void_p, c_char_p, c_int32, c_void_p)
+manifest_notes = _bind("manifest_notes", c_char_p, c_void_p)
 prewarm_poll = _bind_checked("prewarm_poll", c_void_p, c_void_p)
 prewarm_wait = _bind_checked("prewarm_wait", c_void_p)
 prewarm_cancel = _bind("prewarm_cancel", None, c_void_p)

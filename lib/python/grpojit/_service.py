@@ -3,9 +3,11 @@
 import ctypes
 import inspect
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from _grpojit.hub import model_path
 from grpojit import _abi
 from grpojit._schema import ROUTES, SETTINGS
 from grpojit._settings import PARAMETER, LibrarySettings, dtype_index, plain_name, unknown_keyword
@@ -57,6 +59,7 @@ def prewarm(
     hidden: int = 0,
     dtype: object = None,
     bias: bool = False,
+    tensor_parallel: int = 1,
     arch: str | Iterable[str] = (),
     jobs: int = 0,
     wait: bool = True,
@@ -68,13 +71,21 @@ def prewarm(
     loss = _settings_of(settings).handle
     if manifest is not None:
         _abi.manifest_add_file(listed, os.fsencode(manifest))
-    if model is not None:
-        index = -1 if dtype is None else dtype_index("dtype", dtype)
-        _abi.manifest_add_model(listed, os.fsencode(model), index, loss)
-    if vocab is not None:
-        _abi.manifest_add_problem(
-            listed, vocab, hidden, dtype_index("dtype", dtype or "bf16"), bias, loss
+    if model is not None or vocab is not None:
+        _abi.manifest_add_head(
+            listed,
+            None if model is None else os.fsencode(model_path(model)),
+            vocab or 0,
+            hidden or 0,
+            -1 if dtype is None else dtype_index("dtype", dtype),
+            bool(bias),
+            tensor_parallel,
+            loss,
         )
+    elif tensor_parallel != 1:
+        raise TypeError("tensor_parallel needs a model or a vocab; a manifest lists its own shards")
+    for note in os.fsdecode(_abi.manifest_notes(listed)).splitlines():
+        warnings.warn(note, stacklevel=2)
     for name in arch.split(",") if isinstance(arch, str) else arch:
         _abi.manifest_add_arch(listed, name.encode())
     started = Prewarm(_abi.Handle("prewarm", _abi.runtime(), listed, jobs))

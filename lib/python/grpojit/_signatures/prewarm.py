@@ -20,6 +20,7 @@ def prewarm(
     hidden: int = 0,
     dtype: object = None,
     bias: bool = False,
+    tensor_parallel: int = 1,
     arch: str | Iterable[str] = (),
     jobs: int = 0,
     wait: bool = True,
@@ -68,14 +69,16 @@ def prewarm(
 ) -> Prewarm:
     """Compiles all that a manifest, a Hugging Face model or a head of these sizes can launch.
 
-    The settings are those of the loss, for `model` and `vocab`.
+    `vocab`, `hidden`, `dtype` and `bias` override the model's config. The settings are those of the
+    loss, and do not apply to a manifest.
 
     Keyword Args:
-        model: A config.json, or its folder.
+        model: A config.json, its folder, or a Hub id.
         vocab: The rows of the head.
         hidden: Its columns; 0 for only the operations on logits.
-        dtype: A `torch.dtype` or its name; bf16 by default.
+        dtype: A `torch.dtype` or its name; the model's, or bf16.
         bias: Whether the head has one.
+        tensor_parallel: The ranks that split the vocabulary.
         arch: Such as sm_90 or host; this machine's.
         jobs: Compiles at once; 0 for one to each processor.
         wait: Without it, the work goes on in the background.
