@@ -145,16 +145,16 @@ def test_an_exported_call_is_saved_and_loaded(tmp_path):
     assert all(map(torch.equal, torch.export.load(path).module()(*arguments), Scorer()(*arguments)))
 
 
-def test_a_compiled_loss_reads_a_path_and_warns(tmp_path, recwarn):
+def test_a_compiled_loss_reads_a_path_and_warns(tmp_path):
     def step():
         return batch.loss("grpo_loss", surrogate=path, group_size=2)
 
     batch, path = make_batch(), tmp_path / "clip.surrogate"
     path.write_text("return -min(ratio * advantage, clamp(ratio, 0.8f, 1.2f) * advantage);")
-    batch.check("grpo_loss", torch.compile(step, fullgraph=True, backend="aot_eager")())
-    if torch.__version__ < "2.7":
-        pytest.skip("the result is right, but no warning gets out of this PyTorch's compiler")
-    assert any("ignores group_size" in str(each.message) for each in recwarn)
+    # PyTorch 2.6 breaks the graph to turn a Path into text.
+    compiled = torch.compile(step, fullgraph=torch.__version__ >= "2.7", backend="aot_eager")
+    with pytest.warns(UserWarning, match="ignores group_size"):
+        batch.check("grpo_loss", compiled())
 
 
 def test_a_compiled_saved_state_follows_the_planner_across_the_limit():
