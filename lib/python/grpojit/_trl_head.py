@@ -49,6 +49,7 @@ def stock_memory(call: HeadCall) -> int:
         # We cast the whole weight, where TRL holds two chunks of it. If the rest of the cast
         # leaves no room, no limit can match TRL's peak, and a tiny one would only be slow.
         cast = max(len(weight) - 2 * call.chunk_size, 0) * weight.shape[1] * dtype.itemsize
+        cast += hidden.numel() * dtype.itemsize if hidden.dtype != dtype else 0
         scratch -= cast if scratch - cast >= _LEAST_LIMIT else 0
     return max(scratch, _LEAST_LIMIT)
 
