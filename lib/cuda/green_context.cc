@@ -1,11 +1,15 @@
 #include "lib/cuda/green_context.h"
 
+#include <algorithm>
+
 #include "lib/base/errors.h"
 #include "lib/cuda/driver.h"
 
 namespace grpojit::cuda {
 
-absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] int multiprocessors,
+bool has_green_contexts() { return std::min(CUDA_VERSION, installed_driver_version()) >= 12050; }
+
+absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] const jit::DeviceInfo& info,
                                                 [[maybe_unused]] Share share) {
   const absl::Status too_old = absl::UnavailableError("a green context's streams need CUDA 12.5");
 #if CUDA_VERSION < 12050
@@ -26,8 +30,8 @@ absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] int multiproces
   GRPOJIT_CALL(cuCtxGetDevice, 2000, &device);
   GRPOJIT_CALL(cuDeviceGetDevResource, 12040, device, &whole, CU_DEV_RESOURCE_TYPE_SM);
   GRPOJIT_CALL(cuDevSmResourceSplitByCount, 12040, &taken, &groups, &whole, &left, 0,
-               multiprocessors);
-  CUdevResource& chosen = share == Share::kTaken ? taken : left;
+               (info.multiprocessors - 8) / 8 * 8);
+  CUdevResource& chosen = share == Share::kMost ? taken : left;
   CUdevResourceDesc description = nullptr;
   CUgreenCtx context = nullptr;
   CUstream stream = nullptr;

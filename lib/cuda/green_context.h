@@ -14,11 +14,14 @@ struct GreenContext {
 };
 
 enum class Share : uint8_t {
-  kTaken,  // At least the multiprocessors asked for, in groups that can run large clusters.
-  kLeft,   // The others, which are scattered over the card.
+  kMost,  // Whole groups of 8 multiprocessors, which can run large clusters: 120 of an H100's 132.
+  kLeftover,  // The 8 to 15 others, which are scattered over the card.
 };
 
+// Whether the driver and the build's headers are of CUDA 12.5 or later.
+bool has_green_contexts();
+
 // Call it inside the device's `enter`.
-absl::StatusOr<GreenContext> make_green_context(int multiprocessors, Share share);
+absl::StatusOr<GreenContext> make_green_context(const jit::DeviceInfo& info, Share share);
 
 }  // namespace grpojit::cuda

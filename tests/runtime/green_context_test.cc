@@ -9,13 +9,17 @@ namespace {
 
 class GreenContexts : public VenueTest {
  protected:
+  void SetUp() override {
+    VenueTest::SetUp();
+    if (!IsSkipped() && !cuda::has_green_contexts()) GTEST_SKIP() << "CUDA is older than 12.5";
+  }
+
   // What an H100 has left beside a partition of 120: 12 multiprocessors, with no large clusters.
   static jit::Stream leftover_stream() {
     static const jit::Stream kStream = [] {
       absl::StatusOr<cuda::GreenContext> green;
       EXPECT_OK(device().enter(nullptr, [&] {
-        green = cuda::make_green_context((device().info().multiprocessors - 8) / 8 * 8,
-                                         cuda::Share::kLeft);
+        green = cuda::make_green_context(device().info(), cuda::Share::kLeftover);
         return absl::OkStatus();
       }));
       EXPECT_LT(must(green).multiprocessors, 16);

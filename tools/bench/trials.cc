@@ -1,6 +1,9 @@
 #include "tools/bench/trials.h"
 
 #include <algorithm>
+#include <iterator>
+
+#include "tools/bench/shared_gpu_trials.h"
 
 namespace grpojit::tools {
 namespace {
@@ -320,6 +323,8 @@ std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) 
   }
   if (dense) add_dense_trials(tokens, trials);
   if (dense) add_trainer_trials(shape, trials);
+  if (dense && target.has_wgmma)
+    std::ranges::move(shared_gpu_trials(trials.front()), std::back_inserter(trials));
   return trials;
 }
 
