@@ -76,7 +76,7 @@ void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int 
   args.group = config.group;
   // One stack of tiles shares nothing large.
   args.pace = m > config.tile_rows * cluster ? config.pace : 0;
-  args.pace_counters = &steps_.buffers.batch.summary->pace;
+  args.scheduler = &steps_.buffers.batch.summary->scheduler;
   const int most = steps_.device.info().multiprocessors / cluster;
   // Only the device knows how many rows there are, and so how the tiles will be split.
   const bool may_split = args.split.tiles > 0 && stacks > 0;

@@ -117,7 +117,7 @@ absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadO
   for (const auto& [name, value] : {config.find({"logit_scale", "logits_scaling"}),
                                     config.find({"final_logit_softcapping", "logits_soft_cap"})}) {
     if (value == nullptr) continue;
-    if (!value->getAsNumber()) return invalid(name, " is not a number");
+    if (!value->getAsNumber()) return invalid(name, " is not a finite JSON number");
     problem.softcap = name.find("cap") != std::string::npos && *value->getAsNumber() != 0;
   }
   return head;

@@ -53,10 +53,13 @@ struct Terms {
   bool clipped_high;
 };
 
-// How the clusters of a product keep in step. All are 0 between launches.
-struct PaceCounters {
-  int arrivals[2];
-  int finished;
+// What the clusters of a Hopper GEMM share. All are 0 between launches.
+struct SchedulerCounters {
+  int claimed;      // Tiles.
+  int started;      // Clusters.
+  int finished;     // Clusters.
+  int members;      // The clusters that keep pace with each other.
+  int arrivals[2];  // At their even and odd meetings.
 };
 
 struct Summary {
@@ -68,7 +71,7 @@ struct Summary {
   // The weight product's alpha, then a beta of 0 and of 1: cuBLASLt wants all on the device if
   // one is.
   float product_scalars[3];
-  PaceCounters pace;
+  SchedulerCounters scheduler;
   int live_sequences;  // Only after `count_live_sequences`.
 };
 

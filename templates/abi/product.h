@@ -24,8 +24,9 @@ constexpr int product_threads(int tile_rows) { return (tile_rows / kBoxSide + 1)
 constexpr int product_shared_bytes(int tile_rows, int tile_columns, int stages) {
   const int operands = (tile_rows + tile_columns) / kBoxSide * kBoxBytes * stages;
   const int stores = tile_rows / kStoreBoxRows * 2 * kStoreBoxBytes;
-  // Two barriers for each stage, and on Blackwell four for the accumulators and their address.
-  return operands + stores + (2 * stages + 5) * 8;
+  // Two barriers for each stage. Six more words hold Hopper's tile mailbox, or the barriers and
+  // the address of Blackwell's accumulators.
+  return operands + stores + (2 * stages + 6) * 8;
 }
 
 // A row's target, and the whole number that its base-2 exponents are measured from.
@@ -55,7 +56,7 @@ struct alignas(16) RowGradient {
   float exponent;
 };
 
-// Where the parts of tiles that are cut along k meet.
+// The split-K workspace.
 struct SplitRoom {
   float* sums;
   int* arrivals;  // Of each warp's rows of each tile. They start at 0.
@@ -66,7 +67,7 @@ inline constexpr int kSplitTileRows = 128;
 inline constexpr int kSplitTileColumns = 256;
 inline constexpr int kSplitTileWarps = kSplitTileRows / kStoreBoxRows;
 
-// A shorter part would spend too much of its time on its sums.
+// The largest split-K factor. A shorter split would spend too much of its time on its sums.
 constexpr int most_parts(int steps) { return smaller(steps / 24, 32); }
 
 // When a gradient product writes its destination instead of the fp32 partial sums.
@@ -82,7 +83,7 @@ struct ProductArgs {
   int hidden;
   int group;  // How many row tiles advance together, to share operands in L2.
   int pace;   // The steps along k between the clusters' meetings; 0 for none.
-  PaceCounters* pace_counters;
+  SchedulerCounters* scheduler;
   SplitRoom split;
   bool store;          // Whether `out` is in use.
   int stored_columns;  // Of the scores.

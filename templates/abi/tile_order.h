@@ -68,24 +68,17 @@ class TileOrder {
     whole_tiles_ -= split_tiles_;
   }
 
-  constexpr int clusters() const { return clusters_; }
+  // The units of work: stacks of whole tiles, and then the splits of the others.
+  constexpr int count() const { return whole_tiles_ + split_tiles_ * splits_; }
 
-  // Every cluster takes at least this many.
-  constexpr i64 common_steps() const {
-    return i64{whole_tiles_ / clusters_} * steps() +
-           split_tiles_ * splits_ / clusters_ * (steps() / splits_);
-  }
-
+  // The static schedule, in which cluster c takes every unit whose index is c modulo their number.
   template <typename Visit>
   constexpr void for_each(int block, int group, Visit visit) const {
-    for (int index = block / cluster_; index < whole_tiles_ + split_tiles_ * splits_;
-         index += clusters_)
+    for (int index = block / cluster_; index < count(); index += clusters_)
       visit(tile_at(index, block % cluster_, group));
   }
 
- private:
-  constexpr int steps() const { return ceil_div(k_, kBoxSide); }
-
+  // The share of a unit that falls to the block of this rank in its cluster.
   constexpr Tile tile_at(int index, int rank, int group) const {
     Tile tile{0, 0, 0, k_};
     if (split_tiles_ > 0 && index >= whole_tiles_) {
@@ -106,6 +99,9 @@ class TileOrder {
     tile.column = within / height * kColumns;
     return tile;
   }
+
+ private:
+  constexpr int steps() const { return ceil_div(k_, kBoxSide); }
 
   int k_;
   int cluster_;

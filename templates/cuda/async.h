@@ -21,6 +21,20 @@ GRPOJIT_INLINE int cluster_size() {
   return size;
 }
 
+// True in one lane of the warp, all of which calls it. The compiler then knows that one thread runs
+// the branch, and keeps its values in uniform registers.
+GRPOJIT_INLINE bool elect_one() {
+  int elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred one;\n"
+      "elect.sync _|one, 0xffffffff;\n"
+      "selp.b32 %0, 1, 0, one;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 GRPOJIT_INLINE u32 in_block(u32 address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

@@ -53,7 +53,6 @@ Walk walk(const Extent& extent, const Grid& grid, int group) {
         result.covered += steps;
       }
     });
-    EXPECT_GE(taken, order.common_steps());
     result.longest = std::max(result.longest, taken);
   }
   return result;

@@ -3,7 +3,8 @@
 // stages, each with a full and an empty mbarrier. In a cluster of two, each block loads half of B
 // and multicasts it. One consumer warpgroup for each 64 rows of the tile issues wgmma on the full
 // stages, accumulates in registers, and then runs the epilogue, while the producer already loads
-// the next tile. The producer gives most of its registers to the consumers.
+// the next tile. The producer gives most of its registers to the consumers. Another thread of its
+// warpgroup is the dynamic tile scheduler, which tile_scheduler.h describes.
 //
 // The epilogue says which GEMM this is:
 //
@@ -16,12 +17,16 @@
 
 #include "templates/cuda/fragment.h"
 #include "templates/cuda/operand_stage.h"
-#include "templates/cuda/pacer.h"
+#include "templates/cuda/sm90/scheduler_machine.h"
 #include "templates/cuda/sm90/stagger.h"
+#include "templates/cuda/sm90/tile_scheduler.h"
 #include "templates/cuda/sm90/wgmma.h"
 #include "templates/cuda/split_sums.h"
 
 namespace grpojit::kernel {
+
+inline constexpr int kProducerWarp = kConsumerWarps;
+inline constexpr int kSchedulerWarp = kConsumerWarps + 1;
 
 // A place in the ring of stages, each of which has a full and an empty barrier.
 struct Ring : Stage {
@@ -38,30 +43,26 @@ struct Ring : Stage {
 };
 
 template <typename Epilogue>
-GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, const Tiles& tiles,
-                            Ring ring) {
-  Pacer pacer(args, tiles.clusters(), tiles.common_steps(), cluster_rank() == 0);
-  tiles.for_each(args.group, [&](Tile tile) {
-#pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
-      ring.empty().wait(ring.parity ^ 1);
-      load_stage<Epilogue>(args, extent, tile, k, ring, ring.full());
-      pacer.step(args);
-    }
+GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring ring) {
+  SchedulerMachine</*kWholeWarp=*/false> machine(args, ring);
+  const int clusters = static_cast<int>(gridDim.x) / cluster_size();
+  produce_tiles(machine, cluster_rank(), clusters, args.pace, [&](const Tile& tile, int k) {
+    ring.empty().wait(ring.parity ^ 1);
+    load_stage<Epilogue>(args, extent, tile, k, ring, ring.full());
+    ring.advance();
   });
-  pacer.finish(args);
 }
 
 template <typename Epilogue>
-GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, const Tiles& tiles,
-                            Ring ring, int warp) {
+GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring ring, int warp) {
   const int row_box = warp / 4;
   // Each block multicasts into the other's stage, so both producers must hear that it is free.
   const bool signals = lane_index() < cluster_size();
   const auto release = [&](Barrier empty) {
     if (signals) empty.arrive_in_block(lane_index());
   };
-  tiles.for_each(args.group, [&](Tile tile) {
+  SchedulerMachine</*kWholeWarp=*/true> machine(args, ring);
+  consume_tiles(machine, [&](Tile tile) {
     if (tile.row + row_box * kBoxSide >= extent.m) {
 #pragma unroll 1
       for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
@@ -114,10 +115,10 @@ GRPOJIT_KERNEL(product, ProductArgs) {
       place.full().init(1);
       place.empty().init(kConsumerWarps * cluster_size());
     }
+    SchedulerMachine</*kWholeWarp=*/false>(args, ring).init_barriers();
     publish_barriers();
   }
   const Extent extent = Epilogue::extent(args);
-  const Tiles tiles(extent, Epilogue::kSplits ? args.split.tiles : 0);
   cluster_sync();
 
   // The shuffle tells the compiler that the warp agrees, which keeps descriptors in uniform
@@ -125,10 +126,16 @@ GRPOJIT_KERNEL(product, ProductArgs) {
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0);
   if (warp >= kConsumerWarps) {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (team.rank() == kConsumerWarps * kWarpSize) produce<Epilogue>(args, extent, tiles, ring);
+    if (warp == kProducerWarp) {
+      if (elect_one()) produce<Epilogue>(args, extent, ring);
+    } else if (warp == kSchedulerWarp && cluster_rank() == 0 && elect_one()) {
+      SchedulerMachine</*kWholeWarp=*/false> machine(args, ring);
+      schedule_tiles(machine, Tiles(extent, Epilogue::kSplits ? args.split.tiles : 0),
+                     cluster_size(), args.group);
+    }
   } else {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<Epilogue>(args, extent, tiles, ring, warp);
+    consume<Epilogue>(args, extent, ring, warp);
   }
   // A block's barriers must outlive its neighbour's last signal.
   __syncwarp();
