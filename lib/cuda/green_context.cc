@@ -11,7 +11,7 @@ bool has_green_contexts() { return std::min(CUDA_VERSION, installed_driver_versi
 
 absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] const jit::DeviceInfo& info,
                                                 [[maybe_unused]] Share share) {
-  const absl::Status too_old = absl::UnavailableError("a green context's streams need CUDA 12.5");
+  absl::Status too_old = absl::UnavailableError("a green context's streams need CUDA 12.5");
 #if CUDA_VERSION < 12050
   return too_old;
 #else

@@ -3,16 +3,14 @@
 #include <absl/strings/str_split.h>
 #include <dlfcn.h>
 
-#include <algorithm>
-#include <span>
+#include <array>
+#include <filesystem>
 
 #include "lib/base/errors.h"
 #include "lib/cuda/driver.h"
 
 namespace grpojit::cuda {
 namespace {
-
-constexpr int kToolkitMajors[] = {13, 12};
 
 // A driver runs every toolkit of its own major version, and older ones.
 bool driver_runs(int major) {
@@ -46,15 +44,14 @@ std::vector<std::string> search_folders() {
 }
 
 std::vector<std::string> copies_of(const ToolkitPart& part) {
+  const auto name = [&](int major) { return concat("lib", part.stem, ".so.", major); };
   std::vector<std::string> copies;
   std::vector<std::string> too_new;
   for (const std::string& folder : search_folders()) {
-    const std::string prefix = folder.empty() ? "" : folder + "/";
-    const size_t first = copies.size();
-    for (const int major : kToolkitMajors)
+    const bool has_loaded_12 = folder.empty() && is_loaded(name(12)) && !is_loaded(name(13));
+    for (const int major : has_loaded_12 ? std::array{12, 13} : std::array{13, 12})
       (driver_runs(major) ? copies : too_new)
-          .push_back(concat(prefix, "lib", part.stem, ".so.", major));
-    if (folder.empty()) std::ranges::stable_partition(std::span(copies).subspan(first), is_loaded);
+          .push_back(std::filesystem::path(folder) / name(major));
   }
   copies.insert(copies.end(), too_new.begin(), too_new.end());
   return copies;

@@ -46,7 +46,7 @@ class ConfigLevels {
 
  private:
   template <typename Levels>
-  static Field first_in(Levels level, Levels end, std::initializer_list<const char*> names) {
+  static Field first_in(Levels level, const Levels& end, std::initializer_list<const char*> names) {
     for (; level != end; ++level) {
       for (const char* name : names) {
         const json::Value* value = level->second->get(name);
