@@ -30,15 +30,18 @@ absl::Status encode_once(const Driver& cu, const jit::Matrix& matrix, int box_ro
   const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
                                         static_cast<cuuint64_t>(matrix.rows)};
   const cuuint64_t pitch = matrix.pitch * abi::element_bytes(matrix.element);
-  const std::array<cuuint32_t, 2> box{abi::kBoxSide, static_cast<cuuint32_t>(box_rows)};
+  const bool floats = matrix.element == abi::Element::kF32;
+  const cuuint32_t box_columns = floats ? abi::kFloatBoxColumns : abi::kBoxSide;
+  const std::array<cuuint32_t, 2> box{box_columns, static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 2> steps{1, 1};
-  GRPOJIT_RETURN_IF_ERROR(cu.check(
-      cu.cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map),
-                                CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, matrix.data, sizes.data(),
-                                &pitch, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a matrix for TMA"));
+  GRPOJIT_RETURN_IF_ERROR(
+      cu.check(cu.cuTensorMapEncodeTiled(
+                   reinterpret_cast<CUtensorMap*>(&map),
+                   floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
+                   matrix.data, sizes.data(), &pitch, box.data(), steps.data(),
+                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+               "describing a matrix for TMA"));
   recent.known[recent.oldest++ % recent.known.size()] = {map, matrix, box_rows};
   return absl::OkStatus();
 }

@@ -159,7 +159,8 @@ class Planner {
   bool fits(const Schedule& schedule) const {
     const Buffers own = lay_out(problem_, device_.target, shape_, schedule);
     if (own.workspace_bytes > budget_.workspace || own.saved_bytes > budget_.saved) return false;
-    return (backward_ ? total_bytes(schedule) : own.workspace_bytes) <= budget_.limit;
+    return (backward_ ? total_bytes(schedule) : own.workspace_bytes + own.saved_bytes) <=
+           budget_.limit;
   }
 
   std::optional<Schedule> if_fits(const Schedule& schedule) {

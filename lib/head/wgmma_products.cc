@@ -7,8 +7,8 @@ namespace {
 
 using abi::ceil_div;
 
-bool tma_can_store(const abi::Field& field) {
-  return field.element == abi::Element::kBF16 &&
+bool tma_can_store(const abi::Field& field, abi::Element element) {
+  return field.data != nullptr && field.element == element &&
          (reinterpret_cast<intptr_t>(field.data) | field.position_stride) % abi::kPackBytes == 0;
 }
 
@@ -64,6 +64,17 @@ abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab
 void WgmmaProducts::store_through_tma(const jit::Matrix& out, abi::ProductArgs& args) {
   args.store = true;
   if (out.rows > 0) steps_.keep(steps_.device.encode_tensor_map(out, abi::kStoreBoxRows, args.out));
+}
+
+void WgmmaProducts::sum_into(const abi::Field& sums, int rows, abi::ProductArgs& args) {
+  args.partial = sums;
+  static const bool no_prefetch = getenv("X_NO_PREFETCH");  // X
+  args.no_prefetch = no_prefetch;                           // X
+  args.has_partial_out =
+      args.finish != abi::Finish::kAlways && rows > 0 && tma_can_store(sums, abi::Element::kF32);
+  if (!args.has_partial_out) return;
+  steps_.keep(steps_.device.encode_tensor_map(matrix_of(sums, rows, steps_.problem.hidden),
+                                              abi::kStoreBoxRows, args.partial_out));
 }
 
 void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
@@ -147,11 +158,11 @@ void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn tur
       product_args(rows, slab, matrix_of(buffers.backward_scores, rows.limit, slab.columns),
                    weight_slab(steps_.call, slab));
   args.row_scales = buffers.selection.scales + rows.skip;
-  args.partial = buffers.hidden_sums;
   args.split = buffers.split;
   args.destination = steps_.grad_input;
   args.add_partial = !turn.first;
   args.finish = turn.last ? abi::Finish::kAlways : abi::Finish::kNever;
+  sum_into(buffers.hidden_sums, rows.limit, args);
   launch(kernels::kHiddenGradient, rows.limit, steps_.problem.hidden, args);
 }
 
@@ -162,14 +173,14 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   abi::ProductArgs args = product_args(
       share.rows, share.slab, matrix_of(buffers.backward_scores, share.rows.limit, columns),
       matrix_of(buffers.scaled_inputs, share.rows.limit, hidden));
-  args.partial = share.sums;
   args.destination = share.destination;
   args.chunk = share.chunk;
   args.add_partial = share.add;
   args.first_chunk = share.turn.first;
   args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
   if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
-  if (tma_can_store(share.destination))
+  sum_into(share.sums, columns, args);
+  if (tma_can_store(share.destination, abi::Element::kBF16))
     store_through_tma(matrix_of(share.destination, columns, hidden), args);
   launch(kernels::kWeightGradient, columns, hidden, args);
 }

@@ -16,6 +16,7 @@ inline constexpr int kBoxBytes = kBoxSide * kBoxSide * 2;
 // Each warp stores its own rows, through two buffers.
 inline constexpr int kStoreBoxRows = 16;
 inline constexpr int kStoreBoxBytes = kStoreBoxRows * kBoxSide * 2;
+inline constexpr int kFloatBoxColumns = kBoxSide / 2;  // The same bytes in fp32.
 // Sums are taken over fixed blocks of columns, so that the bits depend on nothing else.
 inline constexpr int kScoreBlockColumns = 256;
 
@@ -77,6 +78,7 @@ struct ProductArgs {
   TensorMap a;
   TensorMap b;
   TensorMap out;
+  TensorMap partial_out;
   RowList rows;
   int columns;  // Of the vocabulary, or of the slab.
   int first_column;
@@ -102,6 +104,8 @@ struct ProductArgs {
   Field destination;
   RowList chunk;
   bool add_partial;
+  bool has_partial_out;
+  bool no_prefetch;  // X
   bool first_chunk;
   Finish finish;
 };

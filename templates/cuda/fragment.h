@@ -47,6 +47,36 @@ struct Fragment : FragmentLayout {
     __syncwarp();
     if (lane == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);
   }
+
+  // Starts storing the whole tile in fp32, or adding it to what is there. The whole warp calls it.
+  GRPOJIT_INLINE void store_floats(const TensorMap& map, bool add) {
+    constexpr int kPerFloatBox = kFloatBoxColumns / kLanesPerRow;
+    const int lane = lane_index();
+#pragma unroll
+    for (int box = 0; box < kPerRow / kPerFloatBox; ++box) {
+      const u32 buffer = staging + box % 2 * kStoreBoxBytes;
+      if (lane == 0) wait_for_stores<1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kPerFloatBox; i += 2) {
+        // The swizzle moves each 16 bytes of a row by the row's number among eight.
+        const u32 byte = (lane_offset(lane) + column_offset(i)) * sizeof(float);
+        const u32 swizzled = byte ^ row_offset(lane, 0) * 16;
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(buffer + row_offset(lane, r) * 128 +
+                                                                swizzled),
+                       "f"(at(r, box * kPerFloatBox + i)), "f"(at(r, box * kPerFloatBox + i + 1))
+                       : "memory");
+        }
+      }
+      fence_for_copies();
+      __syncwarp();
+      const int column = tile_column + box * kFloatBoxColumns;
+      if (lane == 0 && add) add_box(map, column, warp_row, buffer);
+      if (lane == 0 && !add) store_box(map, column, warp_row, buffer);
+    }
+  }
 };
 
 }  // namespace grpojit::kernel

@@ -35,6 +35,16 @@ GRPOJIT_INLINE void store_box(const TensorMap& map, int inner, int outer, u32 so
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
+// The same, but adds fp32 values to the matrix, in L2.
+GRPOJIT_INLINE void add_box(const TensorMap& map, int inner, int outer, u32 source) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::
+          "l"(&map),
+      "r"(inner), "r"(outer), "r"(source)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
 // Returns once at most kPending of this thread's stores still read shared memory.
 template <int kPending>
 GRPOJIT_INLINE void wait_for_stores() {

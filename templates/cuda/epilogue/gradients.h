@@ -21,6 +21,7 @@ struct GradientEpilogue {
 
   GRPOJIT_INLINE static void prefetch_partial(const ProductArgs& args, const Extent& extent,
                                               const Fragment& fragment) {
+    if (args.no_prefetch) return;  // X
     if (!args.add_partial) return;
     constexpr int kLine = 32;
 #pragma unroll
@@ -88,24 +89,9 @@ struct GradientEpilogue {
   }
 
   // Adding in L2 spares the wait for a load. Each element has one writer, so the order is fixed.
-  GRPOJIT_INLINE static bool add_to_partial(const ProductArgs& args, const Extent& extent,
-                                            Fragment& fragment) {
-    if (!args.add_partial || !holds_aligned_pairs(args.partial)) return false;
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const u64 row = __cvta_generic_to_global(args.partial.row(fragment.row(r))) +
-                      fragment.first_column() * sizeof(float);
-      const int left = fragment.row(r) < extent.m ? extent.n - fragment.first_column() : 0;
-#pragma unroll
-      for (int i = 0; i < Fragment::kPerRow; i += 2) {
-        if (Fragment::column_offset(i) >= left) continue;
-        asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(
-                         row + Fragment::column_offset(i) * sizeof(float)),
-                     "f"(fragment.at(r, i)), "f"(fragment.at(r, i + 1))
-                     : "memory");
-      }
-    }
-    return true;
+  GRPOJIT_INLINE static bool send_to_partial(const ProductArgs& args, Fragment& fragment) {
+    if (args.has_partial_out) fragment.store_floats(args.partial_out, args.add_partial);
+    return args.has_partial_out;
   }
 
   // `row` is a row of `field`.
@@ -142,7 +128,7 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
     const bool finished = args.finish == Finish::kAlways;
-    if (!finished && Base::add_to_partial(args, extent, fragment)) return;
+    if (!finished && Base::send_to_partial(args, fragment)) return;
     Base::add_from_partial(args, extent, fragment);
     const Field& field = finished ? args.destination : args.partial;
 #pragma unroll
@@ -190,7 +176,7 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
-    if (!finished && Base::add_to_partial(args, extent, fragment)) return;
+    if (!finished && Base::send_to_partial(args, fragment)) return;
     Base::add_from_partial(args, extent, fragment);
     if (finished && args.store) {
 #pragma unroll
