@@ -7,16 +7,26 @@
 namespace grpojit::head {
 namespace {
 
-// Takes one chunk of rows through all three GEMMs.
-void run_chunk(Steps& steps, Products& products, const abi::RowList& chunk, Turn turn,
-               Saved saved) {
+// Takes a chunk to its coefficients, and returns its rows that have a gradient. Filling the holes
+// that the others leave costs far less than their GEMMs.
+abi::RowList find_active_rows(Steps& steps, Products& products, const abi::RowList& chunk,
+                              Turn turn, Saved saved) {
+  if (merges_chunk_objective(steps.problem, steps.schedule.route)) {
+    products.forward(chunk);
+    return steps.apply_objective_and_select(chunk, turn.last);
+  }
   const bool differentiated = saved != Saved::kScores && products.forward_to_coefficients(chunk);
   differentiate_entries(steps, chunk);
   if (!differentiated) products.differentiate_in_place(chunk);
+  return steps.select_active(chunk);
+}
 
-  // Filling the holes that rows with no gradient leave costs far less than their GEMMs.
+// Takes one chunk of rows through all three GEMMs.
+void run_chunk(Steps& steps, Products& products, const abi::RowList& chunk, Turn turn,
+               Saved saved) {
   const Slab all{.columns = steps.problem.vocab};
-  const abi::RowList active = products.narrow(steps.select_active(chunk));
+  const abi::RowList active =
+      products.narrow(find_active_rows(steps, products, chunk, turn, saved));
   products.pack_gradient(active, chunk, turn);
   patch_entries(steps, active, logit_gradient(steps.buffers), all);
   if (steps.problem.grad_input) products.hidden_product(active, all, {});

@@ -71,15 +71,18 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   const bool dense_gradient = problem.has_gradient() && route != Route::kSparse;
   const bool fused_gradients = dense_gradient && wgmma && !kernels::uses_library(target, dense);
   const bool one_pass = !wgmma && !kernels::is_lean(route) && problem.is_one_pass();
-  add(Family::kSelection,
-      (problem.is_linear() && dense_gradient) || problem.objective.entropy_quantile);
+  const bool merged = merges_chunk_objective(problem, route);
+  const bool selects = problem.is_linear() && dense_gradient && !merged;
+  const bool cuts_chunks = merged && problem.objective.needs_sequence;
+  add(Family::kSelection, selects || cuts_chunks || problem.objective.entropy_quantile);
   add(Family::kMatrix, dense != Route::kDirect || (problem.sharded && problem.has_gradient()));
   add(Family::kShards, problem.sharded);
   add(Family::kEntries, problem.has_entries());
   add(Family::kSparseProducts,
       problem.has_entries() && problem.is_linear() && !reads_entry_logits(problem, route));
   add(Family::kExtras, problem.extras.any());
-  add(Family::kObjective, problem.is_loss() && !one_pass);
+  add(Family::kObjective, problem.is_loss() && !one_pass && !merged);
+  add(Family::kChunkObjective, merged);
   add(Family::kRowOnePass, one_pass);
   add(Family::kRowStatistics, !wgmma && !one_pass && sums_rows);
   add(Family::kRowBackward, !wgmma && !one_pass && dense_gradient);

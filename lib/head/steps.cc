@@ -100,13 +100,15 @@ void Steps::apply_objective(const abi::RowList& rows) {
          {.batch = buffers.batch, .rows = rows, .loss = call.loss});
 }
 
-abi::RowList Steps::select_active(const abi::RowList& rows) {
-  launch(kernels::kSelectRows, 1,
-         {.batch = buffers.dense_batch(),
+abi::SelectArgs Steps::select_args(const abi::RowList& rows) const {
+  return {.batch = buffers.dense_batch(),
           .rows = rows,
           .selection = buffers.selection,
           .normalised = normalises_rows(problem, device.info().target),
-          .slope = call.transform.slope});
+          .slope = call.transform.slope};
+}
+
+abi::RowList Steps::active_rows(const abi::RowList& rows) const {
   const int* bounds = buffers.batch.summary->active_bounds;
   return {.tokens = buffers.selection.tokens,
           .bounds = bounds,
@@ -114,15 +116,38 @@ abi::RowList Steps::select_active(const abi::RowList& rows) {
           .limit = rows.limit};
 }
 
-void Steps::publish_loss() {
-  if (!problem.is_loss()) return;
+abi::RowList Steps::select_active(const abi::RowList& rows) {
+  launch(kernels::kSelectRows, 1, select_args(rows));
+  return active_rows(rows);
+}
+
+abi::PublishArgs Steps::publish_args() const {
   const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(call[id].data); };
   abi::PublishArgs args{.batch = buffers.batch,
                         .loss_scale = call.loss.operands[abi::Loss::kLossScale],
                         .loss = number(tensor::kLoss)};
   for (int metric = 0; metric < abi::metric::kCount; ++metric)
     args.metrics[metric] = number(tensor::of_metric(metric));
-  launch(kernels::kPublishLoss, 1, args);
+  return args;
+}
+
+void Steps::publish_loss() {
+  if (problem.is_loss() && !loss_is_published_) launch(kernels::kPublishLoss, 1, publish_args());
+}
+
+abi::RowList Steps::apply_objective_and_select(const abi::RowList& rows, bool last) {
+  launch(kernels::kChunkObjective, call.shape.sequences,
+         {.objective = {.batch = buffers.batch, .rows = rows, .loss = call.loss},
+          .select = select_args(rows),
+          .publish = publish_args(),
+          .publishes = last});
+  loss_is_published_ = last && call.shape.sequences > 0;
+  return active_rows(rows);
+}
+
+bool merges_chunk_objective(const Problem& problem, Route route) {
+  return route == Route::kFused && problem.is_loss() && problem.has_gradient() &&
+         !problem.sharded && !problem.has_entries() && !problem.objective.entropy_quantile;
 }
 
 abi::RowArgs Steps::row_args(const abi::Field& logits, const abi::Field& gradient) const {

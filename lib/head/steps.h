@@ -78,6 +78,9 @@ class Steps {
   // The rows that have a gradient.
   abi::RowList select_active(const abi::RowList& rows);
   void publish_loss();
+  // The last three in one launch, where `merges_chunk_objective`. It publishes for the `last`
+  // chunk.
+  abi::RowList apply_objective_and_select(const abi::RowList& rows, bool last);
   // Takes this rank's statistics in `batch` to the whole vocabulary's.
   void merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outputs, bool scaled_anchors);
   void all_reduce(void* floats, size_t count);
@@ -96,8 +99,16 @@ class Steps {
                bool add = false);
 
  private:
+  abi::SelectArgs select_args(const abi::RowList& rows) const;
+  abi::RowList active_rows(const abi::RowList& rows) const;
+  abi::PublishArgs publish_args() const;
+
   absl::Status status_;
+  bool loss_is_published_ = false;
 };
+
+// Whether nothing else has to run between a chunk's objective and the selection of its rows.
+bool merges_chunk_objective(const Problem& problem, Route route);
 
 // At most `rows` rows of a list, from its `first`.
 abi::RowList part_of(abi::RowList list, int first, int rows);

@@ -20,6 +20,7 @@ enum class Family : int32_t {
   kSelection,
   kMatrix,
   kObjective,
+  kChunkObjective,
   kAdvantages,
   kScratch,
   kShards,

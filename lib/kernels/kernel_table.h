@@ -32,6 +32,7 @@
   X(kShareStatistics, share_statistics, kShards, ShardArgs)                          \
   X(kMergeStatistics, merge_statistics, kShards, ShardArgs)                          \
   X(kApplyObjective, apply_objective, kObjective, ObjectiveArgs)                     \
+  X(kChunkObjective, chunk_objective, kChunkObjective, ChunkObjectiveArgs)           \
   X(kRewardsToAdvantages, group_advantages, kAdvantages, AdvantagesArgs)             \
   X(kFillScratch, fill_scratch, kScratch, FillArgs)                                  \
   X(kHashScratch, hash_scratch, kScratch, HashArgs)                                  \

@@ -72,7 +72,8 @@ struct Summary {
   // one is.
   float product_scalars[3];
   SchedulerCounters scheduler;
-  int live_sequences;  // Only after `count_live_sequences`.
+  int live_sequences;   // Only after `count_live_sequences`.
+  int finished_blocks;  // Of `chunk_objective`.
 };
 
 struct Batch {

@@ -97,6 +97,13 @@ struct ObjectiveArgs {
   Loss loss;
 };
 
+struct ChunkObjectiveArgs {
+  ObjectiveArgs objective;
+  SelectArgs select;
+  PublishArgs publish;
+  bool publishes;
+};
+
 struct AdvantagesArgs {
   Field rewards;
   Field offsets;

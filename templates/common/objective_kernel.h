@@ -7,7 +7,7 @@
 
 namespace grpojit::kernel {
 
-GRPOJIT_KERNEL(apply_objective, ObjectiveArgs) {
+GRPOJIT_INLINE void evaluate_sequence(const ObjectiveArgs& args, Team team) {
   using Formula = spec::Objective;
   const Batch& batch = args.batch;
   const int chunk_begin = args.rows.begin();
@@ -55,5 +55,9 @@ GRPOJIT_KERNEL(apply_objective, ObjectiveArgs) {
     });
   }
 }
+
+#ifndef GRPOJIT_MERGED_KERNELS
+GRPOJIT_KERNEL(apply_objective, ObjectiveArgs) { evaluate_sequence(args, team); }
+#endif
 
 }  // namespace grpojit::kernel

@@ -45,7 +45,7 @@ GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, 
   store_number(args.metrics[metric::kSamplerCutRatio], cut * per_token);
 }
 
-GRPOJIT_KERNEL(publish_loss, PublishArgs) {
+GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
   const Batch& batch = args.batch;
   const int live = batch.summary->live_bounds[1];
   publish_sampler_metrics(args, team, live);
@@ -87,5 +87,9 @@ GRPOJIT_KERNEL(publish_loss, PublishArgs) {
   store_number(args.metrics[metric::kClipRatioHigh], high * per_token);
   store_number(args.metrics[metric::kApproxKl], approx_kl * per_token);
 }
+
+#ifndef GRPOJIT_MERGED_KERNELS
+GRPOJIT_KERNEL(publish_loss, PublishArgs) { sum_terms(args, team); }
+#endif
 
 }  // namespace grpojit::kernel

@@ -7,7 +7,7 @@
 
 namespace grpojit::kernel {
 
-GRPOJIT_KERNEL(select_rows, SelectArgs) {
+GRPOJIT_INLINE void select_active_rows(const SelectArgs& args, Team team) {
   const Selection& selection = args.selection;
   const int count = args.rows.count();
   const int* tokens = args.rows.tokens + args.rows.begin();
@@ -42,5 +42,9 @@ GRPOJIT_KERNEL(select_rows, SelectArgs) {
   args.batch.summary->active_bounds[1] = active;
   args.batch.summary->product_scalars[0] = active > 0 ? largest_scale : 1.0F;
 }
+
+#ifndef GRPOJIT_MERGED_KERNELS
+GRPOJIT_KERNEL(select_rows, SelectArgs) { select_active_rows(args, team); }
+#endif
 
 }  // namespace grpojit::kernel

@@ -1,0 +1,33 @@
+// The three small kernels between a chunk's first GEMM and its other two, in one launch. The block
+// that finishes the objective last selects the rows and, after the last chunk, publishes the loss.
+#pragma once
+
+// Leaves out the three kernels of their own, which would only add to the compile time.
+#define GRPOJIT_MERGED_KERNELS
+
+#include "templates/common/objective_kernel.h"
+#include "templates/common/publish.h"
+#include "templates/common/select.h"
+
+namespace grpojit::kernel {
+
+// True in one block, which then sees what all of them wrote. `finished` is left at 0 again.
+GRPOJIT_INLINE bool is_last_block(Team team, int& finished) {
+  __threadfence();
+  team.sync();
+  bool last = false;
+  if (team.rank() == 0) last = atomicAdd(&finished, 1) + 1 == static_cast<int>(gridDim.x);
+  if (__syncthreads_or(last) == 0) return false;
+  if (team.rank() == 0) finished = 0;
+  __threadfence();
+  return true;
+}
+
+GRPOJIT_KERNEL(chunk_objective, ChunkObjectiveArgs) {
+  evaluate_sequence(args.objective, team);
+  if (!is_last_block(team, args.objective.batch.summary->finished_blocks)) return;
+  select_active_rows(args.select, team);
+  if (args.publishes) sum_terms(args.publish, team);
+}
+
+}  // namespace grpojit::kernel
