@@ -66,12 +66,17 @@ def source_units(build: Path, scratch: Path) -> list[Unit]:
 
 def template_units(build: Path, scratch: Path) -> list[Unit]:
     units = []
-    surrogates = sorted((ROOT / "templates/objective").glob("*.h"))
+    # Headers that none of these problems includes are checked with a family that suits them.
+    common = ROOT / "templates/common"
+    riders = {
+        "objective": sorted((ROOT / "templates/objective").glob("*.h")),
+        "matrix": [common / "shards.h", common / "extras.h", common / "scratch.h"],
+        "selection": [common / "entries/logprobs.h", common / "entries/gradients.h"],
+    }
     for family, problem in TEMPLATE_FAMILIES.items():
         emit = [f"{build}/bin/grpojit", "emit", "--arch", "host", "--format", "source"]
         source = subprocess.check_output([*emit, "--family", family, *problem], text=True)
-        if family == "objective":
-            source += "".join(f'#include "{header}"\n' for header in surrogates)
+        source += "".join(f'#include "{header}"\n' for header in riders.get(family, []))
         unit = scratch / f"template-{family}.cc"
         unit.write_text(source)
         units.append((unit, [f"-I{ROOT}", "-std=c++20", "-Wno-psabi"]))

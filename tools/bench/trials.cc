@@ -303,6 +303,7 @@ std::vector<WorkloadShape> standard_workloads() {
                     .hidden = 4096,
                     .vocab = 128256,
                     .replay = true});
+  shapes.push_back({"twice-dense", 16, 1024, 4096, 128256});
   shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
   return shapes;
 }
@@ -313,6 +314,10 @@ std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) 
   if (shape.replay) return replay_trials(tokens);
   if (shape.name == "long")
     return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
+  if (shape.name == "twice-dense") {
+    return {{"loss-256MiB", linear_loss({}, within(256)), "3 products", products(3, tokens), 0,
+             tokens, true}};
+  }
   const bool dense = shape.name == "dense";
   const Prepare three = products(3, tokens);
   std::vector<Trial> trials{{"loss", linear_loss(), "3 products", three,
