@@ -123,12 +123,12 @@ class Planner {
     if (!problem_.grad_input || schedule.route != Route::kFused ||
         !device_.target.has_fused_gradients)
       return;
-    const int parts = abi::most_parts(ceil_div(problem_.vocab, abi::kBoxSide));
-    if (parts < 2) return;
+    const int splits = abi::most_splits(ceil_div(problem_.vocab, abi::kBoxSide));
+    if (splits < 2) return;
     const int64_t tiles = int64_t{ceil_div(schedule.chunk_rows, abi::kSplitTileRows)} *
                           ceil_div(problem_.hidden, abi::kSplitTileColumns);
     const auto useful =
-        static_cast<int>(std::min<int64_t>(tiles * parts, kSplitWaves * device_.multiprocessors));
+        static_cast<int>(std::min<int64_t>(tiles * splits, kSplitWaves * device_.multiprocessors));
     schedule.split_tiles = largest(0, useful, [&](int split_tiles) {
       schedule.split_tiles = split_tiles;
       return fits(schedule);

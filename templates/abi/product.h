@@ -69,7 +69,7 @@ inline constexpr int kSplitTileColumns = 256;
 inline constexpr int kSplitTileWarps = kSplitTileRows / kStoreBoxRows;
 
 // The largest split-K factor. A shorter split would spend too much of its time on its sums.
-constexpr int most_parts(int steps) { return smaller(steps / 24, 32); }
+constexpr int most_splits(int steps) { return smaller(steps / 24, 32); }
 
 // When a gradient product writes its destination instead of the fp32 partial sums.
 enum class Finish : int { kNever, kAlways, kOnLastChunk };

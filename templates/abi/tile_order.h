@@ -33,7 +33,7 @@ constexpr int splits_to_fill_waves(int tiles, int clusters, int steps, int room)
   constexpr int kReadCost = 2;
   int best = 1;
   int least = steps;
-  for (int splits = 2; tiles > 0 && splits <= most_parts(steps) && tiles * splits <= room;
+  for (int splits = 2; tiles > 0 && splits <= most_splits(steps) && tiles * splits <= room;
        ++splits) {
     const int cost =
         ceil_div(tiles * splits, clusters) * (steps / splits + kStoreCost) + splits * kReadCost;
