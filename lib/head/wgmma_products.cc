@@ -68,8 +68,6 @@ void WgmmaProducts::store_through_tma(const jit::Matrix& out, abi::ProductArgs& 
 
 void WgmmaProducts::sum_into(const abi::Field& sums, int rows, abi::ProductArgs& args) {
   args.partial = sums;
-  static const bool no_prefetch = getenv("X_NO_PREFETCH");  // X
-  args.no_prefetch = no_prefetch;                           // X
   args.has_partial_out =
       args.finish != abi::Finish::kAlways && rows > 0 && tma_can_store(sums, abi::Element::kF32);
   if (!args.has_partial_out) return;

@@ -105,7 +105,6 @@ struct ProductArgs {
   RowList chunk;
   bool add_partial;
   bool has_partial_out;
-  bool no_prefetch;  // X
   bool first_chunk;
   Finish finish;
 };

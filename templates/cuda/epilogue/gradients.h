@@ -21,7 +21,6 @@ struct GradientEpilogue {
 
   GRPOJIT_INLINE static void prefetch_partial(const ProductArgs& args, const Extent& extent,
                                               const Fragment& fragment) {
-    if (args.no_prefetch) return;  // X
     if (!args.add_partial) return;
     constexpr int kLine = 32;
 #pragma unroll
