@@ -85,8 +85,10 @@ class Planner {
     if (needs_one_chunk(problem_) || least >= shape_.tokens ||
         !if_fits({.route = route, .chunk_rows = least}))
       return std::nullopt;
-    const int most = largest(least, shape_.tokens - 1,
-                             [&](int rows) { return fits({.route = route, .chunk_rows = rows}); });
+    const int most = largest(least, shape_.tokens - 1, [&](int rows) {
+      return fits(
+          {.route = route, .chunk_rows = rows, .split_tiles = vital_split_tiles(route, rows)});
+    });
     if (!by_sequence) return Schedule{.route = route, .chunk_rows = even_part(shape_.tokens, most)};
     const int chunks = chunk_count(problem_, shape_, {.route = route, .chunk_rows = most});
     const int excess = largest(0, most - least, [&](int fewer) {
@@ -120,15 +122,7 @@ class Planner {
 
   // Takes it from what the limit leaves over, so it never changes the route or the chunks.
   void add_split_room(Schedule& schedule) const {
-    if (!problem_.grad_input || schedule.route != Route::kFused ||
-        !device_.target.has_fused_gradients)
-      return;
-    const int splits = abi::most_splits(ceil_div(problem_.vocab, abi::kBoxSide));
-    if (splits < 2) return;
-    const int64_t tiles = int64_t{ceil_div(schedule.chunk_rows, abi::kSplitTileRows)} *
-                          ceil_div(problem_.hidden, abi::kSplitTileColumns);
-    const auto useful =
-        static_cast<int>(std::min<int64_t>(tiles * splits, kSplitWaves * device_.multiprocessors));
+    const int useful = useful_split_tiles(schedule.route, schedule.chunk_rows);
     schedule.split_tiles = largest(0, useful, [&](int split_tiles) {
       schedule.split_tiles = split_tiles;
       return fits(schedule);
@@ -155,6 +149,30 @@ class Planner {
 
  private:
   const Problem& sized() const { return backward_ ? *backward_ : problem_; }
+
+  int64_t hidden_gradient_tiles(int rows) const {
+    return int64_t{ceil_div(rows, abi::kSplitTileRows)} *
+           ceil_div(problem_.hidden, abi::kSplitTileColumns);
+  }
+
+  int useful_split_tiles(Route route, int rows) const {
+    const int splits = abi::most_splits(ceil_div(problem_.vocab, abi::kBoxSide));
+    if (!problem_.grad_input || route != Route::kFused || !device_.target.has_fused_gradients ||
+        splits < 2)
+      return 0;
+    return static_cast<int>(std::min<int64_t>(hidden_gradient_tiles(rows) * splits,
+                                              kSplitWaves * device_.multiprocessors));
+  }
+
+  // A chunk with less than a wave of tiles leaves most of the GPU idle unless they are split. So
+  // room for one wave comes before more rows, up to a quarter of the memory.
+  int vital_split_tiles(Route route, int rows) const {
+    if (hidden_gradient_tiles(rows) >= device_.multiprocessors) return 0;
+    constexpr size_t kTileBytes = sizeof(float) * abi::kSplitTileRows * abi::kSplitTileColumns;
+    const size_t affordable = std::min(budget_.limit, budget_.workspace) / 4 / kTileBytes;
+    const int wave = std::min(useful_split_tiles(route, rows), device_.multiprocessors);
+    return static_cast<int>(std::min<size_t>(wave, affordable));
+  }
 
   bool fits(const Schedule& schedule) const {
     const Buffers own = lay_out(problem_, device_.target, shape_, schedule);

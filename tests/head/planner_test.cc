@@ -187,6 +187,17 @@ TEST(Planner, ASavedBoundCoversItsWholeRangeOfTokens) {
   }
 }
 
+TEST(Planner, ShortChunksLeaveRoomToFillTheGpu) {
+  Problem problem = dense_loss();
+  problem.hidden = 896;
+  problem.grad_weight = false;
+  for (size_t limit = 90 * kMiB; limit < 600 * kMiB; limit += 3 * kMiB) {
+    const head::Schedule schedule = schedule_for(problem, kDense, limit);
+    if (schedule.route != Route::kFused) continue;
+    EXPECT_GE(schedule.split_tiles, hopper().multiprocessors) << limit / kMiB;
+  }
+}
+
 TEST(Planner, KeepsAsManyScoresAsFit) {
   Problem problem = dense_loss();
   problem.op = &ops::kLinearLogprobs.kind;

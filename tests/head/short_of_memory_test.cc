@@ -55,6 +55,7 @@ TEST_P(FrozenHead, SavesItsHiddenGradientInPlaceOfTheScores) {
   const Plan forward = forward_plan(source, plan, true);
   EXPECT_EQ(forward.route(), GetParam().route);
   EXPECT_LT(forward.saved_bytes(), *plan.workspace_limit / 10);
+  EXPECT_LE(forward.saved_bytes() + forward.workspace_bytes(), *plan.workspace_limit);
   check_frozen(source, plan);
 }
 

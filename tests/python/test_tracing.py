@@ -171,6 +171,26 @@ def test_a_compiled_saved_state_follows_the_planner_across_the_limit():
         assert grpojit.counters()["calls_by_route"][route] == before + 2
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_frozen_head_saves_its_hidden_gradient_where_the_scores_do_not_fit(compiled):
+    batch = make_batch(shape=(4, 150), vocab=5000)
+    weight, upstream = batch.weight.detach(), torch.randn(4, 150)
+
+    def step(hidden):
+        logprobs, _ = grpojit.linear_logprobs(
+            hidden, weight, batch.token_ids, workspace_limit=8 << 20
+        )
+        return (logprobs * upstream).sum()
+
+    before = grpojit.counters()["calls_by_route"]
+    run = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    (got,) = torch.autograd.grad(run(batch.hidden), batch.hidden)
+    after = grpojit.counters()["calls_by_route"]
+    assert [after[route] - before[route] for route in ("portable", "direct")] == [1, 1]
+    plain = (batch.statistics(batch.hidden.double(), weight.double())[0] * upstream).sum()
+    assert_near(got, torch.autograd.grad(plain, batch.hidden)[0])
+
+
 @needs_gpu
 @pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
 def test_inductors_cuda_graphs(operation):
