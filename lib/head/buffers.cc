@@ -53,6 +53,7 @@ abi::Batch take_batch(Arena& arena, const Problem& problem, const Shape& shape) 
           .statistics = arena.take<abi::RowStatistics>(shape.tokens),
           .coefficients = arena.take<abi::Coefficients>(shape.tokens),
           .terms = arena.take<abi::Terms>(problem.is_loss() ? shape.tokens : 0),
+          .sampler_terms = arena.take<abi::SamplerTerms>(problem.is_loss() ? shape.tokens : 0),
           .token_count = shape.tokens,
           .sequence_count = shape.sequences};
 }

@@ -125,7 +125,8 @@ abi::PublishArgs Steps::publish_args() const {
   const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(call[id].data); };
   abi::PublishArgs args{.batch = buffers.batch,
                         .loss_scale = call.loss.operands[abi::Loss::kLossScale],
-                        .loss = number(tensor::kLoss)};
+                        .loss = number(tensor::kLoss),
+                        .has_sampler_terms = call.loss.has(abi::Loss::kSamplingLogprob)};
   for (int metric = 0; metric < abi::metric::kCount; ++metric)
     args.metrics[metric] = number(tensor::of_metric(metric));
   return args;

@@ -42,15 +42,20 @@ struct Coefficients {
 };
 
 // A token's share of the loss and the metrics.
-struct Terms {
+struct alignas(16) Terms {
   float loss;
   float kl;
   float log_ratio;
-  float sampler_log_ratio;
-  float sampler_ratio;
   bool sampler_cut;
   bool clipped_low;
   bool clipped_high;
+};
+
+// The rest of its share of the sampler's metrics, which only a call with `sampling_logprobs`
+// writes.
+struct alignas(8) SamplerTerms {
+  float log_ratio;
+  float ratio;
 };
 
 // What the clusters of a Hopper GEMM share. All are 0 between launches.
@@ -84,6 +89,7 @@ struct Batch {
   RowStatistics* statistics;
   Coefficients* coefficients;
   Terms* terms;
+  SamplerTerms* sampler_terms;
   int token_count;
   int sequence_count;
 };
@@ -173,6 +179,7 @@ struct PublishArgs {
   Batch batch;
   Operand loss_scale;
   float* loss;
+  bool has_sampler_terms;
   float* metrics[metric::kCount];  // Null where one is not wanted.
 };
 

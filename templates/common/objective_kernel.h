@@ -42,8 +42,7 @@ GRPOJIT_INLINE void evaluate_sequence(const ObjectiveArgs& args, Team team) {
     double by_own_mean = 0;
     for_each_token([&](int index, const TokenInputs& inputs, const RowStatistics& row) {
       const Share share = Formula::share(settings, inputs, row, sequence);
-      batch.terms[index] = share.terms;
-      batch.coefficients[index] = share.direct;
+      store_share(batch, index, inputs, share);
       by_mean += share.by_mean;
       by_own_mean += share.by_own_mean;
     });
@@ -52,6 +51,7 @@ GRPOJIT_INLINE void evaluate_sequence(const ObjectiveArgs& args, Team team) {
     for_each_token([&](int index, const TokenInputs& inputs, const RowStatistics& row) {
       batch.coefficients[index].logprob +=
           through_mean + through_own_mean * Formula::own_term_slope(settings, inputs, row);
+      batch.terms[index].loss = loss_or_nan(batch.terms[index].loss, batch.coefficients[index]);
     });
   }
 }

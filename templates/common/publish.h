@@ -11,11 +11,6 @@ GRPOJIT_INLINE void store_number(float* output, double value) {
 }
 
 GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, int live) {
-  const auto wanted = [&](metric::Id id) { return args.metrics[id] != nullptr; };
-  if (!wanted(metric::kSamplerKl) && !wanted(metric::kSamplerCutRatio) &&
-      !wanted(metric::kLeastSamplerRatio) && !wanted(metric::kMeanSamplerRatio) &&
-      !wanted(metric::kGreatestSamplerRatio))
-    return;
   double kl = 0;
   double ratio = 0;
   float least = live == 0 ? 0.0F : infinity();
@@ -23,12 +18,13 @@ GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, 
   int cut = 0;
 #pragma unroll 4
   for (int slot = team.rank(); slot < live; slot += Team::kSize) {
-    const Terms& terms = args.batch.terms[args.batch.live[slot]];
-    kl += expm1(terms.sampler_log_ratio) - terms.sampler_log_ratio;
-    ratio += terms.sampler_ratio;
-    least = smaller(least, terms.sampler_ratio);
-    greatest = larger(greatest, terms.sampler_ratio);
-    cut += terms.sampler_cut ? 1 : 0;
+    const int index = args.batch.live[slot];
+    const SamplerTerms terms = args.batch.sampler_terms[index];
+    kl += expm1(terms.log_ratio) - terms.log_ratio;
+    ratio += terms.ratio;
+    least = smaller(least, terms.ratio);
+    greatest = larger(greatest, terms.ratio);
+    cut += args.batch.terms[index].sampler_cut ? 1 : 0;
   }
   kl = team.sum(kl);
   ratio = team.sum(ratio);
@@ -48,7 +44,7 @@ GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, 
 GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
   const Batch& batch = args.batch;
   const int live = batch.summary->live_bounds[1];
-  publish_sampler_metrics(args, team, live);
+  if (args.has_sampler_terms) publish_sampler_metrics(args, team, live);
   double loss = 0;
   double approx_kl = 0;
   double kl = 0;
@@ -58,11 +54,8 @@ GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
 #pragma unroll 4
   for (int slot = team.rank(); slot < live; slot += Team::kSize) {
     const int index = batch.live[slot];
-    const Terms& terms = batch.terms[index];
-    // A caller who checks the loss must not miss a gradient that is not finite.
-    const Coefficients slopes = batch.coefficients[index];
-    const bool finite = abs(slopes.logprob) + abs(slopes.entropy) + slopes.entries < infinity();
-    loss += finite ? terms.loss : not_a_number();
+    const Terms terms = batch.terms[index];
+    loss += terms.loss;
     approx_kl -= terms.log_ratio;
     kl += terms.kl;
     entropy += batch.statistics[index].entropy;
@@ -78,6 +71,9 @@ GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
   if (team.rank() != 0) return;
 
   const double per_token = 1.0 / larger(live, 1);
+  // Those that this call has no data for are 0.
+  for (int id = metric::kSamplerKl; !args.has_sampler_terms && id <= metric::kSamplerCutRatio; ++id)
+    store_number(args.metrics[id], 0);
   store_number(args.loss, batch.summary->status != 0 ? not_a_number()
                                                      : loss * read_operand(args.loss_scale, {}));
   store_number(args.metrics[metric::kKl], kl * per_token);

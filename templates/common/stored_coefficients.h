@@ -12,9 +12,12 @@ struct StoredCoefficients {
 
   static constexpr int kOperands = 0;
 
-  static Inputs assemble(const Batch& batch, const Loss& loss, int index, const Token& token,
+  static Inputs fetch(const Batch& batch, int index, const Token& /*token*/) {
+    return batch.coefficients[index];
+  }
+  static Inputs assemble(const Batch& /*batch*/, const Loss& /*loss*/, const Inputs& fetched,
                          const float* /*operands*/) {
-    return load(batch, loss, index, token);
+    return fetched;
   }
   static Inputs load(const Batch& batch, const Loss& /*loss*/, int index, const Token& /*token*/) {
     return batch.coefficients[index];

@@ -39,11 +39,12 @@ GRPOJIT_KERNEL(row_one_pass, RowArgs) {
     if (threadIdx.x == kWarpSize) prefetch_later_slice(args, own);
     if (warp == Team::kWarps - 1) {
       const int lane = lane_index();
+      // Each round trip to L2 here delays this warp's spans, so all the loads go at once.
+      const auto fetched = Source::fetch(args.batch, job.index, job.token);
       if (lane < Source::kOperands)
         operands[lane] = read_operand(args.loss.operands[lane], job.token);
       __syncwarp();
-      if (finishes)
-        inputs = Source::assemble(args.batch, args.loss, job.index, job.token, operands);
+      if (finishes) inputs = Source::assemble(args.batch, args.loss, fetched, operands);
     }
     __syncwarp();
     if constexpr (kShared) cluster_wait();

@@ -13,10 +13,23 @@ namespace grpojit::kernel {
 
 struct Share {
   Terms terms;
+  SamplerTerms sampler_terms;
   Coefficients direct;
   float by_mean;
   float by_own_mean;
 };
+
+// A caller who checks the loss must not miss a gradient that is not finite.
+inline float loss_or_nan(float loss, const Coefficients& slopes) {
+  return abs(slopes.logprob) + abs(slopes.entropy) < infinity() ? loss : not_a_number();
+}
+
+inline void store_share(const Batch& batch, int index, const TokenInputs& inputs, Share share) {
+  share.terms.loss = loss_or_nan(share.terms.loss, share.direct);
+  batch.terms[index] = share.terms;
+  batch.coefficients[index] = share.direct;
+  if (inputs.has_sampling_logprobs) batch.sampler_terms[index] = share.sampler_terms;
+}
 
 struct SequenceSums {
   enum Index {
@@ -49,16 +62,21 @@ struct Objective {
   static constexpr bool kNeedsSequence = kBySequence;
   static constexpr int kOperands = Loss::kOperands;
 
-  static Inputs assemble(const Batch& batch, const Loss& loss, int /*index*/, const Token& token,
-                         const float* operands) {
-    return token_inputs(batch, loss, token, operands);
+  static BatchCounts fetch(const Batch& batch, int /*index*/, const Token& token) {
+    return read_counts(batch, token);
   }
 
-  static Inputs load(const Batch& batch, const Loss& loss, int index, const Token& token) {
+  static Inputs assemble(const Batch& batch, const Loss& loss, const BatchCounts& counts,
+                         const float* operands) {
+    return token_inputs(batch, loss, counts, operands);
+  }
+
+  static Inputs load(const Batch& batch, const Loss& loss, int /*index*/, const Token& token) {
+    const BatchCounts counts = read_counts(batch, token);
     float operands[kOperands];
 #pragma unroll
     for (int i = 0; i < kOperands; ++i) operands[i] = read_operand(loss.operands[i], token);
-    return assemble(batch, loss, index, token, operands);
+    return token_inputs(batch, loss, counts, operands);
   }
 
   static void add_to_sequence(SequenceSums& sums, const Settings& settings, const Inputs& inputs,
@@ -118,11 +136,10 @@ struct Objective {
     return {{.loss = total.value,
              .kl = kl.value,
              .log_ratio = token.log_ratio.value,
-             .sampler_log_ratio = token.sampler_log_ratio,
-             .sampler_ratio = token.sampler.value,
              .sampler_cut = token.sampler.cut,
              .clipped_low = outcome.clipped_low,
              .clipped_high = outcome.clipped_high},
+            {token.sampler_log_ratio, token.sampler.value},
             {scaled.by[Dual::kLogprob], scaled.by[Dual::kEntropy]},
             scaled.by[Dual::kMeanLogRatio],
             scaled.by[Dual::kOwnMean]};
@@ -132,10 +149,7 @@ struct Objective {
   static Coefficients apply(const Batch& batch, const Loss& loss, int index, const Inputs& inputs,
                             const RowStatistics& row, bool publish) {
     const Share result = share(loss.settings, inputs, row, Sequence{});
-    if (publish) {
-      batch.terms[index] = result.terms;
-      batch.coefficients[index] = result.direct;
-    }
+    if (publish) store_share(batch, index, inputs, result);
     return result.direct;
   }
 
@@ -168,13 +182,14 @@ struct Objective {
         .sequence_length = inputs.sequence_length,
         .token_weight = settings.weights_per_sequence ? 1.0F : inputs.importance_weight,
         .sequence_weight = settings.weights_per_sequence ? inputs.importance_weight : 1.0F};
+    if (!inputs.has_sampling_logprobs) return token;
     // A token that the sampler could not score counts as one on which the two agree.
     const float sampler_log_ratio = old - inputs.sampling_logprob;
     if (!is_nan(sampler_log_ratio)) {
       token.sampling_logprob = inputs.sampling_logprob;
       token.sampler_log_ratio = sampler_log_ratio;
     }
-    if (inputs.has_sampling_logprobs && settings.sampler_level == SamplerLevel::kToken) {
+    if (settings.sampler_level == SamplerLevel::kToken) {
       token.sampler = sampler_ratio(token.sampler_log_ratio, settings);
       token.token_weight *= token.sampler.weight(settings);
     }

@@ -11,7 +11,7 @@ struct TokenInputs {
   float advantage;
   float old_logprob;
   float ref_logprob;
-  float sampling_logprob;  // NaN if the sampler gave none.
+  float sampling_logprob;  // NaN if the sampler could not score the token.
   float importance_weight;
   float surrogate_input;
   float sequence_length;
@@ -25,16 +25,31 @@ struct TokenInputs {
   bool has_sampling_logprobs;
 };
 
-// `operands` holds the token's value of each of `loss.operands`.
-inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const Token& token,
-                                const float* operands) {
-  const Normalisers& by = loss.normalisers;
+// What a token needs of the call's state. It is read apart from the operands, so that all the loads
+// can be in flight together.
+struct BatchCounts {
+  int sequence_length;
+  int live_tokens;
+  int live_sequences;
+  int entropy_kept;
+  float entropy_threshold;
+};
+
+inline BatchCounts read_counts(const Batch& batch, const Token& token) {
   const Summary& summary = *batch.summary;
   const int* start = batch.sequence_starts + token.sequence;
-  const auto length = static_cast<float>(start[1] - start[0]);
-  const auto live = static_cast<float>(summary.live_bounds[1]);
+  return {start[1] - start[0], summary.live_bounds[1], summary.live_sequences, summary.entropy_kept,
+          summary.entropy_threshold};
+}
+
+// `operands` holds the token's value of each of `loss.operands`.
+inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const BatchCounts& counts,
+                                const float* operands) {
+  const Normalisers& by = loss.normalisers;
+  const auto length = static_cast<float>(counts.sequence_length);
+  const auto live = static_cast<float>(counts.live_tokens);
   const auto own_sequences =
-      static_cast<float>(by.skips_empty_sequences ? summary.live_sequences : batch.sequence_count);
+      static_cast<float>(by.skips_empty_sequences ? counts.live_sequences : batch.sequence_count);
   const float tokens =
       by.has_num_items ? larger(operands[Loss::kNumItems], 1.0F) / by.world_size : live;
   const float sequences =
@@ -56,23 +71,21 @@ inline TokenInputs token_inputs(const Batch& batch, const Loss& loss, const Toke
   const auto term_weight = [&](float coefficient, Aggregation aggregation, float own_tokens) {
     return coefficient == 0 ? 0.0F : coefficient * weight(aggregation, own_tokens);
   };
-  const bool has_sampling_logprobs = loss.has(Loss::kSamplingLogprob);
-  return {
-      .advantage = operands[Loss::kAdvantage],
-      .old_logprob = operands[Loss::kOldLogprob],
-      .ref_logprob = operands[Loss::kRefLogprob],
-      .sampling_logprob = has_sampling_logprobs ? operands[Loss::kSamplingLogprob] : not_a_number(),
-      .importance_weight = operands[Loss::kImportanceWeight],
-      .surrogate_input = operands[Loss::kSurrogateInput],
-      .sequence_length = length,
-      .surrogate_weight = weight(by.aggregation, live),
-      .kl_weight = term_weight(loss.settings.beta, by.kl_aggregation, live),
-      .entropy_weight = term_weight(loss.settings.entropy_coef, by.entropy_aggregation,
-                                    static_cast<float>(summary.entropy_kept)),
-      .entropy_threshold = summary.entropy_threshold,
-      .loss_scale = operands[Loss::kLossScale],
-      .on_policy = !loss.has(Loss::kOldLogprob),
-      .has_sampling_logprobs = has_sampling_logprobs};
+  return {.advantage = operands[Loss::kAdvantage],
+          .old_logprob = operands[Loss::kOldLogprob],
+          .ref_logprob = operands[Loss::kRefLogprob],
+          .sampling_logprob = operands[Loss::kSamplingLogprob],
+          .importance_weight = operands[Loss::kImportanceWeight],
+          .surrogate_input = operands[Loss::kSurrogateInput],
+          .sequence_length = length,
+          .surrogate_weight = weight(by.aggregation, live),
+          .kl_weight = term_weight(loss.settings.beta, by.kl_aggregation, live),
+          .entropy_weight = term_weight(loss.settings.entropy_coef, by.entropy_aggregation,
+                                        static_cast<float>(counts.entropy_kept)),
+          .entropy_threshold = counts.entropy_threshold,
+          .loss_scale = operands[Loss::kLossScale],
+          .on_policy = !loss.has(Loss::kOldLogprob),
+          .has_sampling_logprobs = loss.has(Loss::kSamplingLogprob)};
 }
 
 }  // namespace grpojit::kernel
