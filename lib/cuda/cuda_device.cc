@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "lib/base/errors.h"
+#include "lib/cuda/capture_safe_scope.h"
 #include "lib/cuda/cublaslt.h"
 #include "lib/cuda/driver.h"
 #include "lib/cuda/event_stopwatch.h"
@@ -18,21 +19,6 @@ namespace {
 
 CUstream to_stream(jit::Stream stream) { return static_cast<CUstream>(stream); }
 CUdeviceptr to_address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
-
-// Lets set-up calls, which queue nothing, run while some stream is being captured.
-class CaptureSafeScope {
- public:
-  explicit CaptureSafeScope(const Driver& driver) : driver_(driver) { exchange(); }
-  ~CaptureSafeScope() { exchange(); }
-  CaptureSafeScope(const CaptureSafeScope&) = delete;
-  CaptureSafeScope& operator=(const CaptureSafeScope&) = delete;
-
- private:
-  void exchange() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
-  const Driver& driver_;
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 class LaunchConfig {
  public:

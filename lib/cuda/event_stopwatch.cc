@@ -1,6 +1,7 @@
 #include "lib/cuda/event_stopwatch.h"
 
 #include "lib/base/errors.h"
+#include "lib/cuda/capture_safe_scope.h"
 
 namespace grpojit::cuda {
 
@@ -16,7 +17,13 @@ absl::Status EventStopwatch::mark() {
   return cu_.check(cu_.cuEventRecord(event, stream_), "timing");
 }
 
+bool EventStopwatch::finished() {
+  const CaptureSafeScope scope(cu_);
+  return events_.empty() || cu_.cuEventQuery(events_.back()) != CUDA_ERROR_NOT_READY;
+}
+
 absl::StatusOr<std::vector<double>> EventStopwatch::laps() {
+  const CaptureSafeScope scope(cu_);
   std::vector<double> laps;
   if (events_.empty()) return laps;
   GRPOJIT_RETURN_IF_ERROR(cu_.check(cu_.cuEventSynchronize(events_.back()), "work on the stream"));

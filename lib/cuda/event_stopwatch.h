@@ -13,6 +13,7 @@ class EventStopwatch final : public jit::Stopwatch {
   EventStopwatch& operator=(const EventStopwatch&) = delete;
 
   absl::Status mark() override;
+  bool finished() override;
   absl::StatusOr<std::vector<double>> laps() override;
 
  private:

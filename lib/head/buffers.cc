@@ -109,7 +109,9 @@ class HeadLayout {
 
  private:
   void take_shared() {
-    if (library_) buffers_.product_scratch = workspace_.take<char>(jit::kProductScratchBytes);
+    if (library_)
+      buffers_.product_scratch = workspace_.take<char>(
+          static_cast<int64_t>(jit::kProductScratchBytes + schedule_.extra_scratch_bytes));
     if (problem_.bias)
       buffers_.bias =
           workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
@@ -243,7 +245,8 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   if (schedule.route == Route::kSparse) {
     take_head(problem.without_gradients(),
               {.route = kernels::dense_route(problem, target, schedule.route),
-               .chunk_rows = schedule.chunk_rows});
+               .chunk_rows = schedule.chunk_rows,
+               .extra_scratch_bytes = schedule.extra_scratch_bytes});
   } else {
     take_head(problem, schedule);
   }

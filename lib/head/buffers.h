@@ -17,6 +17,7 @@ struct Schedule {
   int slab_columns = 0;
   int kept_columns = 0;  // Of each row's scores, which a lean forward keeps for its backward.
   int split_tiles = 0;   // The room for the hidden gradient's split-K partial sums.
+  size_t extra_scratch_bytes = 0;  // For the matrix library, beyond the least that it needs.
 };
 
 struct Buffers {

@@ -4,6 +4,7 @@
 
 #include "lib/head/entries.h"
 #include "lib/head/extras.h"
+#include "lib/head/product_scratch.h"
 
 namespace grpojit::head {
 
@@ -18,12 +19,20 @@ abi::RowList LibraryProducts::narrow(const abi::RowList& rows) {
   return part_of(rows, 0, on_host.count());
 }
 
-void LibraryProducts::multiply(jit::Product product) {
+void LibraryProducts::multiply(jit::Product product, ExactOperand hidden_states) {
   if (!steps_.ok() || product.a.rows == 0) return;
+  jit::Device& device = steps_.device;
+  const ProductScratch scratch =
+      divide_product_scratch(steps_.call, device.info().target, steps_.schedule, steps_.buffers);
   product.allow_tf32 = steps_.call.allow_tf32;
-  product.scratch = steps_.buffers.product_scratch;
-  product.scratch_bytes = jit::kProductScratchBytes;
-  steps_.keep(steps_.device.multiply(product, steps_.stream));
+  product.scratch = scratch.library.data;
+  product.scratch_bytes = scratch.library.bytes;
+  if (scratch.terms.bytes == 0 || !repays_splitting(product))
+    return steps_.keep(device.multiply(product, steps_.stream));
+  const bool exact = steps_.call.input().element == abi::Element::kBF16;
+  steps_.keep(multiply_by_terms(product, exact ? hidden_states : ExactOperand::kNeither,
+                                scratch.terms, steps_.kernels[kernels::Family::kTerms], device,
+                                steps_.stream));
 }
 
 void LibraryProducts::logits_product(const abi::Field& inputs, const abi::Field& logits, int rows,
@@ -32,7 +41,8 @@ void LibraryProducts::logits_product(const abi::Field& inputs, const abi::Field&
             .b = weight_slab(steps_.call, slab),
             .transpose_b = true,
             .out = matrix_of(logits, rows, slab.columns),
-            .bias = steps_.problem.bias ? steps_.buffers.bias + slab.first : nullptr});
+            .bias = steps_.problem.bias ? steps_.buffers.bias + slab.first : nullptr},
+           ExactOperand::kA);
 }
 
 abi::RowArgs LibraryProducts::row_args(const abi::RowList& rows, const abi::Field& logits) const {
@@ -114,7 +124,8 @@ void LibraryProducts::weight_product(const WeightShare& share) {
             .b = matrix_of(buffers.scaled_inputs, rows, hidden),
             .out = matrix_of(out, share.slab.columns, hidden),
             .add = share.add,
-            .scalars = normalised ? buffers.batch.summary->product_scalars : nullptr});
+            .scalars = normalised ? buffers.batch.summary->product_scalars : nullptr},
+           ExactOperand::kB);
   if (share.turn.last && out.data != share.destination.data) {
     steps_.convert(out, share.destination, share.slab.columns, hidden);
   }

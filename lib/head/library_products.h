@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lib/head/products.h"
+#include "lib/head/term_product.h"
 
 namespace grpojit::head {
 
@@ -19,7 +20,8 @@ class LibraryProducts : public Products {
   void weight_product(const WeightShare& share) override;
 
  private:
-  void multiply(jit::Product product);
+  // `hidden_states` names the operand that holds them unscaled, and so is exact if they are bf16.
+  void multiply(jit::Product product, ExactOperand hidden_states = ExactOperand::kNeither);
   void logits_product(const abi::Field& inputs, const abi::Field& logits, int rows, Slab slab);
   abi::RowArgs row_args(const abi::RowList& rows, const abi::Field& logits) const;
 };

@@ -5,6 +5,7 @@
 #include "lib/head/mixed_products.h"
 #include "lib/head/saved_state.h"
 #include "lib/head/shard_gradients.h"
+#include "lib/head/term_product.h"
 
 namespace grpojit::head {
 namespace {
@@ -81,6 +82,7 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   add(Family::kSparseProducts,
       problem.has_entries() && problem.is_linear() && !reads_entry_logits(problem, route));
   add(Family::kExtras, problem.extras.any());
+  add(Family::kTerms, dense != Route::kDirect && may_multiply_by_terms(problem, target));
   add(Family::kObjective, problem.is_loss() && !one_pass && !merged);
   add(Family::kChunkObjective, merged);
   add(Family::kRowOnePass, one_pass);

@@ -25,6 +25,7 @@ class ClockStopwatch final : public jit::Stopwatch {
     return absl::OkStatus();
   }
 
+  bool finished() override { return true; }
   absl::StatusOr<std::vector<double>> laps() override { return laps_; }
 
  private:

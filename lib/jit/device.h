@@ -82,6 +82,8 @@ class Stopwatch {
  public:
   virtual ~Stopwatch() = default;
   virtual absl::Status mark() = 0;
+  // Whether the stream has passed the last mark.
+  virtual bool finished() = 0;
   // The seconds from each mark to the next. Waits for the last.
   virtual absl::StatusOr<std::vector<double>> laps() = 0;
 };

@@ -113,6 +113,15 @@ absl::StatusOr<KernelCache::Pinned> KernelCache::pin(const ModuleSource& source,
   return Pinned{key, encode_entry(*entry).size(), compiles};
 }
 
+absl::Status KernelCache::compile_ahead(const ModuleSource& source, const Compiler& compiler,
+                                        const Target& target) {
+  const cache::Key key = key_of(source, compiler, target);
+  if (binaries_.find(key) != nullptr) return absl::OkStatus();
+  GRPOJIT_ASSIGN_OR_RETURN(cache::Entry entry, find_or_compile(key, source, compiler, target));
+  binaries_.offer(key, std::move(entry));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<const std::vector<KernelHandle>*> KernelCache::load(const ModuleSource& source,
                                                                    Device& device) {
   const Compiler& compiler = device.compiler();

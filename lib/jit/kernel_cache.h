@@ -46,6 +46,12 @@ class KernelCache {
     bool compiled;
   };
 
+  // Brings the binary into memory, for a later `load`. It waits for no other thread's compile, so
+  // its caller may hold a ForkGuard.
+  absl::Status compile_ahead(const ModuleSource& source, const Compiler& compiler,
+                             const Target& target);
+  bool may_compile() const { return may_compile_; }
+
   // Leaves the binary in the writable directory, good for any compiler or none. This may always
   // compile.
   absl::StatusOr<Pinned> pin(const ModuleSource& source, const Compiler& compiler,

@@ -39,6 +39,14 @@ class OnceMap {
     return &*slot.value;
   }
 
+  // Keeps `value`, unless there is one or another thread is making it. It never waits for that.
+  void offer(const Key& key, Value value) {
+    Slot& slot = slot_for(key);
+    const std::unique_lock making(slot.making, std::try_to_lock);
+    if (!making || slot.value) return;
+    slot.ready.store(&slot.value.emplace(std::move(value)), std::memory_order_release);
+  }
+
  private:
   struct Slot {
     std::mutex making;

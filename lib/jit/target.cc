@@ -18,8 +18,14 @@ Target gpu(int capability, int shared_kib, bool clusters = false) {
   return {name, name, true, (shared_kib - 1) << 10, shared_kib << 10, clusters};
 }
 
+Target data_centre(int capability, int shared_kib, bool clusters) {
+  Target target = gpu(capability, shared_kib, clusters);
+  target.has_fast_bf16 = true;
+  return target;
+}
+
 Target hopper() {
-  Target target = gpu(90, 228, true);
+  Target target = data_centre(90, 228, true);
   target.has_wgmma = target.has_fused_gradients = true;
   target.compiler_arch = target.tensor_core_arch = "sm_90a";
   return target;
@@ -27,7 +33,7 @@ Target hopper() {
 
 // The other kernels keep the plain architecture, which older drivers also load.
 Target blackwell(int capability) {
-  Target target = gpu(capability, 228, true);
+  Target target = data_centre(capability, 228, true);
   target.has_tcgen05 = target.fused_needs_proof = true;
   target.tensor_core_arch = "sm_100f";
   return target;
@@ -52,8 +58,13 @@ std::span<const Target> cpu_targets() {
 
 std::span<const Target> gpu_targets() {
   return made_once([] {
-    return std::vector<Target>{gpu(80, 164),   gpu(86, 100),   gpu(89, 100),       hopper(),
-                               blackwell(100), blackwell(103), gpu(120, 100, true)};
+    return std::vector<Target>{data_centre(80, 164, false),
+                               gpu(86, 100),
+                               gpu(89, 100),
+                               hopper(),
+                               blackwell(100),
+                               blackwell(103),
+                               gpu(120, 100, true)};
   });
 }
 

@@ -25,6 +25,8 @@ struct Target {
   // model.
   bool fused_needs_proof = false;
   std::string tensor_core_arch;  // What the fused route's products compile for.
+  // Whether three bf16 GEMMs are well ahead of one in fp32. On GeForce cards they are not.
+  bool has_fast_bf16 = false;
 
   bool has_fused_route() const { return has_wgmma || has_tcgen05; }
 };

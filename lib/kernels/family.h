@@ -27,6 +27,7 @@ enum class Family : int32_t {
   kEntries,
   kSparseProducts,
   kExtras,
+  kTerms,
   kRowStatistics,
   kRowOnePass,
   kRowBackward,

@@ -9,6 +9,7 @@
 #include "templates/abi/product.h"
 #include "templates/abi/scratch.h"
 #include "templates/abi/shards.h"
+#include "templates/abi/terms.h"
 
 // A row has the kernel's constant, its name in the templates, its family and its arguments.
 #define GRPOJIT_KERNELS(X)                                                           \
@@ -54,6 +55,7 @@
   X(kSumRowExtras, sum_row_extras, kExtras, ExtraArgs)                               \
   X(kShareExtras, share_extras, kExtras, ExtraArgs)                                  \
   X(kPublishExtras, publish_extras, kExtras, ExtraArgs)                              \
+  X(kSplitTerms, split_terms, kTerms, TermArgs)                                      \
   X(kRowStatistics, row_statistics, kRowStatistics, RowArgs)                         \
   X(kRowOnePass, row_one_pass, kRowOnePass, RowArgs)                                 \
   X(kRowBackward, row_backward, kRowBackward, RowArgs)                               \

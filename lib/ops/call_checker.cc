@@ -85,6 +85,9 @@ void CallChecker::take_head() {
       vocab > kMaxColumns) {
     return fail_shape(weight, concat("[V, ", problem.hidden, "], with V from 1 to ", kMaxColumns));
   }
+  // Such a head runs as an fp32 one. The hidden states are widened as they are read.
+  if (problem.dtype == DType::kBFloat16 && weight.tensor.dtype == DType::kFloat32)
+    problem.dtype = DType::kFloat32;
   take_shard(static_cast<int32_t>(vocab));
   problem.bias = args.has(tensor::kBias);
   if (args.has(tensor::kGradBias) && !problem.bias)
@@ -101,7 +104,9 @@ DTypes CallChecker::dtypes_of(const TensorInfo& info) const {
   DTypes dtypes = info.dtypes & kAnyDType;
   if (args.accumulate && (info.id == tensor::kGradWeight || info.id == tensor::kGradBias))
     return dtypes;
-  if ((info.dtypes & kRowsDType) != 0) dtypes |= only(call.problem.dtype);
+  if ((info.dtypes & kRowsDType) != 0)
+    dtypes |=
+        only(info.id == tensor::kGradHidden ? args[tensor::kHidden].dtype : call.problem.dtype);
   if ((info.dtypes & kBiasDType) != 0) dtypes |= only(args[tensor::kBias].dtype);
   return dtypes;
 }

@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
 
+#include "lib/head/product_scratch.h"
 #include "lib/head/saved_state.h"
 #include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
@@ -41,6 +42,7 @@ Engine::Engine(const RuntimeOptions& options, const ChooserHooks& hooks)
       store_(warning_through(telemetry_, settings_.store)),
       kernel_cache_(store_, telemetry_, !settings_.no_compile),
       chooser_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, hooks),
+      background_tuner_(chooser_, kernel_cache_, telemetry_),
       fused_gate_(chooser_, store_, telemetry_, hooks.trust_fused),
       recorder_(settings_.record_manifest, telemetry_),
       prewarmer_(kernel_cache_) {
@@ -76,7 +78,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
                                     budget,
                                     head::saved_route(call).value_or(options.route),
                                     options.autotune.value_or(settings_.autotune),
-                                    device.partition(stream)};
+                                    device.partition(stream),
+                                    call.allow_tf32};
   // A training loop makes the same few calls in every step, and finds them here with no lock.
   struct Remembered {
     Circumstances circumstances;
@@ -99,10 +102,13 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
   head::Budget allowed = budget;
   allowed.may_fuse = verdict.may_fuse;
   GRPOJIT_ASSIGN_OR_RETURN(
-      const head::Schedule schedule,
+      head::Schedule schedule,
       ops::choose_schedule(call.problem, info, call.shape, allowed, circumstances.route));
+  schedule = head::with_product_scratch(call, info, allowed, schedule);
   recorder_.record(call.problem, info.target);
-  const auto choice = chooser_.choose({call, schedule, circumstances.autotune, device, stream});
+  const KernelChooser::Request request{call, schedule, circumstances.autotune, device, stream};
+  const bool in_background = circumstances.autotune == Autotune::kBackground;
+  const auto choice = in_background ? background_tuner_.choose(request) : chooser_.choose(request);
   if (absl::IsNotFound(choice.status()))
     return explain_miss(choice.status(), call.problem, info.target);
   if (!choice.ok()) return choice.status();
@@ -110,7 +116,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
   const Resolved resolved{.schedule = schedule,
                           .workspace_bytes = sizes.workspace_bytes,
                           .saved_bytes = sizes.saved_bytes,
-                          .kernels = choice->kernels};
+                          .kernels = choice->kernels,
+                          .is_tuning = in_background && !choice->settled};
   if (choice->settled && verdict.settled)
     recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
   return resolved;
@@ -127,15 +134,19 @@ absl::Status Engine::run(const Arguments& args, const PlanOptions& options, cons
         resolve(call, options, budget_for(call, options, launch, device.info()), device,
                 launch.stream));
     telemetry_.calls()->count(resolved.schedule.route);
+    const auto execute = [&](const Launch& where) {
+      if (!resolved.is_tuning)
+        return ops::execute(call, resolved.schedule, **resolved.kernels, device, where);
+      return background_tuner_.execute(
+          {call, resolved.schedule, Autotune::kBackground, device, where.stream},
+          **resolved.kernels, where);
+    };
     const size_t bytes = launch.workspace.data != nullptr ? 0 : resolved.workspace_bytes;
-    if (bytes == 0)
-      return ops::execute(call, resolved.schedule, **resolved.kernels, device, launch);
+    if (bytes == 0) return execute(launch);
     GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
     // The caller's all_reduce may throw.
     const absl::Cleanup release = [&] { device.release(workspace, launch.stream).IgnoreError(); };
-    return ops::execute(
-        call, resolved.schedule, **resolved.kernels, device,
-        {.stream = launch.stream, .workspace = {.data = workspace, .bytes = bytes}});
+    return execute({.stream = launch.stream, .workspace = {.data = workspace, .bytes = bytes}});
   });
 }
 

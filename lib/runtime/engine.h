@@ -8,6 +8,7 @@
 #include "lib/prewarm/manifest_recorder.h"
 #include "lib/prewarm/prewarmer.h"
 #include "lib/runtime/environment.h"
+#include "lib/tune/background_tuner.h"
 #include "lib/tune/fused_gate.h"
 #include "lib/tune/kernel_chooser.h"
 
@@ -68,6 +69,7 @@ class Engine {
     Route route = Route::kAuto;
     Autotune autotune = Autotune::kOn;
     jit::Partition partition;
+    bool allow_tf32 = false;
 
     bool operator==(const Circumstances&) const = default;
   };
@@ -77,6 +79,7 @@ class Engine {
     size_t workspace_bytes = 0;
     size_t saved_bytes = 0;
     const SharedKernels* kernels = nullptr;
+    bool is_tuning = false;  // In the background.
   };
 
   absl::StatusOr<Resolved> resolve(head::Call& call, const PlanOptions& options,
@@ -90,6 +93,7 @@ class Engine {
   cache::Store store_;
   jit::KernelCache kernel_cache_;
   KernelChooser chooser_;
+  BackgroundTuner background_tuner_;
   FusedGate fused_gate_;
   ManifestRecorder recorder_;
   Prewarmer prewarmer_;

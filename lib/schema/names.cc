@@ -64,7 +64,7 @@ Names names_of(Route /*type*/) {
 }
 
 Names names_of(Autotune /*type*/) {
-  static constexpr std::string_view kNames[] = {"on", "cached", "off"};
+  static constexpr std::string_view kNames[] = {"on", "cached", "off", "background"};
   return kNames;
 }
 

@@ -1,6 +1,7 @@
 #include "lib/tune/fused_gate.h"
 
 #include "lib/base/json.h"
+#include "lib/head/product_scratch.h"
 #include "lib/tune/scratch_call.h"
 
 namespace grpojit {
@@ -50,8 +51,9 @@ absl::StatusOr<bool> FusedGate::is_faster(const head::Call& call, const head::Bu
   // Each may have its own chunks, so they are compared by the token.
   const auto seconds_a_token = [&](Route route) -> absl::StatusOr<double> {
     GRPOJIT_ASSIGN_OR_RETURN(
-        const head::Schedule schedule,
+        head::Schedule schedule,
         ops::choose_schedule(call.problem, device.info(), call.shape, budget, route));
+    schedule = head::with_product_scratch(call, device.info(), budget, schedule);
     GRPOJIT_ASSIGN_OR_RETURN(const double seconds,
                              chooser_.time({call, schedule, Autotune::kOn, device, stream}));
     return seconds / tune::trial_tokens(call, schedule);
@@ -82,7 +84,8 @@ FusedGate::Verdict FusedGate::decide(const head::Call& call, const head::Budget&
       subject_on(device, concat("vocab=", problem.vocab, " hidden=", problem.hidden));
   if (const bool* known = answers_.find(subject)) return {*known};
   const std::optional<bool> recorded = stored(subject);
-  if (!recorded && autotune == Autotune::kCached) return {false};
+  // The routes differ in their bits, so a winner cannot be adopted in the background.
+  if (!recorded && autotune != Autotune::kOn) return {false};
   if (!recorded && (call.shape.tokens == 0 || device.is_capturing(stream))) return {false, false};
   return {**answers_.get(subject, [&] {
     if (recorded) return *recorded;

@@ -99,7 +99,7 @@ absl::StatusOr<KernelChooser::Choice> KernelChooser::choose(const Request& reque
   return Choice{kernels, wanted != Autotune::kOn || taken.autotune == Autotune::kOn};
 }
 
-std::optional<Config> KernelChooser::recorded_config(const Request& request, Family family) {
+std::optional<Config> KernelChooser::find_record(const Request& request, Family family) {
   const std::string subject = subject_for(request, family);
   std::optional<Config> config;
   if (const Config* won = winners_.find(subject)) {
@@ -107,7 +107,7 @@ std::optional<Config> KernelChooser::recorded_config(const Request& request, Fam
   } else if (!hooks_.ignore_stored_records) {
     store_.find(tune::record_key(subject), [&](const cache::Entry& entry) {
       // A record of other kernels is better than none, but worth replacing.
-      if (request.autotune == Autotune::kOn && entry.producer != jit::templates_digest())
+      if (request.autotune != Autotune::kCached && entry.producer != jit::templates_digest())
         return false;
       const absl::StatusOr<Config> stored = tune::decode_record(entry.payload);
       if (stored.ok() && std::ranges::count(configs_for(request, family), *stored) > 0)
@@ -115,10 +115,26 @@ std::optional<Config> KernelChooser::recorded_config(const Request& request, Fam
       return config.has_value();
     });
   }
+  return config;
+}
+
+std::optional<Config> KernelChooser::recorded_config(const Request& request, Family family) {
+  const std::optional<Config> config = find_record(request, family);
   if (!config) return config;
   telemetry_.count([](Counters& counters) { ++counters.tuning_hits; });
-  telemetry_.log(LogLevel::kInfo, concat(subject, ": the record says ", config->text()));
+  telemetry_.log(LogLevel::kInfo,
+                 concat(subject_for(request, family), ": the record says ", config->text()));
   return config;
+}
+
+std::vector<Family> KernelChooser::untuned_families(const Request& request) {
+  std::vector<Family> families =
+      ops::families_for(request.call.problem, request.device.info().target, request.schedule.route);
+  std::erase_if(families, [&](Family family) {
+    return hooks_.forced.contains(family) || configs_for(request, family).size() == 1 ||
+           find_record(request, family).has_value();
+  });
+  return families;
 }
 
 // The best guess among those that can be had and launched; else why the first cannot.
@@ -226,7 +242,8 @@ absl::StatusOr<double> KernelChooser::time(const Request& request) {
   return seconds;
 }
 
-void KernelChooser::keep_result(const Request& request, const tune::Contest& contest) {
+void KernelChooser::keep_result(const Request& request, const tune::Contest& contest,
+                                bool conclusive) {
   const std::string subject = subject_for(request, contest.family);
   if (hooks_.on_tuned) hooks_.on_tuned(subject, contest);
   bool complete = contest.candidates.size() == configs_for(request, contest.family).size();
@@ -245,6 +262,7 @@ void KernelChooser::keep_result(const Request& request, const tune::Contest& con
                  absl::StrFormat("%s: %s wins, in %.3f ms against the default's %.3f", subject,
                                  winner.loaded.config.text(), winner.seconds * 1e3,
                                  contest.candidates.front().seconds * 1e3));
+  if (!conclusive) return;
   winners_.get(subject, [&] { return winner.loaded.config; }).IgnoreError();
   if (complete) store_.put(tune::encode_record(subject, contest)).IgnoreError();
 }

@@ -52,15 +52,21 @@ class KernelChooser {
   // How long a call like this one takes on scratch memory.
   absl::StatusOr<double> time(const Request& request);
 
+  // The steps of a tuning that the background tuner shares.
+  std::vector<kernels::Family> untuned_families(const Request& request);
+  std::vector<tune::Contest> load_contests(const Request& request,
+                                           const std::vector<kernels::Family>& families);
+  // A winner that is not `conclusive` is only logged, so that a later tuning may do better.
+  void keep_result(const Request& request, const tune::Contest& contest, bool conclusive = true);
+
  private:
   using Key = std::tuple<Problem, Route, int, Autotune, const jit::Device*, jit::Partition>;
 
   absl::StatusOr<SharedKernels> load(const Request& request);
   absl::StatusOr<kernels::LoadedFamily> load_any_config(const Request& request,
                                                         kernels::Family family);
+  std::optional<kernels::Config> find_record(const Request& request, kernels::Family family);
   std::optional<kernels::Config> recorded_config(const Request& request, kernels::Family family);
-  std::vector<tune::Contest> load_contests(const Request& request,
-                                           const std::vector<kernels::Family>& families);
   absl::Status with_trial(
       const Request& request, kernels::KernelSet kernels,
       absl::FunctionRef<absl::Status(tune::Trial&, const kernels::KernelSet&)> use);
@@ -68,7 +74,6 @@ class KernelChooser {
                             std::vector<tune::Contest>& contests);
   void tune(const Request& request, const std::vector<kernels::Family>& families,
             kernels::KernelSet& kernels);
-  void keep_result(const Request& request, const tune::Contest& contest);
 
   jit::KernelCache& kernel_cache_;
   cache::Store& store_;

@@ -4,9 +4,9 @@
 #include <cmath>
 
 #include "lib/base/elements.h"
-#include "lib/jit/forwarding_device.h"
 #include "lib/jit/memory.h"
 #include "lib/ops/operations.h"
+#include "lib/tune/lap_device.h"
 
 namespace grpojit::tune {
 namespace {
@@ -19,54 +19,12 @@ constexpr int kTrialSupport = 2;
 constexpr size_t kGuardBytes = 4096;
 constexpr uint8_t kNanByte = 0xff;
 
-using FamilySeconds = std::array<double, kernels::kFamilyCount>;
-
-// Puts a mark on each side of every launch.
-class LapDevice final : public jit::ForwardingDevice {
- public:
-  LapDevice(jit::Device& inner, const kernels::KernelSet& kernels, jit::Stream stream)
-      : ForwardingDevice(inner), kernels_(kernels), watch_(inner.stopwatch(stream)) {}
-
-  absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
-                      jit::Stream stream) override {
-    const auto owner = std::ranges::find_if(kernels_.families, [&](const auto& family) {
-      return std::ranges::count(family.kernels, kernel) > 0;
-    });
-    return timed(owner - kernels_.families.begin(),
-                 [&] { return inner_.launch(kernel, shape, args, stream); });
-  }
-
-  // The library's products count as the matrix family's, which has nothing to tune.
-  absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
-    return timed(static_cast<size_t>(kernels::Family::kMatrix),
-                 [&] { return inner_.multiply(product, stream); });
-  }
-
-  absl::StatusOr<FamilySeconds> totals() {
-    GRPOJIT_ASSIGN_OR_RETURN(const std::vector<double> laps, watch_->laps());
-    FamilySeconds seconds{};
-    for (size_t i = 0; i < launched_.size(); ++i) seconds.at(launched_[i]) += laps.at(2 * i);
-    return seconds;
-  }
-
- private:
-  absl::Status timed(size_t family, absl::FunctionRef<absl::Status()> work) {
-    launched_.push_back(family);
-    GRPOJIT_RETURN_IF_ERROR(watch_->mark());
-    GRPOJIT_RETURN_IF_ERROR(work());
-    return watch_->mark();
-  }
-
-  const kernels::KernelSet& kernels_;
-  std::unique_ptr<jit::Stopwatch> watch_;
-  std::vector<size_t> launched_;
-};
-
 class ScratchCall final : public Trial {
  public:
   ScratchCall(const head::Call& like, const head::Schedule& schedule,
-              const kernels::KernelSet& defaults, jit::Device& device, jit::Stream stream)
-      : schedule_(schedule), defaults_(defaults), device_(device), stream_(stream) {
+              const kernels::KernelSet& defaults, jit::Device& device, jit::Stream stream,
+              TrialUse use)
+      : schedule_(schedule), defaults_(defaults), device_(device), stream_(stream), use_(use) {
     const int tokens = trial_tokens(like, schedule);
     schedule_.chunk_rows = std::min(schedule.chunk_rows, tokens);
     schedule_.slab_rows = std::min(schedule.slab_rows, tokens);
@@ -145,6 +103,7 @@ class ScratchCall final : public Trial {
   }
 
   abi::i64 evictor_words() const {
+    if (use_ == TrialUse::kChecksOnly) return 0;
     return static_cast<abi::i64>(2 * device_.info().cache_bytes / sizeof(abi::u64));
   }
 
@@ -235,6 +194,7 @@ class ScratchCall final : public Trial {
   const kernels::KernelSet& defaults_;
   jit::Device& device_;
   jit::Stream stream_;
+  TrialUse use_;
 
   jit::Memory memory_;
   size_t used_ = 0;
@@ -263,8 +223,9 @@ int trial_tokens(const head::Call& call, const head::Schedule& schedule) {
 absl::StatusOr<std::unique_ptr<Trial>> make_scratch_call(const head::Call& call,
                                                          const head::Schedule& schedule,
                                                          const kernels::KernelSet& defaults,
-                                                         jit::Device& device, jit::Stream stream) {
-  auto trial = std::make_unique<ScratchCall>(call, schedule, defaults, device, stream);
+                                                         jit::Device& device, jit::Stream stream,
+                                                         TrialUse use) {
+  auto trial = std::make_unique<ScratchCall>(call, schedule, defaults, device, stream, use);
   GRPOJIT_RETURN_IF_ERROR(trial->prepare());
   return trial;
 }

@@ -14,11 +14,13 @@ int rows_at_once(const head::Call& call, const head::Schedule& schedule);
 // How many of those a trial takes.
 int trial_tokens(const head::Call& call, const head::Schedule& schedule);
 
+// Timings need more memory, with which to empty L2.
+enum class TrialUse : uint8_t { kChecksAndTimings, kChecksOnly };
+
 // It reads only the settings of `call`. `defaults` must also hold the scratch family. Use the
 // trial only inside the device's `aside`, which gives `stream`.
-absl::StatusOr<std::unique_ptr<Trial>> make_scratch_call(const head::Call& call,
-                                                         const head::Schedule& schedule,
-                                                         const kernels::KernelSet& defaults,
-                                                         jit::Device& device, jit::Stream stream);
+absl::StatusOr<std::unique_ptr<Trial>> make_scratch_call(
+    const head::Call& call, const head::Schedule& schedule, const kernels::KernelSet& defaults,
+    jit::Device& device, jit::Stream stream, TrialUse use = TrialUse::kChecksAndTimings);
 
 }  // namespace grpojit::tune

@@ -65,10 +65,7 @@ class Search {
       running_[i] = {&contests_[i].candidates.front()};
       for (Candidate& candidate : std::span(contests_[i].candidates).subspan(1)) {
         if (out_of_time()) return absl::OkStatus();
-        kernels::KernelSet kernels = defaults_;
-        kernels[contests_[i].family] = candidate.loaded;
-        const absl::StatusOr<cache::Key> found = trial_.check(kernels);
-        candidate.wrong = !found.ok() || *found != expected;
+        check_candidate(trial_, defaults_, expected, contests_[i].family, candidate);
         if (!candidate.wrong) running_[i].push_back(&candidate);
       }
     }
@@ -104,8 +101,7 @@ class Search {
 
   void take_medians() {
     for (const auto& [candidate, samples] : samples_) candidate->seconds = median(samples);
-    for (Contest& contest : contests_)
-      contest.least_gain = std::max(median(totals_) * kLeastGain, kLeastGainSeconds);
+    for (Contest& contest : contests_) contest.least_gain = least_gain_in(median(totals_));
   }
 
   void drop_stragglers() {
@@ -137,6 +133,17 @@ const Candidate& Contest::winner() const {
     to_beat = candidate.seconds;
   }
   return *best;
+}
+
+double least_gain_in(double call_seconds) {
+  return std::max(call_seconds * kLeastGain, kLeastGainSeconds);
+}
+
+void check_candidate(Trial& trial, kernels::KernelSet kernels, const cache::Key& expected,
+                     kernels::Family family, Candidate& candidate) {
+  kernels[family] = candidate.loaded;
+  const absl::StatusOr<cache::Key> found = trial.check(kernels);
+  candidate.wrong = !found.ok() || *found != expected;
 }
 
 absl::StatusOr<double> settled_seconds(Trial& trial, const kernels::KernelSet& kernels) {

@@ -9,6 +9,8 @@
 
 namespace grpojit::tune {
 
+using FamilySeconds = std::array<double, kernels::kFamilyCount>;
+
 // One call on scratch memory, which can be run again with other kernels.
 class Trial {
  public:
@@ -16,8 +18,7 @@ class Trial {
   // Runs it with NaN in its outputs, and digests them and their guard bands.
   virtual absl::StatusOr<cache::Key> check(const kernels::KernelSet& kernels) = 0;
   // Runs it with L2 cold, and gives the seconds that each family took.
-  virtual absl::StatusOr<std::array<double, kernels::kFamilyCount>> time(
-      const kernels::KernelSet& kernels) = 0;
+  virtual absl::StatusOr<FamilySeconds> time(const kernels::KernelSet& kernels) = 0;
 };
 
 struct Candidate {
@@ -36,6 +37,13 @@ struct Contest {
   // The default, unless another is clearly faster.
   const Candidate& winner() const;
 };
+
+// The `least_gain` of a call that takes this long.
+double least_gain_in(double call_seconds);
+
+// Marks it wrong unless the trial gives `expected` with it in its family's place.
+void check_candidate(Trial& trial, kernels::KernelSet kernels, const cache::Key& expected,
+                     kernels::Family family, Candidate& candidate);
 
 // The median time of the whole trial, once the card is warm.
 absl::StatusOr<double> settled_seconds(Trial& trial, const kernels::KernelSet& kernels);

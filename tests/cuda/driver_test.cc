@@ -1,6 +1,10 @@
 // What the library asks of the driver, seen from a fake one.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <future>
+#include <thread>
 
 #include "lib/cuda/driver.h"
 #include "tests/cuda/fake_driver.h"
@@ -73,6 +77,15 @@ class Driver : public ::testing::Test {
     const int threads = threads_of(runtime);
     counters_ = runtime.counters();
     return threads;
+  }
+
+  // Calls until `reached` holds, for at most three minutes.
+  void call_until(Runtime& runtime, const std::function<bool()>& reached) {
+    for (int i = 0; i < 18000 && !reached(); ++i) {
+      threads_of(runtime);
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    EXPECT_TRUE(reached());
   }
 
   // The default is 128.
@@ -192,6 +205,69 @@ TEST_F(Driver, ManyThreadsAskingForOneColdPlanTuneItOnce) {
   for (auto& result : results) EXPECT_TRUE(result.get());
   // The batch kernels, three configs, and the tuner's own.
   EXPECT_EQ(std::tuple(runtime.counters().tunings, runtime.counters().compiles), std::tuple(1, 5));
+}
+
+TEST_F(Driver, InTheBackgroundTheBestGuessRunsAtOnceAndTheWinnerLater) {
+  options_.autotune = Autotune::kBackground;
+  // Too little for a tuning on scratch memory, which needs twice the size of L2.
+  fake().free_bytes = size_t{16} << 20;
+  Runtime runtime(options_);
+  EXPECT_EQ(threads_of(runtime), 128);
+  EXPECT_EQ(fake().calls["cuLibraryLoadData"], 2);
+
+  // No call waits for a timing, and none is taken from or during a capture.
+  fake().busy = true;
+  call_until(runtime, [] { return fake().calls["cuEventQuery"] > 3; });
+  EXPECT_EQ(fake().calls["cuEventSynchronize"], 0);
+  EXPECT_EQ(fake().calls["cuMemAllocFromPoolAsync"], fake().calls["cuMemFreeAsync"]);
+  fake().busy = false;
+  const int waits = fake().calls["cuStreamSynchronize"];
+  const int marks = fake().calls["cuEventRecord"];
+  CUstream captured = fake().capturing = new_stream();
+  EXPECT_EQ(threads_of(runtime, 10, captured), 128);
+  EXPECT_EQ(fake().calls["cuEventRecord"], marks);
+
+  call_until(runtime, [&] { return runtime.counters().tunings == 1; });
+  EXPECT_EQ(fake().calls["cuStreamSynchronize"], waits);
+  fake().calls.clear();
+  EXPECT_EQ(threads_of(runtime, 10, captured), 256);
+  EXPECT_EQ(threads_of(runtime, 11), 256);
+  fake().capturing = nullptr;
+  EXPECT_EQ(threads_of_a_new_runtime(Autotune::kBackground), 256);
+  EXPECT_EQ(threads_of_a_new_runtime(Autotune::kOn), 256);
+  EXPECT_EQ(fake().calls["cuEventRecord"], 0);
+  EXPECT_EQ(threads_of(runtime, 65), 128);
+  EXPECT_THAT(warnings_, IsEmpty());
+}
+
+TEST_F(Driver, ABackgroundTuningWithNoMemoryGivesUpAndFailsNoCall) {
+  options_.autotune = Autotune::kBackground;
+  options_.log = nullptr;
+  fake().free_bytes = 10 * kVocab;
+  Runtime runtime(options_);
+  call_until(runtime, [] { return fake().calls["cuStreamCreate"] > 0; });
+  for (int i = 0; i < 50; ++i) EXPECT_EQ(threads_of(runtime), 128);
+  EXPECT_EQ(std::tuple(fake().calls["cuStreamCreate"], fake().calls["cuEventRecord"]),
+            std::tuple(1, 0));
+}
+
+TEST_F(Driver, ARuntimeMayBeForkedDestroyedOrLeftDuringABackgroundCompile) {
+  options_.autotune = Autotune::kBackground;
+  options_.log = nullptr;
+  std::optional<Runtime> runtime(options_);
+  threads_of(*runtime);
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(180);
+    runtime.reset();
+    threads_of(*new Runtime(options_));
+    std::exit(HasFailure() ? 1 : 0);
+  }
+  runtime.reset();
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(Driver, ACallRunsInItsStreamsContextAndLeavesTheCallersAsItWas) {

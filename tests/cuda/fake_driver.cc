@@ -255,6 +255,8 @@ std::map<std::string, void*> make_functions() {
       FAKE(cuEventDestroy, destroy<CUevent>),
       FAKE(cuEventRecord,
            [](CUevent event, CUstream) { return give(&event->seconds, clock_seconds); }),
+      FAKE(cuEventQuery,
+           [](CUevent) { return fake_driver()->busy ? CUDA_ERROR_NOT_READY : wait_for(nullptr); }),
       FAKE(cuEventSynchronize, [](CUevent) { return wait_for(nullptr); }),
       FAKE(cuEventElapsedTime,
            [](float* milliseconds, CUevent start, CUevent end) {

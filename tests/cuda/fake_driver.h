@@ -19,6 +19,7 @@ struct FakeDriver {
   size_t free_bytes = SIZE_MAX;
   size_t pooled_bytes = 0;  // Released, and not yet given back by a trim.
   CUstream capturing = nullptr;
+  bool busy = false;  // While this is set, no event has been reached.
   // While this is set, new streams are those of a green context that has no larger clusters.
   int green_cluster = 0;
   // The seconds that a launch takes.

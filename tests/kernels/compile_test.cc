@@ -80,10 +80,12 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
       }
     }
   }
-  const kernels::Specialisation scratch =
-      specialise(Family::kScratch, {}, target, configs_of(Family::kScratch, {}, target).front());
-  modules[scratch.source.text] = scratch;
-  families.insert(Family::kScratch);
+  for (const Family family : {Family::kScratch, Family::kTerms}) {
+    const kernels::Specialisation built =
+        specialise(family, {}, target, configs_of(family, {}, target).front());
+    modules[built.source.text] = built;
+    families.insert(family);
+  }
   EXPECT_EQ(families.size(), target.has_wgmma
                                  ? kernels::kFamilyCount
                                  : static_cast<size_t>(target.has_tcgen05 ? Family::kSlabGradient

@@ -188,3 +188,17 @@ def test_a_process_group_that_is_made_again_is_the_one_that_is_used(monkeypatch)
                     batch.loss("linear_logprobs", process_group=destroyed)
         finally:
             dist.destroy_process_group()
+
+
+@on_each_device
+def test_an_fp32_weight_may_stand_beside_bf16_hidden_states(device):
+    hidden = torch.randn(5, 16, device=device).bfloat16().requires_grad_()
+    weight = torch.randn(53, 16, device=device, requires_grad=True)
+    ids = torch.randint(53, (5,), device=device)
+    got = grpojit.linear_logprobs(hidden, weight, ids)[0]
+    want = (hidden.double() @ weight.double().T).log_softmax(-1).gather(1, ids[:, None])[:, 0]
+    assert_near(got, want, 1e-5)
+    gradients = (torch.autograd.grad(each.sum(), (hidden, weight)) for each in (got, want))
+    for ours, true, tolerance in zip(*gradients, (5e-3, 1e-4), strict=True):
+        assert ours.dtype == true.dtype
+        assert_near(ours, true.double(), tolerance)

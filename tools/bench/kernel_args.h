@@ -5,10 +5,10 @@
 
 namespace grpojit::abi {
 
-// Every matrix is contiguous, and in bf16 unless it is `wide`.
+// Every matrix is contiguous, and the `wide` one is in float64.
 struct BenchArgs {
-  u16* matrix = nullptr;
-  const u16* weight = nullptr;
+  Field matrix;
+  Field weight;
   double* wide = nullptr;
   double* row_results = nullptr;  // Two for each row.
   int first_row = 0;

@@ -2,6 +2,7 @@
 // after kernel_args.h, and shares no arithmetic with the library. One block takes one row.
 #pragma once
 
+#include "templates/common/fields.h"
 #include "templates/common/team.h"
 
 namespace grpojit::kernel {
@@ -26,11 +27,20 @@ inline float normal(Draw draw, int row, int column) {
   return sqrt(-2 * log(to_uniform(bits))) * GRPOJIT_MATH(cosf)(6.2831853F * to_uniform(bits >> 32));
 }
 
+inline float read_at(const Field& matrix, int row, int column) {
+  return read_float(matrix.row(row) + column * element_bytes(matrix.element), matrix.element);
+}
+
 template <typename Value>
 inline void fill_row(const BenchArgs& args, Team team, Value value) {
-  auto* row = reinterpret_cast<BFloat16*>(args.matrix) + i64{team.block()} * args.columns;
-  for (int column = team.rank(); column < args.columns; column += Team::kSize)
-    assign(row[column], value(column));
+  char* row = args.matrix.row(team.block());
+  for (int column = team.rank(); column < args.columns; column += Team::kSize) {
+    if (args.matrix.element == Element::kF32) {
+      reinterpret_cast<float*>(row)[column] = value(column);
+    } else {
+      assign(reinterpret_cast<BFloat16*>(row)[column], value(column));
+    }
+  }
 }
 
 GRPOJIT_KERNEL(fill_weight, BenchArgs) {
@@ -45,18 +55,16 @@ GRPOJIT_KERNEL(fill_policy, BenchArgs) {
   const auto peak = static_cast<int>(random_bits(kPeak, row, 0) % args.vocab);
   const float height = 12 + 14 * to_uniform(random_bits(kPeakHeight, row, 0));
   fill_row(args, team, [&](int column) {
-    const float direction = args.weight != nullptr
-                                ? to_float(BFloat16{args.weight[i64{peak} * args.columns + column]})
-                                : static_cast<float>(column == peak);
+    const float direction = args.weight.data != nullptr ? read_at(args.weight, peak, column)
+                                                        : static_cast<float>(column == peak);
     return 2 * normal(kNoise, row, column) + height * direction;
   });
 }
 
 GRPOJIT_KERNEL(widen_rows, BenchArgs) {
-  const u16* from = args.matrix + i64{args.first_row + team.block()} * args.columns;
   double* to = args.wide + i64{team.block()} * args.columns;
   for (int column = team.rank(); column < args.columns; column += Team::kSize)
-    to[column] = to_float(BFloat16{from[column]});
+    to[column] = read_at(args.matrix, args.first_row + team.block(), column);
 }
 
 template <typename T>
@@ -166,7 +174,7 @@ GRPOJIT_KERNEL(compare_rows, BenchArgs) {
   double norm = 0;
   for (int column = team.rank(); column < args.columns; column += Team::kSize) {
     const double want = args.wide[start + column];
-    const double difference = to_float(BFloat16{args.matrix[start + column]}) - want;
+    const double difference = read_at(args.matrix, team.block(), column) - want;
     error += difference * difference;
     norm += want * want;
   }
@@ -188,7 +196,7 @@ GRPOJIT_KERNEL(read_once, BenchArgs) {
 #pragma unroll 8
   for (int i = 0; i < kReadPacksPerBlock; i += Team::kSize) {
     const Pack pack =
-        reinterpret_cast<const Pack*>(args.weight)[smaller(first + i, args.packs - 1)];
+        reinterpret_cast<const Pack*>(args.weight.data)[smaller(first + i, args.packs - 1)];
     mixed ^= pack.low + pack.high;
   }
   if (mixed == 0x0123456789abcdefULL) args.row_results[0] = 0;

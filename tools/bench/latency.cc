@@ -85,6 +85,40 @@ absl::StatusOr<Latency> cached_start(RuntimeOptions options, jit::Device& device
   return Latency{"linear_grpo_loss from the cache", slowest, 0.02};
 }
 
+absl::StatusOr<std::vector<Latency>> background_stalls(jit::Device& device) {
+  constexpr double kPatienceSeconds = 60;
+  Engine engine({.cache_dir = "",
+                 .read_only_cache_dirs = std::vector<std::string>{},
+                 .no_compile = false,
+                 .autotune = Autotune::kBackground});
+  GRPOJIT_ASSIGN_OR_RETURN(const auto workload,
+                           Workload::create({"", 8, 1024, 4096, 128256}, engine, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory workspace,
+                           jit::Memory::allocate(device, size_t{4} << 30));
+  std::vector<Latency> stalls{{"first call, tuned in the background", 0, 2.5},
+                              {"slowest later call, at any length", 0, 0.05}};
+  const auto begin = std::chrono::steady_clock::now();
+  // Each length is in a bucket of its own, and is called until its tuning is over.
+  for (const int positions : {1024, 256, 32}) {
+    LinearGrpoLossArgs args = workload->linear_grpo_loss();
+    const auto shorten = [&](auto&... tensors) { ((tensors.shape[1] = positions), ...); };
+    shorten(args.head.hidden, args.tokens.token_ids, args.tokens.mask, args.rollout.advantages,
+            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy,
+            args.gradients.grad_hidden);
+    for (const int64_t before = engine.counters().tunings; engine.counters().tunings == before;) {
+      if (seconds_since(begin) > kPatienceSeconds)
+        return absl::DeadlineExceededError("a tuning in the background does not end");
+      const auto start = std::chrono::steady_clock::now();
+      GRPOJIT_RETURN_IF_ERROR(
+          engine.run(args, {}, {nullptr, {workspace.data(), workspace.bytes()}}, device));
+      double& slowest = stalls[stalls.front().seconds == 0 ? 0 : 1].seconds;
+      slowest = std::max(slowest, seconds_since(start));
+      GRPOJIT_RETURN_IF_ERROR(device.synchronize(nullptr));
+    }
+  }
+  return stalls;
+}
+
 absl::StatusOr<std::vector<Latency>> warm_calls(RuntimeOptions options, jit::Device& device) {
   IdleDevice idle(device);
   options.autotune = Autotune::kOff;

@@ -23,4 +23,8 @@ absl::StatusOr<std::vector<Latency>> warm_calls(RuntimeOptions options, jit::Dev
 // From a new runtime, whose cache has the kernels, to a loaded plan.
 absl::StatusOr<Latency> cached_start(RuntimeOptions options, jit::Device& device);
 
+// What calls of the `dense` shape hold their caller up for, from an empty cache, while they are
+// tuned in the background: the first, and the slowest of all later ones, among them new lengths.
+absl::StatusOr<std::vector<Latency>> background_stalls(jit::Device& device);
+
 }  // namespace grpojit::tools

@@ -5,6 +5,8 @@
 
 #include "tools/bench/shared_gpu_trials.h"
 
+#include "tools/bench/fp32_trials.h"
+
 namespace grpojit::tools {
 namespace {
 
@@ -295,6 +297,7 @@ std::vector<WorkloadShape> standard_workloads() {
   for (const int vocab : {32000, 50257, 128256, 151936, 262144})
     shapes.push_back({concat("logits-", vocab), 8, 1024, 0, vocab});
   shapes.push_back({"dense", 8, 1024, 4096, 128256});
+  for (const WorkloadShape& shape : fp32_workloads(shapes.back())) shapes.push_back(shape);
   shapes.push_back({"small-head", 8, 2048, 1536, 151936});
   shapes.push_back({"rollout", 8, 1024, 4096, 128256, true});
   shapes.push_back({.name = "replay",
@@ -311,6 +314,10 @@ std::vector<WorkloadShape> standard_workloads() {
 std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) {
   if (shape.hidden == 0) return logits_trials(shape);
   const int tokens = shape.tokens();
+  if (shape.weight_dtype == DType::kFloat32) {
+    return {{"loss", linear_loss(), "3 in bf16", bf16_floor, 3.5, tokens, true},
+            {"loss-1GiB", linear_loss({}, within(1024)), "3 in bf16", bf16_floor, 0, tokens, true}};
+  }
   if (shape.replay) return replay_trials(tokens);
   if (shape.name == "long")
     return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};

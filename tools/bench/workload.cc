@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "lib/base/elements.h"
 #include "lib/jit/templates.h"
 
 namespace grpojit::tools {
@@ -74,8 +75,8 @@ absl::Status Workload::allocate() {
   const size_t inputs = tokens * columns();
   const size_t weights = static_cast<size_t>(shape_.vocab) * shape_.hidden;
   const std::pair<jit::Memory*, size_t> sizes[] = {
-      {&input_, 2 * inputs},
-      {&weight_, 2 * weights},
+      {&input_, size_of(shape_.input_dtype) * inputs},
+      {&weight_, size_of(shape_.weight_dtype) * weights},
       {&token_ids_, 4 * tokens},
       {&mask_, tokens},
       {&advantages_, 4 * tokens},
@@ -84,8 +85,8 @@ absl::Status Workload::allocate() {
       {&loss_, 4},
       {&logprobs_, 4 * tokens},
       {&entropy_, 4 * tokens},
-      {&grad_input_, 2 * inputs},
-      {&grad_weight_, 2 * weights},
+      {&grad_input_, size_of(shape_.input_dtype) * inputs},
+      {&grad_weight_, size_of(shape_.weight_dtype) * weights},
       {&true_grad_input_, 8 * inputs},
       {&true_grad_weight_, 8 * weights},
       {&row_results_, 16 * std::max<size_t>(tokens, shape_.vocab)},
@@ -130,13 +131,14 @@ absl::Status Workload::make_policy_and_answers() {
   GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory wide_logits,
                            jit::Memory::allocate(device_, 8 * chunk * vocab));
   if (linear) {
-    const abi::BenchArgs args{
-        .matrix = as<abi::u16>(weight_), .wide = as<double>(wide_weight), .columns = hidden};
+    const abi::BenchArgs args{.matrix = field_of(weight_, shape_.weight_dtype),
+                              .wide = as<double>(wide_weight),
+                              .columns = hidden};
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillWeight, vocab, args));
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kWiden, vocab, args));
   }
-  abi::BenchArgs args{.matrix = as<abi::u16>(input_),
-                      .weight = as<abi::u16>(weight_),
+  abi::BenchArgs args{.matrix = field_of(input_, shape_.input_dtype),
+                      .weight = field_of(weight_, shape_.weight_dtype),
                       .row_results = as<double>(row_results_),
                       .columns = columns(),
                       .vocab = vocab,
@@ -195,11 +197,17 @@ Tensor Workload::per_token(const jit::Memory& memory, DType dtype) const {
 }
 
 Tensor Workload::token_rows(const jit::Memory& memory) const {
-  return {memory.data(), DType::kBFloat16, {shape_.sequences, shape_.positions, columns()}};
+  return {memory.data(), shape_.input_dtype, {shape_.sequences, shape_.positions, columns()}};
 }
 
 Tensor Workload::weight_view(const jit::Memory& memory) const {
-  return {memory.data(), DType::kBFloat16, {shape_.vocab, shape_.hidden}};
+  return {memory.data(), shape_.weight_dtype, {shape_.vocab, shape_.hidden}};
+}
+
+abi::Field Workload::field_of(const jit::Memory& memory, DType dtype) const {
+  return {.data = memory.data(),
+          .position_stride = columns() * size_of(dtype),
+          .element = to_element(dtype)};
 }
 
 Tokens Workload::token_args() const {
@@ -247,7 +255,7 @@ LinearLogprobsArgs Workload::linear_logprobs(int tokens) const {
   const auto flat = [&](const jit::Memory& memory, DType dtype) {
     return Tensor(memory.data(), dtype, {tokens});
   };
-  return {.head = {Tensor(input_.data(), DType::kBFloat16, {tokens, shape_.hidden}),
+  return {.head = {Tensor(input_.data(), shape_.input_dtype, {tokens, shape_.hidden}),
                    weight_view(weight_)},
           .tokens = {flat(token_ids_, DType::kInt32), flat(mask_, DType::kBool)},
           .logprobs = flat(logprobs_, DType::kFloat32),
@@ -256,12 +264,12 @@ LinearLogprobsArgs Workload::linear_logprobs(int tokens) const {
 
 LinearLogprobsBackwardArgs Workload::linear_logprobs_backward() const {
   const LinearLogprobsArgs forward = linear_logprobs(shape_.tokens());
-  return {
-      .head = forward.head,
-      .tokens = forward.tokens,
-      .upstream = {Tensor(upstream_.data(), DType::kFloat32, {shape_.tokens()})},
-      .gradients = {Tensor(grad_input_.data(), DType::kBFloat16, {shape_.tokens(), shape_.hidden}),
-                    weight_view(grad_weight_)}};
+  return {.head = forward.head,
+          .tokens = forward.tokens,
+          .upstream = {Tensor(upstream_.data(), DType::kFloat32, {shape_.tokens()})},
+          .gradients = {
+              Tensor(grad_input_.data(), shape_.input_dtype, {shape_.tokens(), shape_.hidden}),
+              weight_view(grad_weight_)}};
 }
 
 absl::Status Workload::copy_logits() {
@@ -270,9 +278,10 @@ absl::Status Workload::copy_logits() {
 
 absl::Status Workload::read_weight() {
   const auto packs = static_cast<abi::i64>(weight_.bytes() / 16);
-  return launch(
-      Kernel::kRead, abi::ceil_div<abi::i64>(packs, abi::kReadPacksPerBlock),
-      {.weight = as<abi::u16>(weight_), .row_results = as<double>(row_results_), .packs = packs});
+  return launch(Kernel::kRead, abi::ceil_div<abi::i64>(packs, abi::kReadPacksPerBlock),
+                {.weight = field_of(weight_, shape_.weight_dtype),
+                 .row_results = as<double>(row_results_),
+                 .packs = packs});
 }
 
 absl::Status Workload::library_products(int count, int tokens) {
@@ -303,10 +312,10 @@ absl::Status Workload::poison_outputs() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<double> Workload::gradient_error(const jit::Memory& got, const jit::Memory& want,
+absl::StatusOr<double> Workload::gradient_error(const abi::Field& got, const jit::Memory& want,
                                                 int rows) {
   GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kCompare, rows,
-                                 {.matrix = as<abi::u16>(got),
+                                 {.matrix = got,
                                   .wide = as<double>(want),
                                   .row_results = as<double>(row_results_),
                                   .columns = columns()}));
@@ -335,11 +344,13 @@ absl::StatusOr<Errors> Workload::errors(int tokens, bool gradients, EntropyOver 
   errors.logprob = worst(logprobs, 0);
   errors.entropy = worst(entropy, 1);
   if (!gradients) return errors;
-  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_input,
-                           gradient_error(grad_input_, true_grad_input_, tokens));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      errors.grad_input,
+      gradient_error(field_of(grad_input_, shape_.input_dtype), true_grad_input_, tokens));
   if (shape_.hidden == 0) return errors;
-  GRPOJIT_ASSIGN_OR_RETURN(errors.grad_weight,
-                           gradient_error(grad_weight_, true_grad_weight_, shape_.vocab));
+  GRPOJIT_ASSIGN_OR_RETURN(
+      errors.grad_weight,
+      gradient_error(field_of(grad_weight_, shape_.weight_dtype), true_grad_weight_, shape_.vocab));
   return errors;
 }
 

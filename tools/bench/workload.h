@@ -20,6 +20,8 @@ struct WorkloadShape {
   int vocab = 0;
   bool rollout = false;  // 40% of the tokens are masked, and 40% of the rest have no advantage.
   bool replay = false;   // Each token has a support.
+  DType input_dtype = DType::kBFloat16;
+  DType weight_dtype = DType::kBFloat16;
 
   int tokens() const { return sequences * positions; }
 };
@@ -68,6 +70,7 @@ class Workload {
   Tensor per_token(const jit::Memory& memory, DType dtype) const;
   Tensor token_rows(const jit::Memory& memory) const;
   Tensor weight_view(const jit::Memory& memory) const;
+  abi::Field field_of(const jit::Memory& memory, DType dtype) const;
   Tokens token_args() const;
   LossOutputs loss_outputs() const;
 
@@ -78,7 +81,7 @@ class Workload {
   absl::Status make_rollout();
   absl::Status make_policy_and_answers();
   absl::Status make_upstream();
-  absl::StatusOr<double> gradient_error(const jit::Memory& got, const jit::Memory& want, int rows);
+  absl::StatusOr<double> gradient_error(const abi::Field& got, const jit::Memory& want, int rows);
 
   WorkloadShape shape_;
   jit::Device& device_;

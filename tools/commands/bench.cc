@@ -17,7 +17,8 @@ namespace {
 namespace json = llvm::json;
 
 constexpr double kStatisticsTolerance = 2e-4;
-constexpr double kGradientTolerance = 5e-3;
+
+double gradient_tolerance(DType dtype) { return dtype == DType::kFloat32 ? 1e-4 : 5e-3; }
 
 absl::StatusOr<ForcedConfigs> parse_forced(const std::vector<std::string>& texts) {
   ForcedConfigs forced;
@@ -93,6 +94,8 @@ class Benchmark {
     if (device_.info().target.is_gpu) {
       GRPOJIT_ASSIGN_OR_RETURN(all.emplace_back(),
                                cached_start(options_.runtime_options(), device_));
+      GRPOJIT_ASSIGN_OR_RETURN(const std::vector<Latency> stalls, background_stalls(device_));
+      all.insert(all.end(), stalls.begin(), stalls.end());
     }
     for (const Latency& latency : all) report_latency(latency);
     return absl::OkStatus();
@@ -165,9 +168,10 @@ class Benchmark {
     }
     const double ratio = times.seconds / times.floor_seconds;
     const double target = has_targets() && config.empty() ? trial.target : 0;
-    const bool right =
-        errors.logprob <= kStatisticsTolerance && errors.entropy <= kStatisticsTolerance &&
-        errors.grad_input <= kGradientTolerance && errors.grad_weight <= kGradientTolerance;
+    const bool right = errors.logprob <= kStatisticsTolerance &&
+                       errors.entropy <= kStatisticsTolerance &&
+                       errors.grad_input <= gradient_tolerance(shape.input_dtype) &&
+                       errors.grad_weight <= gradient_tolerance(shape.weight_dtype);
     wrong_ = wrong_ || !right;
     absl::FPrintF(table_, "%-28s %9.3f %9.3f %-11s %6.3f %6s %8.1f %7s %7s %7s %7s%s%s%s\n",
                   config.empty() ? shape.name + "/" + trial.name : "", times.seconds * 1e3,

@@ -161,7 +161,8 @@ enum {
   GRPOJIT_AUTOTUNE_DEFAULT = 0,
   GRPOJIT_AUTOTUNE_ON = 1,
   GRPOJIT_AUTOTUNE_CACHED = 2,
-  GRPOJIT_AUTOTUNE_OFF = 3
+  GRPOJIT_AUTOTUNE_OFF = 3,
+  GRPOJIT_AUTOTUNE_BACKGROUND = 4
 };
 
 /* Where and how a call runs. A plan's run reads only the stream and the workspace. */

@@ -34,6 +34,9 @@ enum class Autotune : int32_t {
   kOn = 0,      // The cache's record; without one, they are timed now and recorded.
   kCached = 1,  // The cache's record; without one, the best guess.
   kOff = 2,     // The best guess.
+  // The cache's record; without one, the best guess runs at once, and the one-call forms try the
+  // others over later calls. A `Plan` keeps the best that were known when it was made.
+  kBackground = 3,
 };
 
 struct PlanOptions {

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial
 from trl.trainer import utils
 
 from grpojit import _trl_model, linear_token_stats, token_stats
+from grpojit._drop_in_tuning import drop_in_autotune
 from grpojit._served import unserved_name
 
 # The rows of the tile of logits that TRL's own head works in.
@@ -106,7 +107,7 @@ class Head:
             "support_ids": call.support_ids,
             "score_ids": call.score_ids,
             "entropy_over": self.entropy_over,
-            "autotune": self.autotune,
+            "autotune": self.autotune or drop_in_autotune(),
         }
         if model is not None:
             if reason := self._why_not_fused(call, model):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpojit import _device, grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
+from grpojit._drop_in_tuning import drop_in_autotune
 
 _LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 _BY_GLOBAL_TOKENS = ("dapo", "cispo", "vespo")
@@ -152,6 +153,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
                     bias=ref_bias,
                     mask=attention_mask,
                     temperature=self.temperature,
+                    autotune=drop_in_autotune(),
                 )
         varies_by_token = (
             self.importance_sampling_level == "token"
@@ -173,6 +175,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             epsilon_low=self.epsilon_low,
             epsilon_high=self.epsilon_high,
             max_completion_length=self.max_completion_length,
+            autotune=drop_in_autotune(),
             **{name: getattr(self, name) for name in _SHARED_SETTINGS},
             **_normalisers(
                 self.loss_type,
@@ -200,7 +203,11 @@ def fused_selective_log_softmax(
     if mask is not None:
         mask = mask[:, mask.shape[1] - (logits.shape[1] - 1) :]
     return logprobs(
-        logits.detach()[:, :-1], input_ids[:, first:], mask=mask, temperature=temperature
+        logits.detach()[:, :-1],
+        input_ids[:, first:],
+        mask=mask,
+        temperature=temperature,
+        autotune=drop_in_autotune(),
     )[0]
 
 
@@ -330,7 +337,14 @@ def triton_grpo_loss(
     }
 
     if not reduce:
-        chosen, _ = logprobs(logits, token_ids, mask=mask, temperature=temperature, inplace=inplace)
+        chosen, _ = logprobs(
+            logits,
+            token_ids,
+            mask=mask,
+            temperature=temperature,
+            inplace=inplace,
+            autotune=drop_in_autotune(),
+        )
         constants = {
             name: None if value is None else value.detach() for name, value in rollout.items()
         }
@@ -342,6 +356,7 @@ def triton_grpo_loss(
         mask=mask,
         inplace=inplace and "backward",
         max_completion_length=max_completion_length or positions,
+        autotune=drop_in_autotune(),
         **{
             name: _with_last_position(value)
             if value is not None and value.shape == live.shape

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from grpojit import linear_logprobs, logprobs
+from grpojit._drop_in_tuning import drop_in_autotune
 
 _IGNORED = -100
 
@@ -35,6 +36,7 @@ class FusedLinearForPPO(torch.nn.Module):
             mask=input_ids != _IGNORED,
             temperature=temperature,
             workspace_limit=workspace_limit,
+            autotune=drop_in_autotune(),
         )
         return chosen, entropy.to(hidden_states.dtype)
 
@@ -70,6 +72,7 @@ def linear_cross_entropy(
         mask=labels != _IGNORED,
         temperature=temperature,
         workspace_limit=workspace_limit,
+        autotune=drop_in_autotune(),
         **shard,
     )
     return reducers[reduction.lower()](chosen), entropy
@@ -81,6 +84,11 @@ def logprobs_from_logits(logits: Tensor, labels: Tensor, inplace_backward: bool 
     if logits.ndim not in (2, 3):
         logits = logits.reshape(-1, logits.shape[-1])
     labels = labels.reshape(logits.shape[:-1])
-    return logprobs(logits, labels, mask=labels != _IGNORED, inplace=inplace_backward)[0].view(
-        shape
+    chosen, _ = logprobs(
+        logits,
+        labels,
+        mask=labels != _IGNORED,
+        inplace=inplace_backward,
+        autotune=drop_in_autotune(),
     )
+    return chosen.view(shape)

@@ -56,7 +56,7 @@ def logprobs(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """
@@ -108,7 +108,7 @@ def linear_logprobs(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """
@@ -157,7 +157,7 @@ def token_stats(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """
@@ -213,7 +213,7 @@ def linear_token_stats(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """

@@ -117,7 +117,7 @@ def grpo_loss(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """
@@ -235,7 +235,7 @@ def linear_grpo_loss(
         max_seqlen: With `cu_seqlens`: no sequence is longer.
         workspace_limit: The most bytes of workspace and saved state.
         route: One of auto, direct, fused, lean, portable, portable_lean, sparse.
-        autotune: One of default, on, cached, off.
+        autotune: One of default, on, cached, off, background.
         allow_tf32: Lets a GPU round fp32 operands to TF32.
         validate: Waits for the device, and raises on a bad id or offset.
     """
