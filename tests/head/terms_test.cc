@@ -60,7 +60,8 @@ class Terms : public VenueTest {
         .transpose_b = b.transposed,
         .out = as_matrix(stage.input("out", out.array)),
         .add = bias == nullptr,
-        .bias = bias ? static_cast<const float*>(stage.input("bias", bias->array).data) : nullptr,
+        .bias = bias != nullptr ? static_cast<const float*>(stage.input("bias", bias->array).data)
+                                : nullptr,
         .scratch = scratch.data,
         .scratch_bytes = scratch.bytes};
     stage.fetch_as("out", "result");
