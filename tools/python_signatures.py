@@ -35,6 +35,7 @@ IMPORTS = [
     [
         ("grpojit", "_functions _service"),
         ("grpojit._interfaces", "implemented_by"),
+        ("grpojit._samples", "Samples"),
         ("grpojit._service", "Prewarm"),
         ("grpojit._token_stats", "TokenStats"),
     ],
@@ -101,7 +102,8 @@ def declare(
 
 
 def operation(interface: Interface, returns: str, doc: str) -> str:
-    doc += "\nNone stands for a keyword's default. docs/objectives.md defines those not below."
+    page = "sampling" if "seeds" in interface.required else "objectives"
+    doc += f"\nNone stands for a keyword's default. docs/{page}.md defines those not below."
     positional = [f"{name}: Tensor" for name in interface.required]
     return declare(f"_functions.{interface.name}", positional, keywords_of(interface), returns, doc)
 
@@ -192,6 +194,16 @@ def files() -> dict[Path, str]:
             ),
             operation(_interfaces.LINEAR_GRPO_LOSS, loss, f"`grpo_loss` {from_hidden}"),
             group_advantages(),
+        ),
+        FOLDER / "samplers.py": module(
+            "The signatures of the samplers.",
+            operation(
+                _interfaces.SAMPLE,
+                "Samples",
+                "Draws a token for each row, with a log-prob that `logprobs` reproduces.\n"
+                "`logits` is [N, V] or [B, T, V], and `seeds` has an int64 for each row.",
+            ),
+            operation(_interfaces.LINEAR_SAMPLE, "Samples", f"`sample` {from_hidden}"),
         ),
         FOLDER / "prewarm.py": module("The signature of `prewarm`.", prewarm()),
     }

@@ -22,6 +22,10 @@ TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
     "row_one_pass": HEAD,
     **dict.fromkeys(
+        ["sampler", "sampled_supports"],
+        ["--op", "linear_sample", "--vocab", "300", "--hidden", "8"],
+    ),
+    **dict.fromkeys(
         ["batch", "selection", "matrix", "objective", "row_statistics", "row_backward"],
         SEQUENCE_LEVEL,
     ),

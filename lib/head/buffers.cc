@@ -74,6 +74,19 @@ void take_entries(Arena& arena, const Problem& problem, const Shape& shape, Rout
                                .items = arena.take<abi::u64>(most)};
 }
 
+abi::SampleRoom take_sampler(Arena& arena, const Problem& problem, const Shape& shape,
+                             const Schedule& schedule) {
+  const int64_t rows = schedule.chunk_rows;
+  const int64_t blocks = abi::ceil_div(problem.vocab, abi::kScoreBlockColumns);
+  return {.logits = uses_wgmma(schedule.route)
+                        ? arena.matrix(rows, blocks * abi::kScoreBlockColumns, DType::kFloat32)
+                        : abi::Field{},
+          .masses = arena.take<abi::BlockMass>(rows * blocks),
+          .draws = arena.take<abi::DrawnRow>(rows),
+          .ranks = arena.take<abi::Rank>(rows * shape.listed_ids),
+          .dots = arena.take<float>(problem.is_linear() ? rows * shape.listed_ids : 0)};
+}
+
 class HeadLayout {
  public:
   HeadLayout(const Problem& problem, const Target& target, const Shape& shape,
@@ -232,6 +245,8 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
     buffers.saved_hidden_gradient =
         saved_arena.matrix(shape.tokens, problem.hidden, DType::kFloat32);
   if (problem.has_entries()) take_entries(workspace_arena, problem, shape, schedule.route, buffers);
+  if (problem.is_sampler())
+    buffers.sampler = take_sampler(workspace_arena, problem, shape, schedule);
   if (problem.extras.any()) {
     buffers.extras = workspace_arena.take<abi::RowExtras>(shape.tokens);
     buffers.extra_shares =

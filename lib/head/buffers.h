@@ -36,6 +36,7 @@ struct Buffers {
   float* bias = nullptr;
   float* bias_sums = nullptr;
   void* product_scratch = nullptr;
+  abi::SampleRoom sampler{};
 
   // For a chunk.
   abi::Field inputs;

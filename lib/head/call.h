@@ -9,6 +9,7 @@
 #include "templates/abi/entries.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/rows.h"
+#include "templates/abi/sampler.h"
 
 namespace grpojit::head {
 
@@ -20,6 +21,7 @@ struct Shape {
   // In all, with any padding.
   int support_ids = 0;
   int score_ids = 0;
+  int listed_ids = 0;  // How many of each row's best ids a sampler puts in order.
 
   bool operator==(const Shape&) const = default;
 };
@@ -54,6 +56,9 @@ struct Call {
   bool accumulate = false;
   bool frozen_head = false;
   SavedState* saved = nullptr;
+
+  abi::Filters filters{};
+  abi::SampleOutputs samples{};
 
   // For the operations without tokens.
   abi::AdvantagesArgs advantages{};

@@ -18,11 +18,11 @@ class LibraryProducts : public Products {
   void recompute_gradient(const abi::RowList& rows, Slab slab) override;
   void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;
   void weight_product(const WeightShare& share) override;
+  void logits_product(const abi::Field& inputs, const abi::Field& logits, int rows, Slab slab);
 
  private:
   // `hidden_states` names the operand that holds them unscaled, and so is exact if they are bf16.
   void multiply(jit::Product product, ExactOperand hidden_states = ExactOperand::kNeither);
-  void logits_product(const abi::Field& inputs, const abi::Field& logits, int rows, Slab slab);
   abi::RowArgs row_args(const abi::RowList& rows, const abi::Field& logits) const;
 };
 

@@ -18,16 +18,18 @@ class WgmmaProducts final : public Products {
   void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) override;
   void weight_product(const WeightShare& share) override;
 
- private:
+  // The sampler launches a GEMM of its own with these.
   abi::ScoreRowArgs row_args(const abi::RowList& rows) const;
   abi::ProductArgs product_args(const abi::RowList& rows, Slab slab, const jit::Matrix& a,
                                 const jit::Matrix& b);
-  // Gives a gradient product its fp32 partial sums, once `args.finish` is set.
-  void sum_into(const abi::Field& sums, int rows, abi::ProductArgs& args);
-  void store_through_tma(const jit::Matrix& out, abi::ProductArgs& args);
   // The product's result has at most `m` rows, and `n` columns.
   void launch(const kernels::Kernel<abi::ProductArgs>& kernel, int m, int n,
               abi::ProductArgs& args);
+
+ private:
+  // Gives a gradient product its fp32 partial sums, once `args.finish` is set.
+  void sum_into(const abi::Field& sums, int rows, abi::ProductArgs& args);
+  void store_through_tma(const jit::Matrix& out, abi::ProductArgs& args);
 };
 
 }  // namespace grpojit::head

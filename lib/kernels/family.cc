@@ -3,6 +3,7 @@
 #include "lib/kernels/objective_source.h"
 #include "lib/kernels/product_families.h"
 #include "lib/kernels/row_families.h"
+#include "lib/kernels/sampler_families.h"
 
 namespace grpojit::kernels {
 namespace {
@@ -90,6 +91,15 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "terms",
      .configs = one_config<256, 5>,
      .headers = {"common/terms.h"}},
+    {.id = Family::kSampler,
+     .name = "sampler",
+     .configs = one_config<abi::kSamplerThreads>,
+     .specialise = specialise_sampler},
+    {.id = Family::kSampledSupports,
+     .name = "sampled_supports",
+     .configs = one_config<abi::kEntryThreads, 6>,
+     .headers = {"common/sampler/supports.h"},
+     .define = define_model},
     {.id = Family::kRowStatistics,
      .name = "row_statistics",
      .configs = row_configs,
@@ -111,6 +121,14 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "scores",
      .configs = product_configs,
      .specialise = specialise_product},
+    {.id = Family::kSamplerLogits,
+     .name = "sampler_logits",
+     .configs = sampler_product_configs,
+     .specialise = specialise_product},
+    {.id = Family::kSamplerScores,
+     .name = "sampler_scores",
+     .configs = one_config<abi::kRescoreThreads, 2>,
+     .specialise = specialise_sampler_scores},
     {.id = Family::kSlabGradient,
      .name = "slab_gradient",
      .configs = product_configs,

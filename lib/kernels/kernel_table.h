@@ -7,6 +7,7 @@
 #include "templates/abi/entries.h"
 #include "templates/abi/matrix.h"
 #include "templates/abi/product.h"
+#include "templates/abi/sampler.h"
 #include "templates/abi/scratch.h"
 #include "templates/abi/shards.h"
 #include "templates/abi/terms.h"
@@ -56,6 +57,13 @@
   X(kShareExtras, share_extras, kExtras, ExtraArgs)                                  \
   X(kPublishExtras, publish_extras, kExtras, ExtraArgs)                              \
   X(kSplitTerms, split_terms, kTerms, TermArgs)                                      \
+  X(kStageHead, stage_head, kSampler, DrawArgs)                                      \
+  X(kWeighBlocks, weigh_blocks, kSampler, DrawArgs)                                  \
+  X(kDrawTokens, draw_tokens, kSampler, DrawArgs)                                    \
+  X(kDotSupports, dot_supports, kSampledSupports, DrawArgs)                          \
+  X(kPublishDraws, publish_draws, kSampledSupports, DrawArgs)                        \
+  X(kSamplerLogits, product, kSamplerLogits, ProductArgs)                            \
+  X(kRescoreBlocks, rescore_blocks, kSamplerScores, RescoreArgs)                     \
   X(kRowStatistics, row_statistics, kRowStatistics, RowArgs)                         \
   X(kRowOnePass, row_one_pass, kRowOnePass, RowArgs)                                 \
   X(kRowBackward, row_backward, kRowBackward, RowArgs)                               \

@@ -30,7 +30,7 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   source.constant("kTileRows", config.tile_rows);
   source.constant("kTileColumns", config.tile_columns);
   source.constant("kStages", config.stages);
-  if (family == Family::kScores || family == Family::kSlabGradient) {
+  if (family != Family::kHiddenGradient && family != Family::kWeightGradient) {
     source.flag("kSoftcap", problem.softcap);
     source.flag("kBias", problem.bias);
   }
@@ -45,6 +45,7 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
     source.alias("Epilogue", concat(type, "Epilogue<Fragment>"));
   };
   if (family == Family::kScores) epilogue("scores", "Scores");
+  if (family == Family::kSamplerLogits) epilogue("sampler", "Sampler");
   if (family == Family::kSlabGradient) epilogue("slab_gradient", "SlabGradient");
   if (family == Family::kHiddenGradient) epilogue("gradients", "HiddenGradient");
   if (family == Family::kWeightGradient) epilogue("gradients", "WeightGradient");

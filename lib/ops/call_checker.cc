@@ -26,7 +26,9 @@ int32_t CallChecker::take_rows(tensor::Id rows, const char* columns_name) {
 }
 
 void CallChecker::take_transform() {
-  const LogitTransform& transform = *args.transform;
+  LogitTransform transform = *args.transform;
+  // A greedy sampler keeps one id, whose log-prob is 0 at any temperature.
+  if (call.problem.is_sampler() && transform.temperature == 0) transform.temperature = 1;
   fail(check_settings(transform));
   if (!ok()) return;
   call.problem.softcap = transform.logit_softcap.has_value();
@@ -38,10 +40,10 @@ void CallChecker::take_transform() {
 }
 
 void CallChecker::take_shard(int32_t width) {
-  const VocabShard& shard = *args.shard;
   call.problem.vocab = width;
   call.shard = {.whole_vocab = width, .columns = width};
-  if (shard.ranks == 0 || !ok()) return;
+  if (args.shard == nullptr || args.shard->ranks == 0 || !ok()) return;
+  const VocabShard& shard = *args.shard;
   const auto in_range = [&](const char* name, int64_t value, int64_t least, int64_t most) {
     if (value < least || value > most)
       fail(invalid(name, " is ", value, "; wanted from ", least, " to ", most));
@@ -178,6 +180,7 @@ abi::IdLists CallChecker::take_id_lists(tensor::Id ids, tensor::Id offsets, int&
 }
 
 void CallChecker::take_entries() {
+  if (call.problem.is_sampler()) return;  // Its lists of ids are outputs.
   call.problem.support = args.has(tensor::kSupportIds);
   call.problem.scored = args.has(tensor::kScoreLogprobs) || args.has(tensor::kGradScoreLogprobs);
   call.support =

@@ -15,20 +15,26 @@ class CallChecker;
 // What follows from an operation's public struct of arguments.
 struct Signature {
   TensorUse tensors;
-  std::array<bool, 3> setting_groups;  // By `SettingGroup`.
+  std::array<bool, 4> setting_groups;  // By `SettingGroup`.
   bool has_saved_state;
   void (*flatten)(const void* args, Arguments& flat);
 };
 
 template <typename Args>
-inline constexpr Signature kSignatureOf{.tensors = tensors_of<Args>(),
-                                        .setting_groups = {requires {&Args::transform;
-}  // namespace grpojit::ops
-, requires { &Args::objective; }, std::is_same_v<Args, GroupAdvantagesArgs>
+constexpr Signature signature_of() {
+  constexpr bool kTransform = requires { &Args::transform; };
+  constexpr bool kObjective = requires { &Args::objective; };
+  constexpr bool kSampling = requires { &Args::sampling; };
+  constexpr bool kSaved = requires { &Args::saved; };
+  return {.tensors = tensors_of<Args>(),
+          .setting_groups = {kTransform, kObjective, std::is_same_v<Args, GroupAdvantagesArgs>,
+                             kSampling},
+          .has_saved_state = kSaved,
+          .flatten = flatten<Args>};
 }
-, .has_saved_state = requires { &Args::saved; }, .flatten = flatten<Args>
-}
-;
+
+template <typename Args>
+inline constexpr Signature kSignatureOf = signature_of<Args>();
 
 struct Descriptor {
   OperationKind kind;

@@ -6,13 +6,15 @@
 namespace grpojit::ops {
 
 extern const Descriptor kLogprobs, kLogprobsBackward, kGrpoLoss, kLinearLogprobs,
-    kLinearLogprobsBackward, kLinearGrpoLoss, kGroupAdvantages, kScaleGradient;
+    kLinearLogprobsBackward, kLinearGrpoLoss, kGroupAdvantages, kScaleGradient, kSample,
+    kLinearSample;
 
 // In the order of `Operation`.
 inline constexpr const Descriptor* kOperations[] = {
     &kLogprobs,        &kLogprobsBackward,       &kGrpoLoss,
     &kLinearLogprobs,  &kLinearLogprobsBackward, &kLinearGrpoLoss,
-    &kGroupAdvantages, &kScaleGradient};
+    &kGroupAdvantages, &kScaleGradient,          &kSample,
+    &kLinearSample};
 
 inline const Descriptor& descriptor_of(Operation operation) {
   return *kOperations[static_cast<size_t>(operation)];

@@ -39,6 +39,7 @@ std::vector<ObjectiveForm> forms_of(Objective objective) {
 // The problem itself, and its forms with a support, score ids and each set of extra statistics.
 void add_variants(const Problem& plain, std::vector<Problem>& problems) {
   problems.push_back(plain);
+  if (plain.is_sampler()) return;
   Problem listed = plain;
   listed.scored = !plain.is_loss();
   listed.support = plain.is_loss();
@@ -76,7 +77,8 @@ void add_operation(const PrewarmProblem& model, const OperationKind& op,
       for (const bool option : {true, false}) {
         problem.grad_input = problem.is_loss() ? option : problem.is_backward();
         problem.grad_weight = problem.grad_input && problem.is_linear();
-        problem.saved = problem.is_linear() && !problem.is_loss() && option;
+        problem.saved =
+            problem.is_linear() && !problem.is_loss() && !problem.is_sampler() && option;
         for (const bool sharded : {false, true}) {
           problem.sharded = sharded;
           add_variants(problem, problems);

@@ -59,6 +59,15 @@ Status Runtime::scale_gradient(const ScaleGradientArgs& args, const PlanOptions&
   return run(args, options, launch);
 }
 
+Status Runtime::sample(const SampleArgs& args, const PlanOptions& options, const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::linear_sample(const LinearSampleArgs& args, const PlanOptions& options,
+                              const Launch& launch) {
+  return run(args, options, launch);
+}
+
 Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {
   return at_boundary([&]() -> Result<Plan> {
     const absl::StatusOr<jit::Device*> device = open_device(options.device);

@@ -47,6 +47,7 @@ struct Arguments {
   const LogitTransform* transform = nullptr;
   const Objective* objective = nullptr;
   const GroupAdvantagesArgs* advantages = nullptr;  // Only its settings are read.
+  const Sampling* sampling = nullptr;               // Likewise.
   const VocabShard* shard = nullptr;
   SavedState* saved = nullptr;
   int64_t max_seqlen = 0;
@@ -59,7 +60,9 @@ struct Arguments {
 
 // The members of the operations' structs that hold tensors of their own.
 #define GRPOJIT_TENSOR_GROUPS(X) \
-  X(head) X(tokens) X(rollout) X(objective) X(upstream) X(outputs) X(gradients) X(scored) X(stats)
+  X(head)                        \
+  X(tokens)                      \
+  X(rollout) X(objective) X(upstream) X(outputs) X(gradients) X(scored) X(stats) X(sampling)
 
 template <typename Field>
 concept HoldsTensor = std::same_as<Field, Tensor> || std::same_as<Field, ConstTensor> ||
@@ -118,6 +121,7 @@ void flatten(const void* source, Arguments& flat) {
   if constexpr (requires { args.transform; }) flat.transform = &args.transform;
   if constexpr (requires { args.objective; }) flat.objective = &args.objective;
   if constexpr (std::is_same_v<Args, GroupAdvantagesArgs>) flat.advantages = &args;
+  if constexpr (requires { args.sampling; }) flat.sampling = &args.sampling;
   if constexpr (requires { args.shard; }) flat.shard = &args.shard;
   if constexpr (requires { args.saved; }) flat.saved = args.saved;
   if constexpr (requires { args.tokens; }) flat.max_seqlen = args.tokens.max_seqlen;

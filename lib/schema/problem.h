@@ -14,7 +14,7 @@ namespace grpojit {
 // holds it.
 struct OperationKind {
   enum class Rows : uint8_t { kNone, kLogits, kHidden };
-  enum class Task : uint8_t { kForward, kBackward, kLoss };
+  enum class Task : uint8_t { kForward, kBackward, kLoss, kSample };
 
   Operation id{};
   const char* name = "";
@@ -67,6 +67,7 @@ struct Problem {
   bool is_linear() const { return op->rows == OperationKind::Rows::kHidden; }
   bool is_loss() const { return op->task == OperationKind::Task::kLoss; }
   bool is_backward() const { return op->task == OperationKind::Task::kBackward; }
+  bool is_sampler() const { return op->task == OperationKind::Task::kSample; }
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
   bool saves_scores() const { return saved && !saves_hidden_gradient; }
   bool has_entries() const { return support || scored; }

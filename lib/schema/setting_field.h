@@ -37,6 +37,7 @@ constexpr SettingField describe_member(Field Owner::* /*member*/) {
   constexpr bool kOptional = !std::is_same_v<Field, Value>;
   SettingField field{.group = std::is_same_v<Owner, LogitTransform> ? SettingGroup::kTransform
                               : std::is_same_v<Owner, Objective>    ? SettingGroup::kObjective
+                              : std::is_same_v<Owner, Sampling>     ? SettingGroup::kSampling
                                                                     : SettingGroup::kAdvantages,
                      .type = setting_type_of<Value>(),
                      .optional = kOptional,

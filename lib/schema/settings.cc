@@ -21,6 +21,7 @@ constexpr SettingRange kNotNegative{0, kInfinity, "0 or more"};
 constexpr SettingRange kNotPositive{-kInfinity, 0, "0 or less"};
 constexpr SettingRange kCount{0, kFloatMax, "a finite number, 0 or more"};
 constexpr SettingRange kWhole{0, 0x1p62, "a whole number, 0 or more"};
+constexpr SettingRange kWholeOrOff{-1, 0x1p62, "a whole number, or 0 or -1 for none"};
 constexpr SettingRange kPositive{1e-30, kFloatMax, "a finite number above 0"};
 constexpr SettingRange kCap{1e-30, kInfinity, "a number above 0"};
 constexpr SettingRange kScale{1e-4, 1e4, "a number above 0, from 1e-4 to 1e4"};
@@ -32,7 +33,8 @@ constexpr SettingRange kFraction{0, 1, "a number from 0 to 1"};
   GRPOJIT_SETTING(Objective, member), .range = (its_range), \
       .launch_argument = &abi::Settings::member
 
-// The advantages' settings come last, since `option_names` leaves them out.
+// The settings of the advantages and of the sampler come last, since `option_names` leaves them
+// out.
 constexpr SettingInfo kSettings[] = {
     {GRPOJIT_SETTING(LogitTransform, temperature), .range = kScale},
     {GRPOJIT_SETTING(LogitTransform, logit_scale), .range = kScale},
@@ -87,6 +89,10 @@ constexpr SettingInfo kSettings[] = {
      .field = kFieldOf<&GroupAdvantagesArgs::epsilon>,
      .range = kCount},
     {GRPOJIT_SETTING(GroupAdvantagesArgs, keep_lone_rewards)},
+
+    {GRPOJIT_SETTING(Sampling, top_k), .range = kWholeOrOff},
+    {GRPOJIT_SETTING(Sampling, top_p), .range = kFraction},
+    {GRPOJIT_SETTING(Sampling, min_p), .range = kFraction},
 };
 
 #undef GRPOJIT_PASSED
@@ -156,14 +162,22 @@ absl::StatusOr<const SettingInfo*> find_setting(std::string_view name, Names nam
 template <typename Set>
 auto* owner_in(Set& set, const SettingInfo& setting) {
   using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
-  Void* const owners[] = {&set.transform, &set.objective, &set.advantages};
+  Void* const owners[] = {&set.transform, &set.objective, &set.advantages, &set.sampling};
   return owners[static_cast<size_t>(setting.field.group)];
+}
+
+// A set may be meant for a sampler, which takes a temperature of 0. Any other call refuses that.
+absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue value) {
+  if (value != 0 || setting.name != "temperature")
+    return assign_setting(setting, owner_in(set, setting), value);
+  set.transform.temperature = 0;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 Names names_of(SettingGroup /*type*/) {
-  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages"};
+  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages", "sampling"};
   return kNames;
 }
 
@@ -180,9 +194,10 @@ Names names_of(Compiled /*type*/) {
 std::span<const SettingInfo> all_settings() { return kSettings; }
 
 Names option_names() {
-  constexpr auto kAdvantageSettings = std::ranges::count(
-      kSettings, SettingGroup::kAdvantages, [](const SettingInfo& row) { return row.field.group; });
-  return Names(kNamesIn<kSettings>).first(std::size(kSettings) - kAdvantageSettings);
+  constexpr auto kOptions = std::ranges::count_if(kSettings, [](const SettingInfo& row) {
+    return row.field.group <= SettingGroup::kObjective;
+  });
+  return Names(kNamesIn<kSettings>).first(kOptions);
 }
 
 SettingValue SettingSet::get(const SettingInfo& setting) const {
@@ -192,7 +207,7 @@ SettingValue SettingSet::get(const SettingInfo& setting) const {
 absl::Status SettingSet::set(std::string_view name, std::string_view text) {
   GRPOJIT_ASSIGN_OR_RETURN(const SettingInfo* setting, find_setting(name, kNamesIn<kSettings>));
   GRPOJIT_ASSIGN_OR_RETURN(const SettingValue value, parse_setting(*setting, text));
-  return assign_setting(*setting, owner_in(*this, *setting), value);
+  return assign_in(*this, *setting, value);
 }
 
 absl::Status SettingSet::set(std::string_view name, double number) {
@@ -200,7 +215,7 @@ absl::Status SettingSet::set(std::string_view name, double number) {
   // These have names for their values, and the parser says which numbers are among them.
   if (setting->field.type == SettingType::kEnum || setting->field.type == SettingType::kBool)
     return set(name, absl::StrFormat("%.17g", number));
-  return assign_setting(*setting, owner_in(*this, *setting), number);
+  return assign_in(*this, *setting, number);
 }
 
 abi::Settings passed_settings(const Objective& objective) {
@@ -223,6 +238,10 @@ absl::Status check_settings(const Objective& objective) {
 
 absl::Status check_settings(const GroupAdvantagesArgs& advantages) {
   return check_group<SettingGroup::kAdvantages>(&advantages);
+}
+
+absl::Status check_settings(const Sampling& sampling) {
+  return check_group<SettingGroup::kSampling>(&sampling);
 }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,

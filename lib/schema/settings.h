@@ -16,8 +16,9 @@
 
 namespace grpojit {
 
-// The struct that holds a setting: `LogitTransform`, `Objective` or `GroupAdvantagesArgs`.
-enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages };
+// The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs` or
+// `Sampling`.
+enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling };
 enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
 // What of a setting may decide the kernels and the plan: nothing, whether it differs from its
 // default, or its value.
@@ -64,6 +65,7 @@ struct SettingSet {
   LogitTransform transform;
   Objective objective;
   GroupAdvantagesArgs advantages;  // With no tensors.
+  Sampling sampling;               // Likewise.
 
   SettingValue get(const SettingInfo& setting) const;
   // A refused value changes nothing.
@@ -83,5 +85,6 @@ abi::Settings passed_settings(const Objective& objective);
 absl::Status check_settings(const LogitTransform& transform);
 absl::Status check_settings(const Objective& objective);
 absl::Status check_settings(const GroupAdvantagesArgs& advantages);
+absl::Status check_settings(const Sampling& sampling);
 
 }  // namespace grpojit

@@ -40,6 +40,14 @@ Status decode_status_word(int64_t word) {
       return at_live_position("support_ids holds an id of V or more");
     case abi::Fault::kScoreId:
       return at_live_position("score_ids holds an id of V or more");
+    case abi::Fault::kSamplingSetting:
+      return at_live_position(
+          "temperature is neither 0 nor from 1e-4 to 1e4, top_k is below -1, or top_p or min_p is "
+          "not from 0 to 1");
+    case abi::Fault::kNothingToDraw:
+      return at_live_position("no id is allowed and has a logit above -inf");
+    case abi::Fault::kLogitNotFinite:
+      return at_live_position("a logit is NaN or +inf");
   }
   return to_public(invalid(word, " is not a status word"));
 }

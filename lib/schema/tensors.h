@@ -81,6 +81,12 @@ Names names_of(Axes /*type*/);
   X(kGradLogprobs, grad_logprobs, kInput, kToken, kFloats)                                        \
   X(kGradEntropy, grad_entropy, kInput, kToken, kFloats)                                          \
   X(kGradScoreLogprobs, grad_score_logprobs, kInput, kScored, kFloats)                            \
+  X(kSeeds, seeds, kInput, kToken, only(DType::kInt64))                                           \
+  X(kPositions, positions, kInput, kToken, kIndices)                                              \
+  X(kTopK, top_k, kInput, kTokenOrSequence, kIndices)                                             \
+  X(kTopP, top_p, kInput, kTokenOrSequence, kFloats)                                              \
+  X(kMinP, min_p, kInput, kTokenOrSequence, kFloats)                                              \
+  X(kAllowed, allowed, kInput, kOwn, only(DType::kInt32))                                         \
   X(kRewards, rewards, kInput, kOwn, kAnyDType)                                                   \
   X(kGroupOffsets, group_offsets, kInput, kOwn, kIndices)                                         \
   X(kFactor, factor, kInput, kScalar, kFloats | kIndices)                                         \
@@ -91,6 +97,9 @@ Names names_of(Axes /*type*/);
   X(kMeanLogits, mean_logits, kOutput, kToken, kFloat32)                                          \
   X(kIsTop1, is_top1, kOutput, kToken, only(DType::kBool))                                        \
   X(kScoreLogprobs, score_logprobs, kOutput, kScored, kFloat32)                                   \
+  X(kSupportSizes, support_sizes, kOutput, kToken, kIndices)                                      \
+  X(kTopIds, top_ids, kOutput, kOwn, kIndices)                                                    \
+  X(kTopLogprobs, top_logprobs, kOutput, kOwn, kFloat32)                                          \
   X(kGradLogits, grad_logits, kOutput, kLogits, kRowsDType)                                       \
   X(kGradHidden, grad_hidden, kOutput, kHidden, kFloat32 | kRowsDType)                            \
   X(kGradWeight, grad_weight, kOutput, kWeight, kFloat32 | kRowsDType)                            \

@@ -46,8 +46,10 @@ absl::Status FusedGate::record_self_test(const jit::Device& device, bool passed)
   return store(subject_on(device, "self-test"), passed);
 }
 
-absl::StatusOr<bool> FusedGate::is_faster(const head::Call& call, const head::Budget& budget,
+absl::StatusOr<bool> FusedGate::is_faster(head::Call call, const head::Budget& budget,
                                           jit::Device& device, jit::Stream stream) {
+  // A sampler takes the route of the call that must reproduce its log-probs.
+  if (call.problem.is_sampler()) call.problem.op = &ops::kLinearLogprobs.kind;
   // Each may have its own chunks, so they are compared by the token.
   const auto seconds_a_token = [&](Route route) -> absl::StatusOr<double> {
     GRPOJIT_ASSIGN_OR_RETURN(

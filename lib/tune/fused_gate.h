@@ -31,8 +31,8 @@ class FusedGate {
  private:
   std::optional<bool> stored(const std::string& subject);
   absl::Status store(const std::string& subject, bool fused);
-  absl::StatusOr<bool> is_faster(const head::Call& call, const head::Budget& budget,
-                                 jit::Device& device, jit::Stream stream);
+  absl::StatusOr<bool> is_faster(head::Call call, const head::Budget& budget, jit::Device& device,
+                                 jit::Stream stream);
 
   KernelChooser& chooser_;
   cache::Store& store_;

@@ -79,7 +79,10 @@ enum class Fault : int {
   kSupportOffsets,
   kScoreOffsets,
   kSupportId,
-  kScoreId
+  kScoreId,
+  kSamplingSetting,
+  kNothingToDraw,
+  kLogitNotFinite
 };
 
 constexpr i64 status_word(Fault fault, int position) {

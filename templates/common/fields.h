@@ -50,6 +50,13 @@ GRPOJIT_INLINE void publish_statistics(const Batch& batch, const TokenOutputs& o
   write(outputs.entropy, token, statistics.entropy);
 }
 
+// Of several faults the same one is kept in every run: that with the lowest word.
+GRPOJIT_OUTLINE void report_fault(i64* word, Fault fault, int position) {
+  if (word == nullptr) return;
+  atomic_replace_zero(word, status_word(fault, position));
+  atomic_min(word, status_word(fault, position));
+}
+
 inline constexpr int kNoPosition = 0x7fffffff;
 
 // The first index in [0, count) for which `reached` holds, or count.

@@ -38,7 +38,7 @@ def test_the_training_engine_learns(examples):
     assert rewards[0] < 0.2 < 0.9 < rewards[-1]
 
 
-@pytest.mark.parametrize("name", ["score", "shard"])
+@pytest.mark.parametrize("name", ["decode", "score", "shard"])
 def test_the_gpu_examples(prefix, examples, name):
     if "cuda:0" not in output_of(prefix / "bin/grpojit", "doctor"):
         pytest.skip("no GPU")

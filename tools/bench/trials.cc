@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <iterator>
 
-#include "tools/bench/shared_gpu_trials.h"
-
 #include "tools/bench/fp32_trials.h"
+#include "tools/bench/sampler_trials.h"
+#include "tools/bench/shared_gpu_trials.h"
 
 namespace grpojit::tools {
 namespace {
@@ -308,6 +308,8 @@ std::vector<WorkloadShape> standard_workloads() {
                     .replay = true});
   shapes.push_back({"twice-dense", 16, 1024, 4096, 128256});
   shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
+  for (const int tokens : {1, 16, 64, 256})
+    shapes.push_back({concat("sample-", tokens), 1, tokens, 4096, 128256});
   return shapes;
 }
 
@@ -318,6 +320,7 @@ std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) 
     return {{"loss", linear_loss(), "3 in bf16", bf16_floor, 3.5, tokens, true},
             {"loss-1GiB", linear_loss({}, within(1024)), "3 in bf16", bf16_floor, 0, tokens, true}};
   }
+  if (shape.name.starts_with("sample-")) return sampler_trials(tokens);
   if (shape.replay) return replay_trials(tokens);
   if (shape.name == "long")
     return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};

@@ -13,6 +13,8 @@ struct Prepared {
   size_t memory_bytes = 0;
   std::string plan;
   std::vector<std::pair<Problem, Route>> problems;
+  // For results that the workload has no answers to.
+  std::function<absl::StatusOr<Errors>()> own_errors;
 };
 
 using Prepare = std::function<absl::StatusOr<Prepared>(Workload&, Engine&, jit::Device&)>;

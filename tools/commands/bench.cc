@@ -150,7 +150,9 @@ class Benchmark {
     GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
     GRPOJIT_ASSIGN_OR_RETURN(
-        Errors errors, workload.errors(trial.tokens, trial.has_true_gradients, trial.entropy_over));
+        Errors errors, prepared.own_errors ? prepared.own_errors()
+                                           : workload.errors(trial.tokens, trial.has_true_gradients,
+                                                             trial.entropy_over));
     if (!trial.writes_grad_weight) errors.grad_weight = -1;
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds,

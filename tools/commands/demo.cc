@@ -1,5 +1,6 @@
 // GRPO on a task small enough to watch: given a letter, write the letters that follow it. The
-// policy is a frozen random embedding of the previous letter and a trained head.
+// policy is a frozen random embedding of the previous letter and a trained head. It is sampled
+// with min-p, and trained over the same ids that the sampler could draw.
 
 #include <absl/strings/str_format.h>
 
@@ -22,15 +23,25 @@ constexpr int64_t kSequences = kLetters * kGroupSize;
 // The second step on a rollout is off-policy, so the clip has work to do.
 constexpr int kStepsPerRollout = 2;
 constexpr double kLearningRate = 12;
+constexpr double kMinP = 0.01;
 
 struct Completions {
   Array hidden{DType::kFloat32, {kSequences, kLength, kHidden}};
   Array token_ids{DType::kInt32, {kSequences, kLength}};
   Array logprobs{DType::kFloat32, {kSequences, kLength}};
+  Array support_ids{DType::kInt32, {kSequences, kLength, kLetters}};
   Array rewards{DType::kFloat32, {kSequences}};
   double mean_reward = 0;
   std::string example;
 };
+
+// `all` is [B, T, ...], and `part` is [B, ...].
+void set_position(Array& all, int64_t position, const Array& part) {
+  const size_t bytes = part.bytes.size() / kSequences;
+  for (size_t sequence = 0; sequence < kSequences; ++sequence)
+    all.bytes.replace((sequence * kLength + position) * bytes, bytes, part.bytes, sequence * bytes,
+                      bytes);
+}
 
 class Policy {
  public:
@@ -47,38 +58,47 @@ class Policy {
   }
 
   // One group for each first letter. A completion earns a share for each letter that follows on.
-  Completions sample() {
+  absl::StatusOr<Completions> sample(Runtime& runtime, Device device, Stage& stage) {
     Completions batch;
-    for (int64_t sequence = 0; sequence < kSequences; ++sequence) {
-      int64_t previous = sequence / kGroupSize;
-      double reward = 0;
-      for (int64_t token = sequence * kLength; token < (sequence + 1) * kLength; ++token) {
-        for (int64_t i = 0; i < kHidden; ++i)
-          batch.hidden.set(token * kHidden + i, embedding_.get(previous * kHidden + i));
-        std::discrete_distribution<int64_t> next = distribution_after(previous);
-        const int64_t letter = next(random_);
-        batch.token_ids.set(token, static_cast<double>(letter));
-        batch.logprobs.set(token, std::log(next.probabilities()[letter]));
-        if (letter == (previous + 1) % kLetters) reward += 1.0 / kLength;
-        if (sequence == 0) batch.example += static_cast<char>('a' + letter);
-        previous = letter;
+    Array letters(DType::kInt32, {kSequences});
+    for (int64_t sequence = 0; sequence < kSequences; ++sequence)
+      letters.set(sequence, static_cast<int>(sequence / kGroupSize));
+    for (int64_t position = 0; position < kLength; ++position) {
+      Array hidden(DType::kFloat32, {kSequences, kHidden});
+      for (int64_t i = 0; i < hidden.size(); ++i)
+        hidden.set(i,
+                   embedding_.get(std::lround(letters.get(i / kHidden)) * kHidden + i % kHidden));
+      GRPOJIT_ASSIGN_OR_RETURN(const Arrays drawn, draw(hidden, runtime, device, stage));
+      const Array& next = drawn.at("token_ids");
+      set_position(batch.hidden, position, hidden);
+      set_position(batch.token_ids, position, next);
+      set_position(batch.logprobs, position, drawn.at("logprobs"));
+      set_position(batch.support_ids, position, drawn.at("support_ids"));
+      for (int64_t sequence = 0; sequence < kSequences; ++sequence) {
+        if (next.get(sequence) != std::fmod(letters.get(sequence) + 1, kLetters)) continue;
+        batch.rewards.set(sequence, batch.rewards.get(sequence) + 1.0 / kLength);
+        batch.mean_reward += 1.0 / kLength / kSequences;
       }
-      batch.rewards.set(sequence, reward);
-      batch.mean_reward += reward / kSequences;
+      batch.example += static_cast<char>('a' + next.get(0));
+      letters = next;
     }
     return batch;
   }
 
  private:
-  std::discrete_distribution<int64_t> distribution_after(int64_t letter) const {
-    std::vector<double> odds(kLetters);
-    for (int64_t next = 0; next < kLetters; ++next) {
-      double logit = 0;
-      for (int64_t i = 0; i < kHidden; ++i)
-        logit += embedding_.get(letter * kHidden + i) * weight_.get(next * kHidden + i);
-      odds[next] = std::exp(logit);
-    }
-    return {odds.begin(), odds.end()};
+  absl::StatusOr<Arrays> draw(const Array& hidden, Runtime& runtime, Device device, Stage& stage) {
+    Array seeds(DType::kInt64, {kSequences});
+    for (int64_t i = 0; i < kSequences; ++i) seeds.set(i, static_cast<double>(random_()));
+    const LinearSampleArgs args{
+        .head = {.hidden = stage.input("hidden", hidden), .weight = stage.input("weight", weight_)},
+        .sampling = {.seeds = stage.input("seeds", seeds), .min_p = kMinP},
+        .outputs = {
+            .token_ids = stage.output("token_ids", DType::kInt32, {kSequences}),
+            .logprobs = stage.output("logprobs", DType::kFloat32, {kSequences}),
+            .support_ids = stage.output("support_ids", DType::kInt32, {kSequences, kLetters})}};
+    GRPOJIT_RETURN_IF_ERROR(stage.status());
+    GRPOJIT_RETURN_IF_ERROR(from_public(runtime.linear_sample(args, {device})));
+    return stage.download();
   }
 
   std::mt19937 random_;
@@ -98,7 +118,8 @@ absl::StatusOr<Arrays> learn_from(const Completions& batch, Policy& policy, Runt
 
   const auto number = [&](const char* name) { return stage.output(name, DType::kFloat32, {}); };
   LinearGrpoLossArgs args{.head = {.hidden = stage.input("hidden", batch.hidden)},
-                          .tokens = {.token_ids = stage.input("token_ids", batch.token_ids)},
+                          .tokens = {.token_ids = stage.input("token_ids", batch.token_ids),
+                                     .support_ids = stage.input("support_ids", batch.support_ids)},
                           .rollout = {.advantages = advantages,
                                       .old_logprobs = stage.input("old_logprobs", batch.logprobs)},
                           .outputs = {.loss = number("loss"),
@@ -130,11 +151,13 @@ absl::Status demo_command(const DemoOptions& options) {
   absl::PrintF("GRPO on %s: learn to continue the alphabet, from %d groups of %d completions.\n",
                device->info().model, kLetters, kGroupSize);
   Policy policy(options.seed);
+  Stage sampler_stage(*device);
   Stage stage(*device);
   double first_reward = 0;
   double reward = 0;
   for (int step = 0; step < options.steps; ++step) {
-    const Completions batch = policy.sample();
+    GRPOJIT_ASSIGN_OR_RETURN(const Completions batch,
+                             policy.sample(runtime, chosen, sampler_stage));
     GRPOJIT_ASSIGN_OR_RETURN(const Arrays results,
                              learn_from(batch, policy, runtime, chosen, stage));
     reward = batch.mean_reward;

@@ -67,7 +67,8 @@ absl::StatusOr<std::vector<const ops::Descriptor*>> operations_for(const TuneOpt
                                                                    const PrewarmProblem& model) {
   const auto obstacle = [&](const ops::Descriptor* operation) {
     const Problem problem{.op = &operation->kind};
-    if (!problem.has_tokens()) return invalid(problem.op->name, " has nothing to tune");
+    if (!problem.has_tokens() || problem.is_sampler())
+      return invalid(problem.op->name, " has nothing to tune");
     if (problem.is_linear() && model.hidden == 0)
       return invalid(problem.op->name, " needs --hidden");
     return absl::OkStatus();

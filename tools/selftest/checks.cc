@@ -4,6 +4,7 @@
 #include "tools/case/staged_case.h"
 #include "tools/reference/random_case.h"
 #include "tools/reference/reference.h"
+#include "tools/selftest/sampler_check.h"
 
 namespace grpojit::tools {
 namespace {
@@ -255,12 +256,16 @@ std::vector<NamedCheck> open_checks(const Target& target) {
     checks.push_back({concat(name_of(route), " with a support, score ids and every statistic"),
                       std::bind_front(check_token_stats, route)});
   }
+  for (const Route route : {Route::kDirect, Route::kPortable, Route::kFused}) {
+    if (route != Route::kFused || target.has_fused_gradients)
+      checks.push_back({concat(name_of(route), " sampler"), std::bind_front(check_sampler, route)});
+  }
   return checks;
 }
 
 std::vector<NamedCheck> fused_route_checks() {
   constexpr DType kType = DType::kBFloat16;
-  return named({
+  std::vector<NamedCheck> checks = named({
       // Tiles that are not whole; then one block with no partner, under a bias and a cap.
       {Route::kFused,
        {.sequences = 6, .positions = 131, .hidden = 264, .vocab = 811, .dtype = kType},
@@ -282,6 +287,8 @@ std::vector<NamedCheck> fused_route_checks() {
         .dtype = kType,
         .masked = 0}},
   });
+  checks.push_back({"fused sampler", std::bind_front(check_sampler, Route::kFused)});
+  return checks;
 }
 
 }  // namespace grpojit::tools

@@ -46,8 +46,8 @@ typedef struct grpojit_settings grpojit_settings;
 
 GRPOJIT_API grpojit_error* grpojit_settings_create(grpojit_settings** settings);
 GRPOJIT_API void grpojit_settings_destroy(grpojit_settings* settings);
-/* Takes the names of docs/objectives.md, and group_size, advantage_estimator and
- * advantage_epsilon. */
+/* Takes the names of docs/objectives.md, and group_size, advantage_estimator, advantage_epsilon,
+ * top_k, top_p and min_p. A temperature of 0 is for the samplers alone. */
 GRPOJIT_API grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name,
                                                 const char* value);
 GRPOJIT_API grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const char* name,
@@ -103,7 +103,9 @@ enum {
   GRPOJIT_LINEAR_LOGPROBS_BACKWARD = 4,
   GRPOJIT_LINEAR_GRPO_LOSS = 5,
   GRPOJIT_GROUP_ADVANTAGES = 6,
-  GRPOJIT_SCALE_GRADIENT = 7
+  GRPOJIT_SCALE_GRADIENT = 7,
+  GRPOJIT_SAMPLE = 8,
+  GRPOJIT_LINEAR_SAMPLE = 9
 };
 
 /* The arguments of any operation. Each reads the fields that its C++ struct has, and no other, so
@@ -145,6 +147,10 @@ typedef struct {
   grpojit_tensor approx_kl, sampler_kl, sampler_cut_ratio;
   grpojit_tensor least_sampler_ratio, mean_sampler_ratio, greatest_sampler_ratio;
   int64_t frozen_head;
+
+  /* The samplers also write token_ids and support_ids. */
+  grpojit_tensor seeds, positions, top_k, top_p, min_p, allowed;
+  grpojit_tensor support_sizes, top_ids, top_logprobs;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

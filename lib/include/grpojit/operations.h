@@ -25,6 +25,8 @@ enum class Operation : int32_t {
   kLinearGrpoLoss = 5,
   kGroupAdvantages = 6,
   kScaleGradient = 7,
+  kSample = 8,
+  kLinearSample = 9,
 };
 
 struct Tokens {
@@ -219,6 +221,51 @@ struct LinearGrpoLossArgs {
   HeadGradients gradients;
   Tensor status;
   VocabShard shard;
+};
+
+// What a row's draw follows from. Rows are [B, T] or [N]. docs/sampling.md has the details.
+struct Sampling {
+  ConstTensor seeds;      // [B, T], int64. Required.
+  ConstTensor positions;  // [B, T], int32 or int64. Absent means 0.
+  // [B], [B, 1] or [B, T]. Replaces the transform's. In either, 0 is greedy.
+  ConstTensor temperature;
+  // The filters, in the order in which they apply. Each is a number, or a tensor like that one.
+  Scalar top_k = 0.0;  // 0 or -1 keeps all. A tensor is int32 or int64.
+  Scalar top_p = 1.0;
+  Scalar min_p = 0.0;
+  // [B, T, ceil(V / 32)], int32. Bit i % 32 of word i / 32 is set if id i may be drawn.
+  ConstTensor allowed;
+};
+
+// All are of the distribution that was drawn from. Ids and sizes are int32 or int64.
+struct Samples {
+  Tensor token_ids;      // [B, T]. Required.
+  Tensor logprobs;       // [B, T], fp32.
+  Tensor entropy;        // [B, T], fp32.
+  Tensor support_ids;    // [B, T, K]: the ids that could be drawn, best first, padded with -1.
+  Tensor support_sizes;  // [B, T]: how many there were, even if that is more than K.
+  Tensor top_ids;        // Like `support_ids`, with a K of its own.
+  Tensor top_logprobs;   // Shaped like `top_ids`, fp32; -inf at padding.
+};
+
+struct SampleArgs {
+  static constexpr Operation kOperation = Operation::kSample;
+
+  ConstTensor logits;
+  Sampling sampling;
+  LogitTransform transform;
+  Samples outputs;
+  Tensor status;
+};
+
+struct LinearSampleArgs {
+  static constexpr Operation kOperation = Operation::kLinearSample;
+
+  Head head;
+  Sampling sampling;
+  LogitTransform transform;
+  Samples outputs;
+  Tensor status;
 };
 
 enum class AdvantageEstimator : int32_t {

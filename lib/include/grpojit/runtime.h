@@ -83,6 +83,9 @@ class GRPOJIT_API Runtime {
                           const Launch& launch = {});
   Status scale_gradient(const ScaleGradientArgs& args, const PlanOptions& options,
                         const Launch& launch = {});
+  Status sample(const SampleArgs& args, const PlanOptions& options, const Launch& launch = {});
+  Status linear_sample(const LinearSampleArgs& args, const PlanOptions& options,
+                       const Launch& launch = {});
   // Whichever of those `args` are for.
   Status run(ArgsRef args, const PlanOptions& options, const Launch& launch = {});
 

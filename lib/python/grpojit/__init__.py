@@ -10,17 +10,21 @@ __version__ = _version()
 __all__ = ["Prewarm", "counters", "prewarm"]
 
 _NEEDING_TORCH = [
+    "Samples",
     "TokenStats",
     "group_advantages",
     "grpo_loss",
     "linear_grpo_loss",
     "linear_logprobs",
+    "linear_sample",
     "linear_token_stats",
     "logprobs",
+    "sample",
     "token_stats",
 ]
 
 if importlib.util.find_spec("torch") is not None:
+    from grpojit._samples import Samples as Samples
     from grpojit._signatures.logprobs import linear_logprobs as linear_logprobs
     from grpojit._signatures.logprobs import linear_token_stats as linear_token_stats
     from grpojit._signatures.logprobs import logprobs as logprobs
@@ -28,6 +32,8 @@ if importlib.util.find_spec("torch") is not None:
     from grpojit._signatures.losses import group_advantages as group_advantages
     from grpojit._signatures.losses import grpo_loss as grpo_loss
     from grpojit._signatures.losses import linear_grpo_loss as linear_grpo_loss
+    from grpojit._signatures.samplers import linear_sample as linear_sample
+    from grpojit._signatures.samplers import sample as sample
     from grpojit._token_stats import TokenStats as TokenStats
 
     __all__ += _NEEDING_TORCH

@@ -35,6 +35,7 @@ _OBJECTS = (
     "grad_weight_buffer",
     "grad_bias_buffer",
 )
+_SAMPLERS_ALONE = ("top_k", "top_p", "min_p", "max_support", "top_logprobs")
 # What `_functions` adds to the settings, and a traced call brings through here a second time.
 _ADDED = ("compute_dtype", "_metrics", "_outputs")
 
@@ -108,7 +109,7 @@ def _parse_flag(name: str, text: str) -> bool | str:
 
 def _take_tensor_setting(name: str, value: Tensor, inputs: Tensors, settings: Settings) -> None:
     """A setting that the library can also read from a tensor, without waiting for the device."""
-    token_ids = inputs["token_ids"]
+    token_ids = inputs["seeds" if "seeds" in inputs else "token_ids"]
     if TENSORS[name]["shape"] == "scalar":
         if value.is_cpu and not token_ids.is_cpu:
             settings[name] = _number(name, value)
@@ -148,6 +149,11 @@ def _number(name: str, value: Any) -> Any:
 
 def _refuse_or_ignore(interface: Interface, name: str, value: Any, settings: Settings) -> None:
     """For a keyword that this function does not have."""
+    if name in _SAMPLERS_ALONE:
+        raise ValueError(f"{name} is for the samplers; pass the support_ids that they return")
+    if "seeds" in interface.required and (name in SETTINGS or name in OPTIONS):
+        advice = "; with a split vocabulary, gather the logits" if name == "process_group" else ""
+        raise TypeError(f"{interface.name} does not take {name}{advice}")
     if isinstance(value, Tensor) and name not in SETTINGS:
         tensors = ", ".join(interface.required + interface.optional)
         raise TypeError(f"{interface.name} has no tensor {name}; it has {tensors}")

@@ -12,6 +12,7 @@ from grpojit._arguments import sort_keywords
 from grpojit._layout import Tensors
 from grpojit._operators import Operator
 from grpojit._request import Request
+from grpojit._samples import Samples, wanted_samples
 from grpojit._schema import METRICS, SETTINGS
 from grpojit._settings import Settings, plain_name
 from grpojit._token_stats import TokenStats, wanted_stats
@@ -152,6 +153,21 @@ def linear_grpo_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids, "advantages": advantages}
     return _loss(_operators.LINEAR_GRPO_LOSS, inputs, keywords)
+
+
+def _sample(operator: Operator, inputs: Tensors, keywords: dict[str, Any]) -> Samples:
+    settings = sort_keywords(operator.interface, inputs, keywords)
+    names = [name for name, _dtype in wanted_samples(settings)]
+    return Samples(**dict(zip(names, _run(operator, inputs, settings))))
+
+
+def sample(logits: Tensor, seeds: Tensor, **keywords: Any) -> Samples:
+    return _sample(_operators.SAMPLE, {"logits": logits, "seeds": seeds}, keywords)
+
+
+def linear_sample(hidden: Tensor, weight: Tensor, seeds: Tensor, **keywords: Any) -> Samples:
+    inputs = {"hidden": hidden, "weight": weight, "seeds": seeds}
+    return _sample(_operators.LINEAR_SAMPLE, inputs, keywords)
 
 
 def group_advantages(rewards: Tensor, group_size: int | None = None, **keywords: Any) -> Tensor:

@@ -46,6 +46,8 @@ OPTIONS = {
     "outputs": Option(
         "Sequence[str]", ("logprobs", "entropy"), "The fields of `TokenStats` to compute."
     ),
+    "max_support": Option("int", None, "Also returns each row's support, in this many places."),
+    "top_logprobs": Option("int", None, "Also returns this many best ids, with their log-probs."),
     "inplace": Option(
         'bool | Literal["backward"]',
         False,
@@ -113,6 +115,7 @@ _CALL = (
 _LOGITS = f"inplace {_CALL}"
 _HEAD = f"grad_weight_buffer grad_bias_buffer gather_head {_CALL}"
 _LOSS = "surrogate surrogate_parameters return_logprobs data_parallel_group"
+_SAMPLER = "max_support top_logprobs workspace_limit route autotune allow_tf32 validate"
 _SCORES = "score_ids score_offsets"
 
 LOGPROBS = Interface("logprobs", "logprobs", _LOGITS, without=_SCORES)
@@ -124,3 +127,5 @@ LINEAR_GRPO_LOSS = Interface(
     "linear_grpo_loss", "linear_grpo_loss", f"{_LOSS} accumulate_in_forward {_HEAD}"
 )
 GROUP_ADVANTAGES = Interface("group_advantages", "group_advantages", "validate")
+SAMPLE = Interface("sample", "sample", _SAMPLER)
+LINEAR_SAMPLE = Interface("linear_sample", "linear_sample", _SAMPLER)

@@ -15,6 +15,13 @@ Tensors = dict[str, torch.Tensor]
 # The outputs to allocate, each with its dtype. "metrics" is one vector, of `metric_names`.
 Wanted = tuple[tuple[str, torch.dtype], ...]
 
+# The keyword that gives the length of each list that a sampler writes.
+LIST_LENGTHS = {
+    "support_ids": "max_support",
+    "top_ids": "top_logprobs",
+    "top_logprobs": "top_logprobs",
+}
+
 WORD = ctypes.sizeof(ctypes.c_uint64)
 
 
@@ -42,6 +49,9 @@ def metric_names(settings: Settings) -> list[str]:
 def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tuple[int, ...]:
     if name == "metrics":
         return (len(metric_names(settings)),)
+    if "seeds" in inputs:
+        rows = tuple(inputs["hidden" if "hidden" in inputs else "logits"].shape[:-1])
+        return (*rows, settings[LIST_LENGTHS[name]]) if name in LIST_LENGTHS else rows
     like = "rewards" if name == "advantages" else TENSORS[name]["like"]
     return tuple(inputs[like].shape) if like else ()
 

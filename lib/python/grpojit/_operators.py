@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from grpojit import _autograd, _interfaces
+from grpojit import _autograd, _interfaces, _samples
 from grpojit._arguments import sort_keywords
 from grpojit._layout import Tensors
 from grpojit._request import Request
@@ -52,3 +52,5 @@ LINEAR_TOKEN_STATS = Operator(_interfaces.LINEAR_TOKEN_STATS, _autograd.token_st
 GRPO_LOSS = Operator(_interfaces.GRPO_LOSS, _autograd.loss)
 LINEAR_GRPO_LOSS = Operator(_interfaces.LINEAR_GRPO_LOSS, _autograd.loss)
 GROUP_ADVANTAGES = Operator(_interfaces.GROUP_ADVANTAGES, _autograd.group_advantages)
+SAMPLE = Operator(_interfaces.SAMPLE, _samples.draw)
+LINEAR_SAMPLE = Operator(_interfaces.LINEAR_SAMPLE, _samples.draw)

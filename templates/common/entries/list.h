@@ -6,13 +6,6 @@
 
 namespace grpojit::kernel {
 
-// Of several faults the same one is kept in every run: that with the lowest word.
-GRPOJIT_OUTLINE void report_fault(i64* word, Fault fault, int position) {
-  if (word == nullptr) return;
-  atomic_replace_zero(word, status_word(fault, position));
-  atomic_min(word, status_word(fault, position));
-}
-
 GRPOJIT_INLINE void report_fault(const EntryArgs& args, Fault fault, int position) {
   report_fault(&args.batch.summary->status, fault, position);
   report_fault(args.status, fault, position);

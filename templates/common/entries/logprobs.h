@@ -1,16 +1,10 @@
 // The softmax over each row's support, and the log-probs of its score ids.
 #pragma once
 
+#include "templates/common/entries/exact_sums.h"
 #include "templates/common/entries/list.h"
 
 namespace grpojit::kernel {
-
-// Rounds a term of at most 1 to a multiple of 2^-32. Such terms add up exactly in a double, so
-// their sum has the same bits in any order, whatever other entries lie between them.
-GRPOJIT_INLINE double exactly_addable(float term) {
-  constexpr double kShift = 0x1.8p20;
-  return (term + kShift) - kShift;
-}
 
 // One block takes one row.
 GRPOJIT_KERNEL(sum_supports, EntryArgs) {
@@ -24,27 +18,16 @@ GRPOJIT_KERNEL(sum_supports, EntryArgs) {
         visit(row.capped_logit(args, entry));
     }
   };
-  float maximum = -kLargestFloat;
-  for_each_other([&](float y) { maximum = at_least(y, maximum); });
-  maximum = team.reduce(maximum, [](float a, float b) { return at_least(a, b); });
-  double sum = 0;
-  double weighted = 0;
-  for_each_other([&](float y) {
-    const float exponent = (y - maximum) * row.transform.exponent;
-    const float power = fast_exp2(exponent);
-    sum += exactly_addable(power);
-    weighted += exactly_addable(power * at_least(exponent, kExponentFloor));
-  });
-  sum = team.sum(sum);
-  weighted = team.sum(weighted);
+  const PartialSums others =
+      sum_exactly(team, highest_of(team, for_each_other), row.transform, for_each_other);
   if (team.rank() != 0) return;
 
   const bool has_target = row.token.target != kForeign && row.count > 0;
   RowStatistics statistics = finish_statistics(
-      {maximum, static_cast<float>(sum), static_cast<float>(weighted)},
-      has_target ? row.capped_logit(args, row.find(row.token.target)) : -infinity(), row.transform);
+      others, has_target ? row.capped_logit(args, row.find(row.token.target)) : -infinity(),
+      row.transform);
   // A shard may hold none of the support, and still has to measure its score ids from something.
-  if (!has_target && sum == 0) statistics.anchor = 0;
+  if (!has_target && others.sum == 0) statistics.anchor = 0;
   args.batch.statistics[index] = statistics;
 }
 

@@ -2,70 +2,20 @@
 // hidden states, so they cost what the entries do, and every sum runs in a fixed order.
 #pragma once
 
+#include "templates/common/entries/dot.h"
 #include "templates/common/entries/row.h"
-#include "templates/common/runs.h"
 #include "templates/common/team_algorithms.h"
 
 namespace grpojit::kernel {
 
-using Model = spec::Model;
-
-// The hidden states of an fp32 head may be bf16.
-GRPOJIT_INLINE bool is_narrow(Element element) {
-  return sizeof(Model) == sizeof(float) && element == Element::kBF16;
-}
-
-GRPOJIT_INLINE bool holds_whole_runs(const Field& field, int hidden) {
-  const u64 all = reinterpret_cast<u64>(field.data) | field.sequence_stride | field.position_stride;
-  return all % kPackBytes == 0 && hidden % kRun == 0 && !is_narrow(field.element);
-}
-
-// With kWhole there is no branch, so an unrolled loop has several loads in flight.
-template <bool kWhole>
-GRPOJIT_INLINE void load_model_run(const char* row, bool narrow, int column, int hidden,
-                                   float (&values)[kRun]) {
-  if constexpr (kWhole) {
-    load_whole_run(reinterpret_cast<const Model*>(row) + column, values);
-  } else if (narrow) {
-    load_run_as<BFloat16>(row, column, hidden - column, values);
-  } else {
-    load_run_as<Model>(row, column, hidden - column, values);
-  }
-}
-
-template <bool kWhole>
-GRPOJIT_INLINE float partial_dot(Team team, const char* first, bool narrow, const char* second,
-                                 int hidden) {
-  float sums[kRun] = {};
-#pragma unroll(kWhole ? 4 : 1)
-  for (int column = team.rank() * kRun; column < hidden; column += Team::kSize * kRun) {
-    float a[kRun];
-    float b[kRun];
-    load_model_run<kWhole>(first, narrow, column, hidden, a);
-    load_model_run<kWhole>(second, false, column, hidden, b);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) sums[i] = fma(a[i], b[i], sums[i]);
-  }
-  return ((sums[0] + sums[1]) + (sums[2] + sums[3])) + ((sums[4] + sums[5]) + (sums[6] + sums[7]));
-}
-
 GRPOJIT_KERNEL(dot_entry_logits, EntryArgs) {
   const EntryRow row(args, team.block() / kBlocksPerDotRow);
   const char* hidden = args.input.at(row.token.sequence, row.token.position);
-  const bool narrow = is_narrow(args.input.element);
-  const bool whole =
-      holds_whole_runs(args.input, args.hidden) && holds_whole_runs(args.weight, args.hidden);
 #pragma unroll 1
   for (int entry = team.block() % kBlocksPerDotRow; entry < row.count; entry += kBlocksPerDotRow) {
-    const int column = row.column(entry);
-    const char* weight = args.weight.row(column);
-    float logit = team.sum(whole ? partial_dot<true>(team, hidden, narrow, weight, args.hidden)
-                                 : partial_dot<false>(team, hidden, narrow, weight, args.hidden));
-    if (team.rank() != 0) continue;
-    if (args.bias.data != nullptr)
-      logit += read_float(args.bias.data + i64{column} * element_bytes(args.bias.element),
-                          args.bias.element);
-    row.logits[entry] = logit;
+    const float logit = dot_logit(team, hidden, args.input.element, args.weight, args.bias,
+                                  row.column(entry), args.hidden);
+    if (team.rank() == 0) row.logits[entry] = logit;
   }
 }
 

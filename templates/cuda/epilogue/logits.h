@@ -16,6 +16,19 @@ struct LogitsProduct {
     return {args.rows.count(), args.columns, args.hidden};
   }
 
+  template <typename Fragment>
+  GRPOJIT_INLINE static void fill_padding(const Extent& extent, Fragment& fragment, float value) {
+    if (fragment.tile_column + spec::kTileColumns <= extent.n) return;
+    const int left = extent.n - fragment.first_column();
+#pragma unroll
+    for (int i = 0; i < Fragment::kPerRow; ++i) {
+#pragma unroll
+      for (int r = 0; r < Fragment::kRows; ++r) {
+        if (Fragment::column_offset(i) >= left) fragment.at(r, i) = value;
+      }
+    }
+  }
+
   // Adds the bias to a thread's columns [begin, end), and caps them.
   template <typename Fragment>
   GRPOJIT_INLINE static void to_logits(const ProductArgs& args, Fragment& fragment, int begin,

@@ -102,18 +102,6 @@ struct ScoresEpilogue : LogitsProduct {
     }
   }
 
-  GRPOJIT_INLINE static void fill_padding(const Extent& extent, Fragment& fragment, float value) {
-    if (fragment.tile_column + spec::kTileColumns <= extent.n) return;
-    const int left = extent.n - fragment.first_column();
-#pragma unroll
-    for (int i = 0; i < Fragment::kPerRow; ++i) {
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (Fragment::column_offset(i) >= left) fragment.at(r, i) = value;
-      }
-    }
-  }
-
   GRPOJIT_INLINE void drop_targets(const ProductArgs& args, const Extent& extent,
                                    Fragment& fragment) const {
 #pragma unroll

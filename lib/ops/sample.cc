@@ -1,0 +1,101 @@
+// Draws a token for each row, from logits or from hidden states and the head.
+
+#include <cmath>
+
+#include "lib/head/sampler.h"
+#include "lib/ops/call_checker.h"
+
+namespace grpojit::ops {
+namespace {
+
+// The table has the ids as the other operations read them. Here they are written.
+Named as_output(const CallChecker& checker, tensor::Id id) {
+  Named named = checker.named(id);
+  named.written = true;
+  return named;
+}
+
+abi::ListOutput take_list_output(CallChecker& checker, tensor::Id id, tensor::Id shaped_like) {
+  if (!checker.ok() || !checker.args.has(id)) return {};
+  const ConstTensor& model = checker.args[checker.args.has(shaped_like) ? shaped_like : id];
+  const int64_t width =
+      std::clamp<int64_t>(model.shape[std::clamp(model.rank, 1, kMaxRank) - 1], 0, kMaxColumns);
+  return {.field = checker.token_lists(as_output(checker, id), kTensors[id].dtypes, /*flat=*/false,
+                                       width),
+          .width = static_cast<int>(width)};
+}
+
+void take_filters(CallChecker& checker) {
+  const Arguments& args = checker.args;
+  const Sampling& sampling = *args.sampling;
+  head::Call& call = checker.call;
+  checker.fail(check_settings(sampling));
+  // A tensor replaces the number, which then filters nothing.
+  const auto operand = [&](tensor::Id id, double number, float neutral) {
+    return abi::Operand{.field = call[id], .otherwise = args.has(id) ? neutral : to_float(number)};
+  };
+  const double top_k = args.has(tensor::kTopK) ? 0 : sampling.top_k.value;
+  if (top_k != std::trunc(top_k))
+    checker.fail(invalid("top_k is ", top_k, "; wanted a whole number"));
+  if (!checker.ok()) return;
+  call.filters = {
+      .temperature = operand(tensor::kTemperature, args.transform->temperature == 0 ? 0 : 1, 1),
+      .top_k = call[tensor::kTopK],
+      .every_top_k = top_k < call.problem.vocab ? static_cast<int>(top_k) : 0,
+      .top_p = operand(tensor::kTopP, sampling.top_p.value, 1),
+      .min_p = operand(tensor::kMinP, sampling.min_p.value, 0),
+      .allowed =
+          checker.token_rows(checker.named(tensor::kAllowed), kTensors[tensor::kAllowed].dtypes,
+                             abi::ceil_div(call.problem.vocab, 32))};
+}
+
+void check_sampler(CallChecker& checker) {
+  head::Call& call = checker.call;
+  if (checker.args.shard != nullptr && checker.args.shard->ranks != 0) {
+    return checker.fail(
+        invalid(call.problem.op->name,
+                " does not take a split vocabulary; gather the logits, and call sample"));
+  }
+  if (call.problem.is_linear()) {
+    checker.take_head();
+  } else {
+    checker.take_logits();
+  }
+  take_filters(checker);
+  abi::SampleOutputs& samples = call.samples;
+  samples = {.token_ids = checker.per_token(as_output(checker, tensor::kTokenIds), kIndices),
+             .support_sizes = call[tensor::kSupportSizes],
+             .support_ids = take_list_output(checker, tensor::kSupportIds, tensor::kSupportIds),
+             .top_ids = take_list_output(checker, tensor::kTopIds, tensor::kTopIds),
+             .top_logprobs = take_list_output(checker, tensor::kTopLogprobs, tensor::kTopIds)};
+  call.shape.listed_ids = std::min(
+      std::max({samples.support_ids.width, samples.top_ids.width, samples.top_logprobs.width}),
+      call.problem.vocab);
+}
+
+}  // namespace
+
+constexpr Descriptor kSample{.kind = {.id = Operation::kSample,
+                                      .name = "sample",
+                                      .rows = OperationKind::Rows::kLogits,
+                                      .task = OperationKind::Task::kSample},
+                             .signature = kSignatureOf<SampleArgs>,
+                             .required = {tensor::kLogits, tensor::kSeeds, tensor::kTokenIds},
+                             .check = check_sampler,
+                             .plan = head::plan_direct,
+                             .families = head::sampler_families,
+                             .run = head::run_sampler};
+
+constexpr Descriptor kLinearSample{
+    .kind = {.id = Operation::kLinearSample,
+             .name = "linear_sample",
+             .rows = OperationKind::Rows::kHidden,
+             .task = OperationKind::Task::kSample},
+    .signature = kSignatureOf<LinearSampleArgs>,
+    .required = {tensor::kHidden, tensor::kWeight, tensor::kSeeds, tensor::kTokenIds},
+    .check = check_sampler,
+    .plan = head::plan_linear,
+    .families = head::sampler_families,
+    .run = head::run_sampler};
+
+}  // namespace grpojit::ops

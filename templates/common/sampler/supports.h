@@ -1,0 +1,50 @@
+// Finishes a draw from the head. `linear_logprobs` takes a support's logits from dot products, and
+// not from a GEMM, so the sampler does too for a support that it returns.
+#pragma once
+
+#include "templates/common/entries/dot.h"
+#include "templates/common/entries/exact_sums.h"
+#include "templates/common/sampler/ranks.h"
+
+namespace grpojit::kernel {
+
+GRPOJIT_KERNEL(dot_supports, DrawArgs) {
+  const int row = team.block() / kTeamsPerSampledSupport;
+  const DrawnRow drawn = args.room.draws[row];
+  if (drawn.scoring != Scoring::kByDots) return;
+  const Token token = args.batch.tokens[args.first_row + row];
+  const i64 first = i64{row} * args.listed_ids;
+#pragma unroll 1
+  for (int i = team.block() % kTeamsPerSampledSupport; i < drawn.listed;
+       i += kTeamsPerSampledSupport) {
+    const float logit =
+        dot_logit(team, args.hidden.at(token.sequence, token.position), args.hidden.element,
+                  args.weight, args.bias, id_of(args.room.ranks[first + i]), args.hidden_size);
+    if (team.rank() == 0)
+      args.room.dots[first + i] = args.softcap ? capped<true>(logit, args.transform) : logit;
+  }
+}
+
+// One block takes one row.
+GRPOJIT_KERNEL(publish_draws, DrawArgs) {
+  const int index = args.first_row + team.block();
+  const Token token = args.batch.tokens[index];
+  DrawnRow drawn = args.room.draws[team.block()];
+  if (drawn.scoring == Scoring::kByScores) drawn.statistics = args.batch.statistics[index];
+  if (drawn.scoring == Scoring::kByDots) {
+    const float* logits = args.room.dots + i64{team.block()} * args.listed_ids;
+    const auto for_each_other = [&](auto visit) {
+#pragma unroll 1
+      for (int i = team.rank(); i < drawn.listed; i += Team::kSize) {
+        if (i != drawn.place) visit(logits[i]);
+      }
+    };
+    const Transform transform = row_transform(args.transform, token);
+    drawn.statistics = finish_statistics(
+        sum_exactly(team, highest_of(team, for_each_other), transform, for_each_other),
+        logits[drawn.place], transform);
+  }
+  if (team.rank() == 0) publish_draw(args, token, drawn.place, drawn.statistics);
+}
+
+}  // namespace grpojit::kernel
