@@ -18,7 +18,8 @@ struct SelfCheck {
     return concat(name_of(route), " ", name_of(shape.dtype), " vocab=", shape.vocab,
                   shape.transform.logit_softcap ? " softcap" : "",
                   " level=", name_of(objective.importance_sampling_level),
-                  objective.top_entropy_quantile < 1 ? " entropy_quantile" : "");
+                  objective.top_entropy_quantile < 1 ? " entropy_quantile" : "",
+                  objective.count_empty_sequences ? "" : " without empty sequences");
   }
 };
 
@@ -60,6 +61,8 @@ std::vector<SelfCheck> checks_for(const Target& target) {
                       by_token});
   }
   checks.push_back({Route::kDirect, {}, {.top_entropy_quantile = 0.5}});
+  checks.push_back(
+      {Route::kDirect, {}, {.loss_type = LossType::kGrpo, .count_empty_sequences = false}});
   return checks;
 }
 
