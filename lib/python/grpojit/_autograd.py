@@ -209,11 +209,7 @@ def _backward_loss(ctx: Any, upstream: Gradients) -> tuple[torch.Tensor | None, 
     with request.gather_head():
         marker, inputs, _ = _restore(ctx)
         scale = inputs.get("loss_scale", request.settings.get("loss_scale", 1))
-        if request.eager or "loss_scale" in inputs:
-            factor = factor * (float(scale) if isinstance(scale, str) else scale)
-        # Otherwise the operator multiplies the two. In the graph, a symbolic number would meet a
-        # CUDA tensor, and Inductor's CUDA graphs fail on that.
-        inputs["loss_scale"] = factor
+        inputs["loss_scale"] = factor * (float(scale) if isinstance(scale, str) else scale)
         return marker, request.differentiate(
             _loss_operation(request), inputs, (), ctx.gradients_wanted
         )

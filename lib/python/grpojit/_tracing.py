@@ -99,9 +99,6 @@ def _run(
         if isinstance(value, torch.Tensor):
             require_storage(name, value)
             settings[name] = value.item()
-    if "loss_scale" in named and "loss_scale" in settings:
-        # A backward's upstream gradient, and the caller's number.
-        named["loss_scale"] = named["loss_scale"] * float(settings.pop("loss_scale"))
     return _calls.call(
         _OPERATION_NAMES[operation], named, _decode_wanted(wanted), settings, state, saved_bytes
     )
