@@ -20,7 +20,6 @@ enum class Family : int32_t {
   kSelection,
   kMatrix,
   kObjective,
-  kChunkObjective,
   kAdvantages,
   kScratch,
   kShards,
@@ -33,7 +32,9 @@ enum class Family : int32_t {
   kRowStatistics,
   kRowOnePass,
   kRowBackward,
+  // The rest serve the tensor-core routes.
   kScoreRows,
+  kChunkObjective,
   kScores,
   kSamplerLogits,
   kSamplerScores,
