@@ -106,9 +106,11 @@ def test_read_only_directories_come_first_and_are_never_changed(cold, tmp_path):
 
 
 def test_the_size_limit_is_kept(cold):
-    cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = "40KiB"
-    cold("prewarm", "--vocab", 100, "--hidden", 8, "--arch", "host")
-    assert 0 < cold.json("cache", "list")["bytes"] <= 40 * 1024
+    # Above the largest entry, and below the whole prewarm.
+    cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = "120KiB"
+    result = cold("prewarm", "--vocab", 100, "--hidden", 8, "--arch", "host", code=1)
+    assert "part of it is pruned" in result.stderr
+    assert 0 < cold.json("cache", "list")["bytes"] <= 120 * 1024
 
 
 def test_verify_names_a_damaged_entry(cold):

@@ -1,5 +1,6 @@
 """`grpojit.verl` against verl's own functions, and the plug-in inside verl's engines."""
 
+import importlib
 import inspect
 import os
 import subprocess
@@ -9,13 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from support import assert_near, make_batch, needs_gpu, on_each_device
-from verl_modules import import_verl
+from verl.utils import torch_functional as verl_functions
+from verl.utils.experimental import torch_functional as verl_heads
 
 import grpojit.verl
 
 PLUGIN = "grpojit.verl_plugin"
-verl_heads = import_verl("utils.experimental.torch_functional")
-verl_functions = import_verl("utils.torch_functional")
 
 
 def assert_same_with_gradients(got, want, leaves, tolerance=1e-4):
@@ -63,7 +63,10 @@ def test_verls_triton_head_on_cuda(reduction):
     arguments = batch.hidden, batch.weight, batch.token_ids, 0.7, reduction
     got, want = (
         module.linear_cross_entropy(*arguments)
-        for module in (grpojit.verl, import_verl("utils.kernel.linear_cross_entropy"))
+        for module in (
+            grpojit.verl,
+            importlib.import_module("verl.utils.kernel.linear_cross_entropy"),
+        )
     )
     assert_near(got[0], want[0], 1e-3)
     assert_same_with_gradients(got, want, [batch.hidden, batch.weight], 1e-2)

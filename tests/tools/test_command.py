@@ -27,7 +27,7 @@ def test_run_writes_results_that_safetensors_reads(grpojit, tmp_path):
     assert "check passed" in grpojit("run", CASE, "--check", "--out", tmp_path / "out").stdout
     results = load_file(tmp_path / "out")
     expected = {k.removeprefix("expected."): v for k, v in load_file(CASE).items() if "." in k}
-    assert results.keys() == expected.keys()
+    assert results.keys() == expected.keys() | {"approx_kl"}
     for name, value in expected.items():
         np.testing.assert_allclose(results[name], value, atol=1e-5, err_msg=name)
 
