@@ -91,7 +91,7 @@ def test_numbers_that_change_at_each_step_stay_symbolic(operation, device, optio
             keywords.update(num_items_in_batch=count, num_sequences=count / 8)
             keywords.update(beta=fraction, ref_logprobs=batch.old_logprobs)
             keywords.update(loss_scale=fraction, top_entropy_quantile=1 - fraction)
-        return batch.loss(operation, **keywords)
+        return batch.loss(operation, **keywords) * fraction
 
     batch = make_batch(device)
     leaves = batch.leaves(operation)

@@ -148,6 +148,22 @@ def _varies(value: object) -> bool:
     return isinstance(value, (torch.Tensor, torch.SymInt))
 
 
+def _place_numbers(settings: Settings, device: torch.device) -> Settings:
+    """Under Inductor's CUDA graphs they go through the GPU, so that reading them waits for it.
+
+    Inductor moves a CPU scalar to the GPU only if no custom operator takes it. If one does, the
+    caller's own kernels on that number, as for `1 - x`, are recorded with a CPU argument, and fail.
+    """
+    from torch._inductor import config  # Here, since it takes seconds.
+
+    if not config.triton.cudagraphs:
+        return settings
+    return {
+        name: value.to(device) if isinstance(value, torch.Tensor) else value
+        for name, value in settings.items()
+    }
+
+
 def _example_of(tensor: torch.Tensor) -> TensorType:
     """With the sizes that the graph is being traced for, which this does not fix in the graph."""
     shape = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
@@ -186,6 +202,8 @@ def call(
     """Like `_calls.call`, through the dispatcher."""
     operators = torch.ops.grpojit
     varies = any(map(_varies, settings.values()))
+    if varies:
+        settings = _place_numbers(settings, next(iter(inputs.values())).device)
     outputs: list[torch.Tensor] = (
         operators._call_with_varying_numbers if varies else operators._call
     )(
