@@ -1,5 +1,6 @@
-"""A C++ engine that takes grpojit from the installed wheel."""
+"""The installed wheel: its licences, and a C++ engine that takes grpojit from it."""
 
+import importlib.metadata
 import re
 import sys
 
@@ -15,3 +16,10 @@ def test_an_engine_builds_against_the_wheel(tmp_path):
     output_of("cmake", "--build", tmp_path, "--target", "grpojit_example_loss")
     losses = re.findall(r"loss (-?[\d.]+)", output_of(tmp_path / "grpojit_example_loss"))
     assert losses == ["-0.2000", "-0.2000"]
+
+
+def test_the_wheel_carries_the_notices_of_what_it_links():
+    wheel = importlib.metadata.distribution("grpojit")
+    assert "Apache License" in wheel.read_text("licenses/LICENSE")
+    notices = wheel.read_text("licenses/THIRD_PARTY_NOTICES")
+    assert all(name in notices for name in ("Abseil", "CLI11", "LLVM", "NVTX"))

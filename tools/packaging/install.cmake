@@ -40,4 +40,7 @@ if(SKBUILD)
       file(REAL_PATH ${library} real)
       file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${name})
     endforeach()]])
+else()
+  # A wheel has these in its metadata.
+  install(FILES LICENSE THIRD_PARTY_NOTICES TYPE DOC)
 endif()
