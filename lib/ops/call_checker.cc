@@ -102,7 +102,7 @@ void CallChecker::take_head() {
 }
 
 // The table lists a tensor after those whose dtype it follows, so those have been checked.
-DTypes CallChecker::dtypes_of(const TensorInfo& info) const {
+inline DTypes CallChecker::dtypes_of(const TensorInfo& info) const {
   DTypes dtypes = info.dtypes & kAnyDType;
   if (args.accumulate && (info.id == tensor::kGradWeight || info.id == tensor::kGradBias))
     return dtypes;
@@ -113,7 +113,7 @@ DTypes CallChecker::dtypes_of(const TensorInfo& info) const {
   return dtypes;
 }
 
-abi::Field CallChecker::field_of(const TensorInfo& info) {
+inline abi::Field CallChecker::field_of(const TensorInfo& info) {
   const Named given = named(info.id);
   const DTypes dtypes = dtypes_of(info);
   switch (info.axes) {
@@ -143,6 +143,8 @@ abi::Field CallChecker::field_of(const TensorInfo& info) {
   }
   return {};
 }
+
+void CallChecker::take_tensor(tensor::Id id) { call[id] = field_of(kTensors[id]); }
 
 void CallChecker::take_tensors() {
   (args.tensors.ids() | required_).for_each([&](tensor::Id id) {

@@ -26,7 +26,7 @@ class CallChecker : public TensorChecker {
   void take_head();
   // Every tensor whose axes the table gives. It also refuses a call that lacks a required one.
   void take_tensors();
-  void take_tensor(tensor::Id id) { call[id] = field_of(kTensors[id]); }
+  void take_tensor(tensor::Id id);
   // Which gradients are wanted, and that they leave the inputs alone.
   void take_logit_gradient();
   void take_head_gradients();

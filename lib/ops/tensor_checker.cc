@@ -29,22 +29,37 @@ inline bool is_empty(const ConstTensor& tensor) {
   return lacks(0) || lacks(1) || lacks(2);
 }
 
-// The stride of an axis with one element means nothing, so it must not spoil the alignment.
-inline std::array<int64_t, kMaxRank> byte_strides(const ConstTensor& tensor) {
-  const int64_t size = is_empty(tensor) ? 0 : size_of(tensor.dtype);
-  const auto of = [&](int axis) {
-    return axis < tensor.rank && tensor.shape[axis] > 1 ? tensor.strides[axis] * size : 0;
-  };
-  return {of(0), of(1), of(2)};
+// The stride of an axis with one element means nothing, so it must not spoil the alignment. Not for
+// an empty tensor, whose strides are unchecked.
+inline int64_t byte_stride(const ConstTensor& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * size_of(tensor.dtype) : 0;
 }
 
-bool is_dense(const ConstTensor& tensor) {
+inline bool is_one_of(DType dtype, DTypes dtypes) {
+  return static_cast<uint32_t>(dtype) <= static_cast<uint32_t>(DType::kInt64) &&
+         (only(dtype) & dtypes) != 0;
+}
+
+inline bool is_aligned_to_elements(const ConstTensor& tensor) {
+  return (reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) == 0;
+}
+
+// No stride reaches this many elements.
+constexpr int64_t kBeyondMemory = int64_t{1} << 56;
+
+// Whether it has this shape with no gaps, and fits in memory.
+[[gnu::always_inline]] inline bool is_dense(const ConstTensor& tensor,
+                                            std::initializer_list<int64_t> shape) {
+  if (tensor.rank != std::ssize(shape)) return false;
   uint64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    if (static_cast<uint64_t>(tensor.strides[axis]) != stride) return false;
-    stride *= tensor.shape[axis];
+#pragma GCC unroll 3
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    const int64_t size = std::data(shape)[axis];
+    if (tensor.shape[axis] != size || static_cast<uint64_t>(tensor.strides[axis]) != stride)
+      return false;
+    stride *= size;
   }
-  return true;
+  return stride <= kBeyondMemory;
 }
 
 abi::Field make_field(const ConstTensor& tensor, int64_t sequence_stride, int64_t position_stride) {
@@ -106,38 +121,46 @@ void TensorChecker::fail_shape(const Named& named, const std::string& wanted) {
                wanted));
 }
 
-bool TensorChecker::check_memory(const Named& named) {
+void TensorChecker::check_memory(const Named& named) {
   const ConstTensor& tensor = named.tensor;
-  if (is_empty(tensor)) return true;
-  // The usual tensor has no stride that needs a closer look.
-  const bool dense =
-      is_dense(tensor) && tensor.shape[0] <= kMaxTokens && tensor.strides[0] <= kMaxTokens * 4;
-  for (int axis = 0; !dense && axis < tensor.rank; ++axis) {
+  if (is_empty(tensor)) return;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
     const double reach =
         static_cast<double>(tensor.strides[axis]) * static_cast<double>(tensor.shape[axis] - 1);
-    if (std::abs(reach) > 0x1p56) fail(invalid(named.name, " has a stride beyond any memory"));
+    if (std::abs(reach) > kBeyondMemory)
+      fail(invalid(named.name, " has a stride beyond any memory"));
   }
   if (tensor.data == nullptr && purpose_ == Purpose::kRun)
     fail(invalid(named.name, " has a null data pointer"));
-  if ((reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) != 0) {
+  if (!is_aligned_to_elements(tensor))
     fail(invalid(named.name, " is not aligned to its elements' size"));
-  }
-  if (ok() && named.written && !dense && !has_distinct_elements(tensor)) {
+  if (ok() && named.written && !has_distinct_elements(tensor))
     fail(invalid(named.name, " is written, but its strides make its elements overlap"));
+}
+
+bool TensorChecker::check_closely(const Named& named, DTypes dtypes,
+                                  std::initializer_list<int64_t> shape) {
+  const DType dtype = named.tensor.dtype;
+  if (!named.tensor.present()) return false;
+  if (!is_one_of(dtype, dtypes)) {
+    fail(invalid(named.name, " has dtype ", name_of(dtype), "; wanted ", format_dtypes(dtypes)));
+  } else if (!has_shape(named.tensor, shape)) {
+    fail_shape(named, format_shape(shape));
+  } else {
+    check_memory(named);
   }
   return ok();
 }
 
-bool TensorChecker::check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape) {
-  if (!ok() || !named.tensor.present()) return false;
-  const DType dtype = named.tensor.dtype;
-  if (static_cast<uint32_t>(dtype) > static_cast<uint32_t>(DType::kInt64) ||
-      (only(dtype) & dtypes) == 0) {
-    fail(invalid(named.name, " has dtype ", name_of(dtype), "; wanted ", format_dtypes(dtypes)));
-  } else if (!has_shape(named.tensor, shape)) {
-    fail_shape(named, format_shape(shape));
-  }
-  return ok() && check_memory(named);
+// These checks are a third of a warm call, so the usual tensor passes at a glance. Inlined, each
+// caller's rank is a constant.
+[[gnu::always_inline]] inline bool TensorChecker::check(const Named& named, DTypes dtypes,
+                                                        std::initializer_list<int64_t> shape) {
+  if (!ok()) return false;
+  const ConstTensor& tensor = named.tensor;
+  return (is_dense(tensor, shape) && is_one_of(tensor.dtype, dtypes) && tensor.data != nullptr &&
+          is_aligned_to_elements(tensor)) ||
+         check_closely(named, dtypes, shape);
 }
 
 bool TensorChecker::check_contiguous_rows(const Named& named) {
@@ -188,9 +211,10 @@ void TensorChecker::set_batch(const Named& rows, const char* columns_name, const
   if (max_seqlen > 0) shape_.longest = static_cast<int>(std::min(max_seqlen, positions));
 }
 
-abi::Field TensorChecker::token_field(const ConstTensor& tensor) const {
-  const auto strides = byte_strides(tensor);
-  return flat_ ? make_field(tensor, 0, strides[0]) : make_field(tensor, strides[0], strides[1]);
+inline abi::Field TensorChecker::token_field(const ConstTensor& tensor) const {
+  if (shape_.tokens == 0) return make_field(tensor, 0, 0);
+  return flat_ ? make_field(tensor, 0, byte_stride(tensor, 0))
+               : make_field(tensor, byte_stride(tensor, 0), byte_stride(tensor, 1));
 }
 
 abi::Field TensorChecker::per_token(const Named& named, DTypes dtypes) {
@@ -217,7 +241,7 @@ abi::Field TensorChecker::per_token_or_sequence(const Named& named, DTypes dtype
   }
   if (!(column ? check(named, dtypes, {sequences, 1}) : check(named, dtypes, {sequences})))
     return {};
-  return make_field(named.tensor, byte_strides(named.tensor)[0], 0);
+  return make_field(named.tensor, byte_stride(named.tensor, 0), 0);
 }
 
 bool TensorChecker::has_token_rows(const Named& named, DTypes dtypes, int64_t columns) {
@@ -234,8 +258,9 @@ abi::ListField TensorChecker::token_lists(const Named& named, DTypes dtypes, boo
                                           int64_t length) {
   const bool good = flat ? check(named, dtypes, {length}) : has_token_rows(named, dtypes, length);
   if (!good) return {};
+  if (is_empty(named.tensor)) return {.rows = make_field(named.tensor, 0, 0)};
   return {.rows = flat ? make_field(named.tensor, 0, 0) : token_field(named.tensor),
-          .stride = byte_strides(named.tensor)[named.tensor.rank - 1]};
+          .stride = byte_stride(named.tensor, named.tensor.rank - 1)};
 }
 
 abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns) {
@@ -249,7 +274,7 @@ abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows
 
 abi::Field TensorChecker::vector(const Named& named, DTypes dtypes, int64_t size) {
   if (!check(named, dtypes, {size})) return {};
-  return make_field(named.tensor, 0, byte_strides(named.tensor)[0]);
+  return make_field(named.tensor, 0, byte_stride(named.tensor, 0));
 }
 
 abi::Field TensorChecker::contiguous_vector(const Named& named, DTypes dtypes, int64_t size) {

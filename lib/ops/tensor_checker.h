@@ -55,8 +55,9 @@ class TensorChecker {
 
  private:
   bool check(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape);
+  bool check_closely(const Named& named, DTypes dtypes, std::initializer_list<int64_t> shape);
   bool has_token_rows(const Named& named, DTypes dtypes, int64_t columns);
-  bool check_memory(const Named& named);
+  void check_memory(const Named& named);
   bool check_contiguous_rows(const Named& named);
   abi::Field token_field(const ConstTensor& tensor) const;
 
