@@ -2,7 +2,10 @@
 
 #include <cublasLt.h>
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <span>
 
 #include "lib/base/errors.h"
 #include "lib/cuda/toolkit.h"
@@ -19,6 +22,7 @@
   X(cublasLtMatmulPreferenceInit_internal) \
   X(cublasLtMatmulPreferenceSetAttribute) \
   X(cublasLtMatmulAlgoGetHeuristic) \
+  X(cublasLtMatmulAlgoConfigGetAttribute) \
   X(cublasLtMatmul)
 // clang-format on
 
@@ -135,6 +139,16 @@ absl::Status describe(const Api& api, const jit::Product& product, Descriptors& 
   return status;
 }
 
+// A green context is made of pairs of multiprocessors, so every one has room for these.
+bool has_small_clusters(const Api& api, const cublasLtMatmulAlgo_t& algorithm) {
+  uint16_t shape = CUBLASLT_CLUSTER_SHAPE_AUTO;
+  size_t written = 0;
+  api.cublasLtMatmulAlgoConfigGetAttribute(&algorithm, CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID,
+                                           &shape, sizeof(shape), &written);
+  return shape == CUBLASLT_CLUSTER_SHAPE_AUTO || shape == CUBLASLT_CLUSTER_SHAPE_1x1x1 ||
+         shape == CUBLASLT_CLUSTER_SHAPE_2x1x1 || shape == CUBLASLT_CLUSTER_SHAPE_1x2x1;
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> describe_cublaslt() {
@@ -149,20 +163,28 @@ absl::StatusOr<Cublaslt> Cublaslt::create() {
   return Cublaslt(handle);
 }
 
-absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream) const {
+absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream,
+                                bool partitioned) const {
   const Api& api = *loaded_api();
   auto* handle = static_cast<cublasLtHandle_t>(handle_);
   Descriptors d;
   GRPOJIT_RETURN_IF_ERROR(describe(api, product, d));
 
   // cuBLASLt remembers its own answers, so asking again is cheap.
-  cublasLtMatmulHeuristicResult_t best{};
+  std::array<cublasLtMatmulHeuristicResult_t, 16> ranked;
+  const int wanted = partitioned ? static_cast<int>(ranked.size()) : 1;
   int found = 0;
-  GRPOJIT_RETURN_IF_ERROR(
-      api.check(api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second,
-                                                   &d.out, &d.out, &d.preference, 1, &best, &found),
-                "to choose a kernel"));
+  GRPOJIT_RETURN_IF_ERROR(api.check(
+      api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second, &d.out, &d.out,
+                                         &d.preference, wanted, ranked.data(), &found),
+      "to choose a kernel"));
   if (found == 0) return api.check(CUBLAS_STATUS_NOT_SUPPORTED, "to choose a kernel");
+  // Its ranking ignores which thread block clusters a green context has room for.
+  const std::span candidates(ranked.data(), found);
+  if (partitioned) {
+    std::ranges::stable_partition(
+        candidates, [&](const auto& candidate) { return has_small_clusters(api, candidate.algo); });
+  }
 
   static constexpr float kScalars[] = {1, 0, 1};
   static constexpr double kWideScalars[] = {1, 0, 1};
@@ -171,11 +193,16 @@ absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream)
     if (product.a.element == abi::Element::kF64) return &kWideScalars[index];
     return (product.scalars != nullptr ? product.scalars : kScalars) + index;
   };
-  return api.check(api.cublasLtMatmul(handle, &d.operation, scalar(0), product.b.data, &d.first,
-                                      product.a.data, &d.second, scalar(beta), product.out.data,
-                                      &d.out, product.out.data, &d.out, &best.algo, product.scratch,
-                                      product.scratch_bytes, static_cast<cudaStream_t>(stream)),
-                   "to multiply");
+  // A kernel that leaves its cluster's shape open may still be refused at its launch.
+  cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+  for (const cublasLtMatmulHeuristicResult_t& candidate : candidates) {
+    status = api.cublasLtMatmul(handle, &d.operation, scalar(0), product.b.data, &d.first,
+                                product.a.data, &d.second, scalar(beta), product.out.data, &d.out,
+                                product.out.data, &d.out, &candidate.algo, product.scratch,
+                                product.scratch_bytes, static_cast<cudaStream_t>(stream));
+    if (status != CUBLAS_STATUS_EXECUTION_FAILED) break;
+  }
+  return api.check(status, "to multiply");
 }
 
 }  // namespace grpojit::cuda

@@ -17,7 +17,8 @@ class Cublaslt {
  public:
   static absl::StatusOr<Cublaslt> create();
 
-  absl::Status multiply(const jit::Product& product, jit::Stream stream) const;
+  // `partitioned` says that the stream is a green context's.
+  absl::Status multiply(const jit::Product& product, jit::Stream stream, bool partitioned) const;
 
  private:
   explicit Cublaslt(void* handle) : handle_(handle) {}

@@ -151,7 +151,7 @@ class CudaDevice final : public jit::Device {
 
   absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
     GRPOJIT_ASSIGN_OR_RETURN(const Cublaslt* library, cublaslt());
-    return library->multiply(product, stream);
+    return library->multiply(product, stream, green_context_of(stream) != nullptr);
   }
 
   absl::Status encode_tensor_map(const jit::Matrix& matrix, int box_rows,
