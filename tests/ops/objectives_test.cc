@@ -125,7 +125,11 @@ TEST_P(Objectives, TheSamplersCorrectionAndItsMetricsMatchTheReference) {
                             .sampler_ratio_min = geometric ? 0.99 : 0.72,
                             .sampler_ratio_max = geometric ? 1.01 : 1.32};
         const Arrays results = run_loss(source, squeezed(source, 0.6));
-        expect_close(results, reference::loss(source), source.rows().dtype);
+        // vespo amplifies the log-probs' rounding, so each is checked alone.
+        expect_close(results,
+                     type == LossType::kVespo ? reference::loss_at(source, results.at("logprobs"))
+                                              : reference::loss(source),
+                     source.rows().dtype);
         EXPECT_EQ(results.at("sampler_cut_ratio").get(0) > 0,
                   correction != SamplerCorrection::kNone);
       }

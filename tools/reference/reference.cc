@@ -206,7 +206,8 @@ class SequenceTerms {
   double mean_d_, mean_clipped_d_, mean_advantage_, geometric_weight_, drift_, vespo_u_;
 };
 
-std::vector<Sequence> live_sequences(const tools::Case& source, const Model& model) {
+std::vector<Sequence> live_sequences(const tools::Case& source, const Model& model,
+                                     const tools::Array& logprobs) {
   std::vector<double> offsets = values_of(source, "cu_seqlens");
   if (offsets.empty()) {
     const std::vector<int64_t>& shape = source.inputs.at("token_ids").shape;
@@ -224,7 +225,7 @@ std::vector<Sequence> live_sequences(const tools::Case& source, const Model& mod
         return found->second.get(found->second.size() == model.tokens() ? index
                                                                         : static_cast<int64_t>(b));
       };
-      const double l = model.logprobs()[index];
+      const double l = logprobs.get(index);
       const double old = value("old_logprobs", l);
       const double importance = value("importance_weights", 1);
       sequences[b].push_back({index, l, old, value("ref_logprobs", 0), value("advantages", 0),
@@ -326,12 +327,10 @@ void add_sampler_metrics(const std::vector<Sequence>& sequences,
   });
 }
 
-}  // namespace
-
-tools::Arrays loss(const tools::Case& source) {
+tools::Arrays evaluate_loss(const tools::Case& source, const Model& model,
+                            const tools::Array& logprobs) {
   const Objective& o = source.objective;
-  const Model model(source);
-  std::vector<Sequence> sequences = live_sequences(source, model);
+  std::vector<Sequence> sequences = live_sequences(source, model, logprobs);
   const double live = weigh(source, model, sequences);
 
   std::map<std::string, double> sums{{"loss", 0},
@@ -367,6 +366,17 @@ tools::Arrays loss(const tools::Case& source) {
   for (const auto& [name, sum] : sums) results[name] = to_array({sum}, {});
   model.add_gradients(by_logprob, by_entropy, results);
   return results;
+}
+
+}  // namespace
+
+tools::Arrays loss(const tools::Case& source) {
+  const Model model(source);
+  return evaluate_loss(source, model, to_array(model.logprobs(), {model.tokens()}));
+}
+
+tools::Arrays loss_at(const tools::Case& source, const tools::Array& logprobs) {
+  return evaluate_loss(source, Model(source), logprobs);
 }
 
 tools::Arrays logprobs(const tools::Case& source) {
