@@ -125,7 +125,7 @@ TEST_P(Objectives, TheSamplersCorrectionAndItsMetricsMatchTheReference) {
                             .sampler_ratio_min = geometric ? 0.99 : 0.72,
                             .sampler_ratio_max = geometric ? 1.01 : 1.32};
         const Arrays results = run_loss(source, squeezed(source, 0.6));
-        // vespo amplifies the log-probs' rounding, so each is checked alone.
+        // vespo amplifies the log-probs' rounding: see VespoConditioning.
         expect_close(results,
                      type == LossType::kVespo ? reference::loss_at(source, results.at("logprobs"))
                                               : reference::loss(source),
@@ -304,6 +304,35 @@ TEST_P(Objectives, SettingsOnTheDeviceActLikeThoseOnTheHost) {
 }
 
 GRPOJIT_TEST_ON(Objectives, all_venues());
+
+// Tensor cores truncate, so their log-probs' errors lean one way, and vespo sums them over a
+// sequence. In float64 alone, a fortieth of their tolerance takes its loss past its own.
+TEST(VespoConditioning, ACommonErrorInTheLogprobsIsAmplified) {
+  Case source = random_case({.sequences = 6,
+                             .positions = 131,
+                             .hidden = 264,
+                             .vocab = 811,
+                             .dtype = DType::kBFloat16,
+                             .zero_advantages = 0},
+                            7);
+  Array& sampling = source.inputs["sampling_logprobs"] = source.inputs.at("ref_logprobs");
+  sampling.set(2, NAN);
+  reference::add_per_token(source, "importance_weights", 0.9, 1.1, 7);
+  for (const LossType type : {LossType::kDapo, LossType::kVespo}) {
+    source.objective = {.loss_type = type,
+                        .sampler_correction = SamplerCorrection::kMask,
+                        .sampler_level = SamplerLevel::kGeometric,
+                        .sampler_ratio_min = 0.99,
+                        .sampler_ratio_max = 1.01};
+    const Arrays exact = reference::loss(source);
+    Array shifted = exact.at("logprobs");
+    for (int64_t i = 0; i < shifted.size(); ++i) shifted.set(i, shifted.get(i) + 5e-6);
+    const tools::Comparison loss = tools::compare(
+        reference::loss_at(source, shifted), {{"loss", exact.at("loss")}}, DType::kBFloat16)[0];
+    RecordProperty(std::string(name_of(type)), loss.text());
+    EXPECT_EQ(loss.passed(), type == LossType::kDapo) << loss.text();
+  }
+}
 
 }  // namespace
 }  // namespace grpojit::test
