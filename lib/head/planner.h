@@ -30,6 +30,11 @@ int largest(int least, int most, Accepts accepts) {
   return least;
 }
 
+// Ranks exchange statistics once, since their chunks need not agree.
+inline bool needs_one_chunk(const Problem& problem) {
+  return problem.saves_scores() || problem.sharded || problem.objective.entropy_quantile;
+}
+
 // For an operation with no GEMM, which has no choice of route.
 absl::StatusOr<Schedule> plan_direct(const Problem& problem, const jit::DeviceInfo& device,
                                      const Shape& shape, const Budget& budget, Route wanted);
