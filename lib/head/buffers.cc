@@ -120,7 +120,18 @@ class HeadLayout {
     }
   }
 
+  void take_chunk_alone() {
+    take_chunk_starts();
+    take_chunk(workspace_);
+    take_chunk_backward();
+  }
+
  private:
+  void take_chunk_starts() {
+    if (cuts_between_sequences(problem_, shape_, schedule_))
+      buffers_.chunk_starts = workspace_.take<int>(sequence_slots(shape_));
+  }
+
   void take_shared() {
     if (library_)
       buffers_.product_scratch = workspace_.take<char>(
@@ -129,9 +140,7 @@ class HeadLayout {
       buffers_.bias =
           workspace_.take<float>(abi::round_up(problem_.vocab, abi::kScoreBlockColumns));
     if (problem_.grad_bias) buffers_.bias_sums = workspace_.take<float>(problem_.vocab);
-    if (cuts_between_sequences(problem_, shape_, schedule_)) {
-      buffers_.chunk_starts = workspace_.take<int>(sequence_slots(shape_));
-    }
+    take_chunk_starts();
     if (!problem_.has_gradient()) return;
     const int rows = lean_ ? shape_.tokens : schedule_.chunk_rows;
     buffers_.selection = {.tokens = workspace_.take<int>(rows),
@@ -268,6 +277,12 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   buffers.workspace_bytes = workspace_arena.peak();
   buffers.saved_bytes = saved_arena.peak();
   return buffers;
+}
+
+void move_chunk_buffers(const Problem& problem, const Target& target, const Shape& shape,
+                        const Schedule& schedule, void* memory, Buffers& buffers) {
+  Arena arena(memory);
+  HeadLayout(problem, target, shape, schedule, arena, buffers).take_chunk_alone();
 }
 
 abi::Field kept_scores(char* data, int columns) {

@@ -75,6 +75,10 @@ struct Buffers {
 Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape,
                 const Schedule& schedule, void* workspace = nullptr, void* saved = nullptr);
 
+// Points the buffers that last for only one chunk of this schedule at `memory`.
+void move_chunk_buffers(const Problem& problem, const Target& target, const Shape& shape,
+                        const Schedule& schedule, void* memory, Buffers& buffers);
+
 // The scores that a lean route keeps, at `data`.
 abi::Field kept_scores(char* data, int columns);
 

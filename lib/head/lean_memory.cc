@@ -20,7 +20,8 @@ char* aligned_below(char* address) {
 LeanMemory::LeanMemory(const Steps& steps, int rows)
     : rows_(std::max(rows, 1)),
       score_(steps.buffers.backward_scores.element),
-      lent_from_(steps.problem.vocab) {
+      vocab_(steps.problem.vocab),
+      lent_from_(vocab_) {
   const Buffers& buffers = steps.buffers;
   const abi::Field& gradient = steps.call[tensor::kGradWeight];
   // What lies between the rows of a strided gradient is someone else's.
@@ -70,6 +71,13 @@ void LeanMemory::spread_sweep(const Steps& steps) {
   if (lent > most_lent || unlent < 0 || columns_in(own_.bytes) < kSlabUnit) return;
   if (lent > 0) lent_from_ = static_cast<int>(unlent) / kSlabUnit * kSlabUnit;
   sweep_ = sweep;
+}
+
+Buffer LeanMemory::whole_weight_gradient() const {
+  const size_t bytes = weight_gradient_.position_stride * vocab_;
+  if (weight_gradient_.data == nullptr || bytes < kBufferAlignment) return {};
+  return {.data = aligned_below(weight_gradient_.data + kBufferAlignment - 1),
+          .bytes = bytes - kBufferAlignment};
 }
 
 void LeanMemory::offer(const abi::Field& matrix, int matrix_rows) {

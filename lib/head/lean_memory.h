@@ -27,6 +27,9 @@ class LeanMemory {
   // it.
   int lent_from() const { return lent_from_; }
 
+  // Aligned like a workspace. It has no bytes if it cannot be borrowed.
+  Buffer whole_weight_gradient() const;
+
   // Adds memory that slabs may use, in place of the workspace's if it is larger.
   void offer(const abi::Field& matrix, int matrix_rows);
 
@@ -49,6 +52,7 @@ class LeanMemory {
   abi::Element score_;
   Buffer own_;
   abi::Field weight_gradient_;  // With no data if it cannot be borrowed.
+  int vocab_;
   int lent_from_;
   std::optional<SweepBuffers> sweep_;
 };

@@ -1,6 +1,7 @@
 #include "lib/head/lean_route.h"
 
 #include "lib/head/entries.h"
+#include "lib/head/lean_forward.h"
 #include "lib/head/lean_memory.h"
 #include "lib/head/linear_steps.h"
 
@@ -15,7 +16,7 @@ class LeanBackward {
   // `has_scores` says whether `buffers.scores` still holds what the forward kept.
   void run(bool has_scores) {
     differentiate_entries(steps_, steps_.live_rows());
-    const abi::RowList active = products_.narrow(steps_.select_active(steps_.live_rows()));
+    const abi::RowList active = select_rows();
     LeanMemory memory(steps_, active.limit);
     if (!memory.sweep()) {
       if (problem_.grad_input) hidden_gradient_by_rows(active);
@@ -27,7 +28,12 @@ class LeanBackward {
     parameter_gradients_by_rows(active, memory.lent_from());
   }
 
+  // After a forward that has computed the hidden gradient.
+  void run_for_parameters() { parameter_gradients_by_rows(select_rows(), 0); }
+
  private:
+  abi::RowList select_rows() { return products_.narrow(steps_.select_active(steps_.live_rows())); }
+
   void load_rows(const abi::RowList& rows) {
     steps_.gather(rows, buffers_.backward_inputs, /*scaled=*/false);
     if (buffers_.scaled_inputs.data != buffers_.backward_inputs.data)
@@ -48,7 +54,6 @@ class LeanBackward {
     buffers_.scaled_inputs = sweep.scaled_inputs;
     buffers_.hidden_sums = sweep.hidden_sums;
     buffers_.row_gradients = sweep.row_gradients;
-    load_rows(rows);
 
     const int lent_from = memory.lent_from();
     int done = 0;  // Columns, for the hidden gradient.
@@ -66,6 +71,8 @@ class LeanBackward {
       multiply(kept);
     }
     memory.offer(buffers_.kept_room, rows.limit);
+    // Only now, since kept scores have their own row scales, and hidden states scaled by those.
+    load_rows(rows);
 
     const auto sweep_columns = [&](int first, int end, bool writes) {
       while (first < end) {
@@ -115,9 +122,7 @@ class LeanBackward {
 };
 
 // A forward and a backward in one call can keep scores in the weight gradient.
-void borrow_room_for_scores(Steps& steps) {
-  Buffers& buffers = steps.buffers;
-  const LeanMemory memory(steps, steps.call.shape.tokens);
+void borrow_room_for_scores(const LeanMemory& memory, Buffers& buffers) {
   if (!memory.sweep()) return;
   const std::optional<LeanMemory::Placed> room =
       memory.borrow(0, memory.lent_from(), 0, /*writes=*/true);
@@ -131,8 +136,14 @@ void borrow_room_for_scores(Steps& steps) {
 void run_lean_route(Steps& steps, Products& products, Saved saved) {
   const bool forwards = saved == Saved::kNothing;
   const bool differentiates = steps.problem.has_gradient();
-  if (forwards && differentiates && kernels::uses_wgmma(steps.dense_route))
-    borrow_room_for_scores(steps);
+  if (forwards && differentiates) {
+    const LeanMemory memory(steps, steps.call.shape.tokens);
+    if (const std::optional<Schedule> chunks = plan_hidden_gradient_chunks(steps, memory)) {
+      forward_with_hidden_gradient(steps, products, *chunks, memory.whole_weight_gradient());
+      return LeanBackward(steps, products).run_for_parameters();
+    }
+    if (kernels::uses_wgmma(steps.dense_route)) borrow_room_for_scores(memory, steps.buffers);
+  }
   if (forwards) forward_all_rows(steps, products);
   if (differentiates) LeanBackward(steps, products).run(forwards || saved == Saved::kScores);
 }

@@ -121,15 +121,13 @@ bool WgmmaProducts::forward_to_coefficients(const abi::RowList& rows) {
 void WgmmaProducts::pack_gradient(const abi::RowList& active, const abi::RowList& chunk,
                                   Turn turn) {
   const Problem& problem = steps_.problem;
-  const bool lean = kernels::is_lean(steps_.dense_route);
   abi::ScoreRowArgs args = row_args(active);
   args.chunk = chunk;
   args.source_rows = steps_.buffers.selection.source_rows;
-  args.always_rewrites = lean || problem.has_entries();
+  args.always_rewrites = problem.has_entries();
   args.pads = problem.grad_weight;
   args.pad_multiple = steps_.pad_multiple();
-  // A lean route gathers the hidden states for all of its slabs.
-  args.inputs = problem.grad_weight && !lean ? steps_.buffers.scaled_inputs : abi::Field{};
+  args.inputs = problem.grad_weight ? steps_.buffers.scaled_inputs : abi::Field{};
   // By the last chunk, every token has its coefficients.
   steps_.inactive_rows_are_clear = turn.last && problem.grad_input;
   if (steps_.inactive_rows_are_clear) args.grad_hidden = steps_.grad_input;

@@ -43,8 +43,8 @@ GRPOJIT_INLINE void move_scores(const ScoreRowArgs& args, int source, int row) {
 }
 
 // Returns the factor that takes the row's scores to its logit gradient. Under an entropy gradient
-// or a softcap there is none; entries need one that cannot be 0; and a lean route's other slabs
-// have 1. In those cases the row is rewritten, and its factor is 1.
+// or a softcap there is none, and entries need one that cannot be 0.
+// In those cases the row is rewritten, and its factor is 1.
 GRPOJIT_INLINE float scale_scores(const ScoreRowArgs& args, Team team, int row, int index) {
   const RowGradient gradient = gradient_of(args, index);
   const float per_score = exp2(-gradient.log2_sum);

@@ -213,7 +213,10 @@ GRPOJIT_INLINE RowGradient gradient_of(const ScoreRowArgs& args, int index) {
 // What the lean route's epilogue needs of each row. One thread takes one row.
 GRPOJIT_KERNEL(describe_rows, ScoreRowArgs) {
   const int row = team.block() * spec::kThreads + team.rank();
-  if (row < args.rows.count()) args.gradients[row] = gradient_of(args, args.rows.token(row));
+  if (row >= args.rows.count()) return;
+  args.gradients[row] = gradient_of(args, args.rows.token(row));
+  // Unlike kept scores, a slab is the logit gradient itself.
+  args.row_scales[args.rows.skip + row] = 1;
 }
 
 }  // namespace grpojit::kernel

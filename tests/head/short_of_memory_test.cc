@@ -1,6 +1,7 @@
 // What the linear operations do when the scores do not fit: save a frozen head's hidden gradient,
 // keep some of the scores, and borrow the weight gradient.
 
+#include "lib/jit/forwarding_device.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -146,7 +147,74 @@ TEST_P(Lean, BorrowsOnlyAWeightGradientThatItOverwrites) {
   check_logprobs(source, squeezed(source, 0.1));
 }
 
+// Adds up the multiplications of the matrix library's GEMMs, which the wgmma routes have none of.
+class CountingDevice final : public jit::ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
+    multiplications += product.a.rows * product.a.columns * product.out.columns;
+    return ForwardingDevice::multiply(product, stream);
+  }
+
+  int64_t multiplications = 0;
+};
+
 GRPOJIT_TEST_ON(Lean, venues_where(true));
+
+// The fp32 sums of all rows fit neither in the limit nor in the weight gradient.
+class LongBatch : public VenueTest {
+ protected:
+  static constexpr CaseShape kShape{.sequences = 27,
+                                    .positions = 37,
+                                    .hidden = 200,
+                                    .vocab = 1100,
+                                    .bias = true,
+                                    .masked = 0.05,
+                                    .zero_advantages = 0.05};
+
+  static tools::Layout guarded(const std::string& /*name*/) { return {.guard = 64}; }
+
+  void expect_four_gemms() const {
+    EXPECT_LE(counting_->multiplications,
+              4 * kShape.sequences * kShape.positions * kShape.hidden * kShape.vocab);
+  }
+
+  jit::Device& counted_device() { return counting_.emplace(device()); }
+
+ private:
+  std::optional<CountingDevice> counting_;
+};
+
+TEST_P(LongBatch, ALossTakesFourGemms) {
+  Case source = random_case(fitted(kShape), 9);
+  for (const auto level : {ImportanceSamplingLevel::kToken, ImportanceSamplingLevel::kSequence}) {
+    source.objective.importance_sampling_level = level;
+    Stage stage(counted_device(), guarded);
+    expect_close(must(run_case(shared_engine(), source, squeezed(source, 0.05), stage)).results,
+                 reference::loss(source), source.rows().dtype);
+    expect_four_gemms();
+  }
+}
+
+TEST_P(LongBatch, ABackwardWithNoSavedStateTakesFourGemms) {
+  CaseShape shape = fitted(kShape);
+  shape.dtype = dtypes().back();
+  Case source = random_case(shape, 10);
+  reference::add_per_token(source, "grad_logprobs", -1, 1, 10);
+  reference::add_per_token(source, "grad_entropy", -1, 1, 11);
+  reference::add_id_lists(source, "score", 3, /*flat=*/false, 12);
+  reference::add_score_upstream(source, 13);
+  Stage stage(counted_device(), guarded);
+  const LinearLogprobsBackwardArgs args = StagedCase(source, stage).linear_logprobs_backward();
+  ASSERT_OK(shared_engine().run(args, squeezed(args, 0.01), {}, stage.device()));
+  Arrays expected = reference::logprobs(source);
+  std::erase_if(expected, [](const auto& item) { return !item.first.starts_with("grad_"); });
+  expect_close(must(collect_results(stage)), expected, shape.dtype);
+  expect_four_gemms();
+}
+
+GRPOJIT_TEST_ON(LongBatch, venues_where(true));
 
 }  // namespace
 }  // namespace grpojit::test

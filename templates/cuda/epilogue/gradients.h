@@ -126,6 +126,13 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
+    // The scales come before the partial sums, as each slab may have its own.
+#pragma unroll
+    for (int r = 0; r < Fragment::kRows; ++r) {
+      const float scale = args.row_scales[smaller(fragment.row(r), extent.m - 1)];
+#pragma unroll
+      for (int i = 0; i < Fragment::kPerRow; ++i) fragment.at(r, i) *= scale;
+    }
     const bool finished = args.finish == Finish::kAlways;
     if (!finished && Base::send_to_partial(args, fragment)) return;
     Base::add_from_partial(args, extent, fragment);
@@ -138,9 +145,6 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
       if (finished) {
         const Token token = args.tokens[args.rows.token(row)];
         address = field.at(token.sequence, token.position);
-        const float scale = args.row_scales[row];
-#pragma unroll
-        for (int i = 0; i < Fragment::kPerRow; ++i) fragment.at(r, i) *= scale;
       }
       Base::store_row(field, address, extent, fragment, r);
     }
