@@ -81,6 +81,8 @@ void add_bench(CLI::App& app, Action& action) {
                    "Also write the results to this file; - or nothing for stdout")
       ->expected(0, 1)
       ->default_str("-");
+  parser->add_option("--rollout", options->rollout,
+                     "The file of the workload real, from python -m grpojit.tolerance --save");
   parser->add_option("--rounds", options->rounds, "Timings to take the median of")
       ->check(up_to(1000))
       ->capture_default_str();

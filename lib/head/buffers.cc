@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "lib/base/elements.h"
+#include "lib/head/arena.h"
+#include "lib/head/staircase_room.h"
 #include "lib/jit/device.h"
 #include "lib/kernels/family.h"
 
@@ -11,36 +12,6 @@ namespace {
 
 using kernels::is_lean;
 using kernels::uses_wgmma;
-
-class Arena {
- public:
-  explicit Arena(void* base) : base_(static_cast<char*>(base)) {}
-
-  template <typename T>
-  T* take(int64_t count) {
-    const size_t offset = used_;
-    used_ += abi::round_up<size_t>(count * sizeof(T), kBufferAlignment);
-    peak_ = std::max(peak_, used_);
-    return base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + offset);
-  }
-
-  // Rows are padded to whole cache lines.
-  abi::Field matrix(int64_t rows, int64_t columns, DType dtype) {
-    const int64_t pitch = abi::round_up<int64_t>(columns, abi::kBoxSide) * size_of(dtype);
-    return {
-        .data = take<char>(rows * pitch), .position_stride = pitch, .element = to_element(dtype)};
-  }
-
-  // What is taken after rewinding shares memory with what was taken since the mark.
-  size_t mark() const { return used_; }
-  void rewind(size_t mark) { used_ = mark; }
-  size_t peak() const { return peak_; }
-
- private:
-  char* base_;
-  size_t used_ = 0;
-  size_t peak_ = 0;
-};
 
 // Room for a sequence a token, so that a plan takes any split of its tokens.
 int64_t sequence_slots(const Shape& shape) { return std::max(shape.sequences, shape.tokens) + 1; }
@@ -192,6 +163,8 @@ class HeadLayout {
     buffers_.backward_scores = buffers_.scores;
     if (library_) take_hidden_sums(schedule_.chunk_rows);
     if (schedule_.chunk_rows < shape_.tokens) take_weight_sums(problem_.vocab);
+    if (schedule_.staircase)
+      buffers_.stairs = take_staircase(workspace_, problem_, target_, schedule_);
   }
 
   void take_slab() {

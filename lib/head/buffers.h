@@ -5,6 +5,7 @@
 #include "lib/jit/target.h"
 #include "templates/abi/product.h"
 #include "templates/abi/shards.h"
+#include "templates/abi/staircase.h"
 
 namespace grpojit::head {
 
@@ -18,6 +19,7 @@ struct Schedule {
   int kept_columns = 0;  // Of each row's scores, which a lean forward keeps for its backward.
   int split_tiles = 0;   // The room for the hidden gradient's split-K partial sums.
   size_t extra_scratch_bytes = 0;  // For the matrix library, beyond the least that it needs.
+  bool staircase = false;  // Whether there is room to sort a chunk for `gradient_tolerance`.
 };
 
 struct Buffers {
@@ -59,6 +61,7 @@ struct Buffers {
   Buffer lean_backward;              // All that a lean route's slabs and sums take.
   abi::Field kept_room;              // A lean route's own memory for the scores that it keeps.
   abi::Field saved_hidden_gradient;  // For an upstream gradient of 1, in fp32.
+  abi::StairRoom stairs{};
 
   size_t workspace_bytes = 0;
   size_t saved_bytes = 0;

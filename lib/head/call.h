@@ -52,6 +52,7 @@ struct Call {
   abi::Transform transform{};
   abi::Loss loss{};
   double entropy_quantile = 1;
+  float gradient_tolerance = 0;
   bool allow_tf32 = false;
   bool accumulate = false;
   bool frozen_head = false;

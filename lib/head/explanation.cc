@@ -1,5 +1,6 @@
 #include "lib/head/explanation.h"
 
+#include "lib/head/staircase_room.h"
 #include "lib/kernels/family.h"
 
 namespace grpojit::head {
@@ -29,6 +30,9 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
     text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ",
                    schedule.chunk_rows, " rows");
   }
+  if (wants_staircase(problem))
+    text += schedule.staircase ? ", sorted for gradient_tolerance"
+                               : ", with no room to sort for gradient_tolerance";
   if (wanted != Route::kAuto) return text + ", as asked";
 
   if (problem.support)
@@ -45,10 +49,12 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
   if (chunks == 1 && !is_lean(schedule.route))
     return concat(text, "; all fits the limit of ", format_bytes(limit));
   const Route whole = uses_wgmma(schedule.route) ? Route::kFused : Route::kPortable;
-  text += concat("; one chunk would take ",
-                 format_bytes(schedule_bytes(problem, device, shape,
-                                             {.route = whole, .chunk_rows = shape.tokens})),
-                 " and the limit is ", format_bytes(limit));
+  text +=
+      concat("; one chunk would take ",
+             format_bytes(schedule_bytes(
+                 problem, device, shape,
+                 {.route = whole, .chunk_rows = shape.tokens, .staircase = schedule.staircase})),
+             " and the limit is ", format_bytes(limit));
   if (!is_lean(schedule.route)) return text;
   if (problem.saved) return text + ", and a saved state cannot be chunked";
   if (problem.sharded) return text + ", and a shard cannot be chunked";

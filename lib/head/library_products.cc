@@ -1,19 +1,23 @@
 #include "lib/head/library_products.h"
 
-#include <array>
-
 #include "lib/head/entries.h"
 #include "lib/head/extras.h"
 #include "lib/head/product_scratch.h"
 
 namespace grpojit::head {
 
+std::vector<int> LibraryProducts::read_back(const int* numbers, int count) {
+  std::vector<int> copy(count);
+  if (!steps_.ok()) return copy;
+  steps_.keep(steps_.device.copy(copy.data(), numbers, count * sizeof(int), steps_.stream));
+  steps_.keep(steps_.device.synchronize(steps_.stream));
+  return copy;
+}
+
 // The library needs row counts on the host. A capture cannot wait for one, so it runs dense.
 abi::RowList LibraryProducts::narrow(const abi::RowList& rows) {
   if (!steps_.ok() || steps_.device.is_capturing(steps_.stream)) return rows;
-  std::array<int, 2> bounds{};
-  steps_.keep(steps_.device.copy(bounds.data(), rows.bounds, sizeof(bounds), steps_.stream));
-  steps_.keep(steps_.device.synchronize(steps_.stream));
+  const std::vector<int> bounds = read_back(rows.bounds, 2);
   abi::RowList on_host = rows;
   on_host.bounds = bounds.data();
   return part_of(rows, 0, on_host.count());
@@ -105,30 +109,38 @@ void LibraryProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn t
             .b = weight_slab(steps_.call, slab),
             .out = matrix_of(buffers.hidden_sums, rows.limit, hidden),
             .add = !turn.first});
-  if (!turn.last) return;
-  abi::MatrixArgs scatter =
-      steps_.matrix_args(rows, buffers.hidden_sums, steps_.grad_input, hidden);
-  scatter.row_scales = buffers.selection.scales + rows.skip;
+  if (turn.last) scatter_hidden_sums(rows, buffers.selection.scales + rows.skip);
+}
+
+void LibraryProducts::scatter_hidden_sums(const abi::RowList& rows, const float* scales) {
+  abi::MatrixArgs scatter = steps_.matrix_args(rows, steps_.buffers.hidden_sums, steps_.grad_input,
+                                               steps_.problem.hidden);
+  scatter.row_scales = scales;
   steps_.launch(kernels::kScatterRows, rows.limit, scatter);
+}
+
+void LibraryProducts::write_weight_gradient(const WeightShare& share, WeightWriter write) {
+  const abi::Field& out = share.turn.first && share.turn.last ? share.destination : share.sums;
+  const bool normalised = normalises_rows(steps_.problem, steps_.device.info().target);
+  write(out, normalised ? steps_.buffers.batch.summary->product_scalars : nullptr);
+  if (share.turn.last && out.data != share.destination.data)
+    steps_.convert(out, share.destination, share.slab.columns, steps_.problem.hidden);
 }
 
 void LibraryProducts::weight_product(const WeightShare& share) {
   const Buffers& buffers = steps_.buffers;
   const int hidden = steps_.problem.hidden;
   const int rows = share.rows.limit;
-  const abi::Field& out = share.turn.first && share.turn.last ? share.destination : share.sums;
-  if (rows == 0 && !share.add) steps_.convert({}, out, share.slab.columns, hidden);
-  const bool normalised = normalises_rows(steps_.problem, steps_.device.info().target);
-  multiply({.a = matrix_of(logit_gradient(buffers), rows, share.slab.columns),
-            .transpose_a = true,
-            .b = matrix_of(buffers.scaled_inputs, rows, hidden),
-            .out = matrix_of(out, share.slab.columns, hidden),
-            .add = share.add,
-            .scalars = normalised ? buffers.batch.summary->product_scalars : nullptr},
-           ExactOperand::kB);
-  if (share.turn.last && out.data != share.destination.data) {
-    steps_.convert(out, share.destination, share.slab.columns, hidden);
-  }
+  write_weight_gradient(share, [&](const abi::Field& out, const float* scalars) {
+    if (rows == 0 && !share.add) steps_.convert({}, out, share.slab.columns, hidden);
+    multiply({.a = matrix_of(logit_gradient(buffers), rows, share.slab.columns),
+              .transpose_a = true,
+              .b = matrix_of(buffers.scaled_inputs, rows, hidden),
+              .out = matrix_of(out, share.slab.columns, hidden),
+              .add = share.add,
+              .scalars = scalars},
+             ExactOperand::kB);
+  });
 }
 
 }  // namespace grpojit::head

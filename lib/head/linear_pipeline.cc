@@ -3,6 +3,7 @@
 #include "lib/head/entries.h"
 #include "lib/head/lean_route.h"
 #include "lib/head/linear_steps.h"
+#include "lib/head/staircase.h"
 
 namespace grpojit::head {
 namespace {
@@ -29,6 +30,8 @@ void run_chunk(Steps& steps, Products& products, const abi::RowList& chunk, Turn
       products.narrow(find_active_rows(steps, products, chunk, turn, saved));
   products.pack_gradient(active, chunk, turn);
   patch_entries(steps, active, logit_gradient(steps.buffers), all);
+  if (run_staircase(steps, products, active, chunk, turn))
+    return bias_gradient(steps, active, all, turn);
   if (steps.problem.grad_input) products.hidden_product(active, all, {});
   parameter_gradients(steps, products, active, chunk, all, turn);
 }

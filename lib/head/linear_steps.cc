@@ -20,21 +20,28 @@ void forward_all_rows(Steps& steps, Products& products) {
   steps.apply_objective(steps.live_rows());
 }
 
+WeightShare weight_share(const Steps& steps, const abi::RowList& rows, const abi::RowList& chunk,
+                         Slab slab, Turn turn) {
+  const abi::Field destination = from_row(steps.call[tensor::kGradWeight], slab.first);
+  return {.rows = rows,
+          .chunk = chunk,
+          .slab = slab,
+          .turn = turn,
+          .destination = destination,
+          .sums = steps.problem.grad_weight_fp32 ? destination : steps.buffers.weight_sums,
+          .add = !turn.first || steps.call.accumulate};
+}
+
 void parameter_gradients(Steps& steps, Products& products, const abi::RowList& rows,
                          const abi::RowList& chunk, Slab slab, Turn turn) {
-  const Problem& problem = steps.problem;
+  if (steps.problem.grad_weight)
+    products.weight_product(weight_share(steps, rows, chunk, slab, turn));
+  bias_gradient(steps, rows, slab, turn);
+}
+
+void bias_gradient(Steps& steps, const abi::RowList& rows, Slab slab, Turn turn) {
+  if (!steps.problem.grad_bias) return;
   const Buffers& buffers = steps.buffers;
-  if (problem.grad_weight) {
-    const abi::Field destination = from_row(steps.call[tensor::kGradWeight], slab.first);
-    products.weight_product({.rows = rows,
-                             .chunk = chunk,
-                             .slab = slab,
-                             .turn = turn,
-                             .destination = destination,
-                             .sums = problem.grad_weight_fp32 ? destination : buffers.weight_sums,
-                             .add = !turn.first || steps.call.accumulate});
-  }
-  if (!problem.grad_bias) return;
   abi::MatrixArgs args = steps.matrix_args(rows, logit_gradient(buffers),
                                            floats_at(buffers.bias_sums + slab.first), slab.columns);
   args.row_scales = buffers.selection.scales + rows.skip;

@@ -37,5 +37,8 @@ void forward_all_rows(Steps& steps, Products& products);
 // The weight's and the bias's gradients over a slab, from the rows' logit gradient.
 void parameter_gradients(Steps& steps, Products& products, const abi::RowList& rows,
                          const abi::RowList& chunk, Slab slab, Turn turn);
+WeightShare weight_share(const Steps& steps, const abi::RowList& rows, const abi::RowList& chunk,
+                         Slab slab, Turn turn);
+void bias_gradient(Steps& steps, const abi::RowList& rows, Slab slab, Turn turn);
 
 }  // namespace grpojit::head

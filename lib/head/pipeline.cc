@@ -5,6 +5,7 @@
 #include "lib/head/mixed_products.h"
 #include "lib/head/saved_state.h"
 #include "lib/head/shard_gradients.h"
+#include "lib/head/staircase_room.h"
 #include "lib/head/term_product.h"
 
 namespace grpojit::head {
@@ -45,6 +46,8 @@ void scale_saved_gradient(Steps& steps) {
   steps.launch(kernels::kScaleByUpstream, steps.call.shape.tokens,
                steps.matrix_args({}, steps.buffers.saved_hidden_gradient, steps.grad_input,
                                  steps.problem.hidden));
+  steps.has_work_tally = true;  // The forward's.
+  steps.publish_work();
 }
 
 Saved held_after(const Steps& steps) {
@@ -93,6 +96,11 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   add(Family::kSlabGradient, route == Route::kLean && dense_gradient);
   add(Family::kHiddenGradient, fused_gradients && problem.grad_input);
   add(Family::kWeightGradient, fused_gradients && problem.grad_weight);
+  const bool stairs = wants_staircase(problem) && dense_gradient && !kernels::is_lean(route);
+  for (const Family family : {Family::kStairOrder, Family::kStairCopies, Family::kStairCuts})
+    add(family, stairs);
+  add(Family::kHiddenStairs, stairs && fused_gradients && problem.grad_input);
+  add(Family::kWeightStairs, stairs && fused_gradients && problem.grad_weight);
   return families;
 }
 
@@ -126,6 +134,7 @@ void run_tokens(Steps& steps) {
   publish_score_logprobs(steps);
   publish_extras(steps);
   steps.publish_loss();
+  steps.publish_work();
 
   if (problem.saved) write_saved(steps, held_after(steps));
 }

@@ -58,6 +58,15 @@ class Products {
   virtual void hidden_product(const abi::RowList& rows, Slab slab, Turn turn) = 0;
   virtual void weight_product(const WeightShare& share) = 0;
 
+  // Under `gradient_tolerance`: the same two GEMMs over the sorted operands, each as far as its
+  // cuts. The probe is the first columns' whole weight gradient, into the room's `band`.
+  virtual void hidden_stairs(const abi::StairArgs& stairs, const abi::RowList& sorted) = 0;
+  virtual void weight_probe(const abi::StairArgs& stairs, const abi::RowList& sorted) = 0;
+  virtual void weight_stairs(const abi::StairArgs& stairs, const WeightShare& share) = 0;
+  // From now on, the two exact GEMMs run only if this number on the device is above 0. Only
+  // products that never wait for the device need it.
+  virtual void enable_exact_by(const int* /*flag*/) {}
+
  protected:
   Steps& steps_;
 };
@@ -75,8 +84,19 @@ inline abi::Field from_row(abi::Field field, int row) {
   return field;
 }
 
+// Whether TMA or vector stores can write it.
+inline bool holds_whole_packs(const abi::Field& field, abi::Element element) {
+  return field.data != nullptr && field.element == element &&
+         (reinterpret_cast<intptr_t>(field.data) | field.position_stride) % abi::kPackBytes == 0;
+}
+
 inline jit::Matrix weight_slab(const Call& call, Slab slab) {
   return matrix_of(from_row(call[tensor::kWeight], slab.first), slab.columns, call.problem.hidden);
+}
+
+inline abi::Field from_column(abi::Field field, int column) {
+  field.data += int64_t{column} * abi::element_bytes(field.element);
+  return field;
 }
 
 // On the portable routes the gradient replaces the start of each row of fp32 logits.

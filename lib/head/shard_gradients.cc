@@ -5,11 +5,6 @@
 namespace grpojit::head {
 namespace {
 
-abi::Field from_column(abi::Field field, int column) {
-  field.data += int64_t{column} * abi::element_bytes(field.element);
-  return field;
-}
-
 // An empty source stands for zeros.
 void spread(Steps& steps, const abi::Field& source, const abi::Field& destination, int columns) {
   if (columns > 0)

@@ -136,6 +136,14 @@ void Steps::publish_loss() {
   if (problem.is_loss() && !loss_is_published_) launch(kernels::kPublishLoss, 1, publish_args());
 }
 
+void Steps::publish_work() {
+  if (call[tensor::kGradientWork].data == nullptr) return;
+  launch(kernels::kPublishWork, 1,
+         {.summary = has_work_tally ? buffers.batch.summary : nullptr,
+          .shares = call[tensor::kGradientWork],
+          .wanted = {problem.grad_input, problem.grad_weight}});
+}
+
 abi::RowList Steps::apply_objective_and_select(const abi::RowList& rows, bool last) {
   launch(kernels::kChunkObjective, call.shape.sequences,
          {.objective = {.batch = buffers.batch, .rows = rows, .loss = call.loss},
@@ -195,11 +203,14 @@ int Steps::pad_multiple() const {
 }
 
 void Steps::gather(const abi::RowList& rows, const abi::Field& destination, bool scaled) {
+  gather_scaled(rows, destination, scaled ? buffers.selection.scales + rows.skip : nullptr);
+}
+
+void Steps::gather_scaled(const abi::RowList& rows, const abi::Field& destination,
+                          const float* scales) {
   abi::MatrixArgs args = matrix_args(rows, call.input(), destination, problem.hidden);
-  if (scaled) {
-    args.row_scales = buffers.selection.scales + rows.skip;
-    args.common_scale = buffers.batch.summary->product_scalars;
-  }
+  args.row_scales = scales;
+  args.common_scale = buffers.batch.summary->product_scalars;
   launch(kernels::kGatherRows, rows.limit, args);
 }
 

@@ -37,6 +37,7 @@ class Steps {
   // The saved state has every rank's shares, so a rank that computes its scores again need not ask.
   bool has_shares = false;
   bool inactive_rows_are_clear = false;  // Of the hidden gradient.
+  bool has_work_tally = false;  // Whether the summary counts the work that this call left out.
 
   const absl::Status& status() const { return status_; }
   bool ok() const { return status_.ok(); }
@@ -78,6 +79,7 @@ class Steps {
   // The rows that have a gradient.
   abi::RowList select_active(const abi::RowList& rows);
   void publish_loss();
+  void publish_work();
   // The last three in one launch, where `merges_chunk_objective`. It publishes for the `last`
   // chunk.
   abi::RowList apply_objective_and_select(const abi::RowList& rows, bool last);
@@ -92,6 +94,7 @@ class Steps {
                               const abi::Field& destination, int columns) const;
   // The rows' hidden states, into a matrix. `scaled` multiplies each by its row scale.
   void gather(const abi::RowList& rows, const abi::Field& destination, bool scaled);
+  void gather_scaled(const abi::RowList& rows, const abi::Field& destination, const float* scales);
   // As `abi::MatrixArgs` has it.
   int pad_multiple() const;
   // An empty source stands for zeros.

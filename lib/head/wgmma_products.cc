@@ -7,11 +7,6 @@ namespace {
 
 using abi::ceil_div;
 
-bool tma_can_store(const abi::Field& field, abi::Element element) {
-  return field.data != nullptr && field.element == element &&
-         (reinterpret_cast<intptr_t>(field.data) | field.position_stride) % abi::kPackBytes == 0;
-}
-
 }  // namespace
 
 abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
@@ -54,7 +49,8 @@ abi::ProductArgs WgmmaProducts::product_args(const abi::RowList& rows, Slab slab
                         .block_extras = buffers.block_extras,
                         .extras = buffers.extras,
                         .gradients = buffers.row_gradients,
-                        .tokens = buffers.batch.tokens};
+                        .tokens = buffers.batch.tokens,
+                        .enabled = exact_enabled_};
   if (rows.limit == 0) return args;
   steps_.keep(steps_.device.encode_tensor_map(a, abi::kBoxSide, args.a));
   steps_.keep(steps_.device.encode_tensor_map(b, abi::kBoxSide, args.b));
@@ -68,8 +64,8 @@ void WgmmaProducts::store_through_tma(const jit::Matrix& out, abi::ProductArgs& 
 
 void WgmmaProducts::sum_into(const abi::Field& sums, int rows, abi::ProductArgs& args) {
   args.partial = sums;
-  args.has_partial_out =
-      args.finish != abi::Finish::kAlways && rows > 0 && tma_can_store(sums, abi::Element::kF32);
+  args.has_partial_out = args.finish != abi::Finish::kAlways && rows > 0 &&
+                         holds_whole_packs(sums, abi::Element::kF32);
   if (!args.has_partial_out) return;
   steps_.keep(steps_.device.encode_tensor_map(matrix_of(sums, rows, steps_.problem.hidden),
                                               abi::kStoreBoxRows, args.partial_out));
@@ -162,6 +158,15 @@ void WgmmaProducts::hidden_product(const abi::RowList& rows, Slab slab, Turn tur
   launch(kernels::kHiddenGradient, rows.limit, steps_.problem.hidden, args);
 }
 
+void WgmmaProducts::aim_weight_product(const WeightShare& share, abi::ProductArgs& args) {
+  args.destination = share.destination;
+  args.chunk = share.chunk;
+  args.add_partial = share.add;
+  args.first_chunk = share.turn.first;
+  args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
+  if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
+}
+
 void WgmmaProducts::weight_product(const WeightShare& share) {
   const Buffers& buffers = steps_.buffers;
   const int hidden = steps_.problem.hidden;
@@ -169,14 +174,9 @@ void WgmmaProducts::weight_product(const WeightShare& share) {
   abi::ProductArgs args = product_args(
       share.rows, share.slab, matrix_of(buffers.backward_scores, share.rows.limit, columns),
       matrix_of(buffers.scaled_inputs, share.rows.limit, hidden));
-  args.destination = share.destination;
-  args.chunk = share.chunk;
-  args.add_partial = share.add;
-  args.first_chunk = share.turn.first;
-  args.finish = share.turn.last ? abi::Finish::kAlways : abi::Finish::kOnLastChunk;
-  if (share.sums.data == share.destination.data) args.finish = abi::Finish::kNever;
+  aim_weight_product(share, args);
   sum_into(share.sums, columns, args);
-  if (tma_can_store(share.destination, abi::Element::kBF16))
+  if (holds_whole_packs(share.destination, abi::Element::kBF16))
     store_through_tma(matrix_of(share.destination, columns, hidden), args);
   launch(kernels::kWeightGradient, columns, hidden, args);
 }

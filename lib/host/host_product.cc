@@ -65,9 +65,12 @@ class Tile {
 };
 
 // An axis is cut up only if a matrix that has it needs the scratch.
+int64_t step_along(int64_t size, const jit::Matrix& one, const jit::Matrix& other) {
+  return blas_takes(one) && blas_takes(other) ? size : kTileSide;
+}
+
 template <typename Visit>
-void for_each_span(int64_t size, const jit::Matrix& one, const jit::Matrix& other, Visit visit) {
-  const int64_t step = blas_takes(one) && blas_takes(other) ? size : kTileSide;
+void for_each_span(int64_t size, int64_t step, Visit visit) {
   for (int64_t begin = 0; begin < size; begin += step)
     visit(Span{begin, std::min(step, size - begin)});
 }
@@ -89,15 +92,19 @@ absl::Status multiply_on_host(const Plugin& plugin, const jit::Product& product)
     return absl::InternalError("the CPU cannot do this product");
   }
   auto* scratch = static_cast<float*>(product.scratch);
-  for_each_span(product.out.rows, product.a, product.out, [&](Span m) {
-    for_each_span(product.out.columns, product.b, product.out, [&](Span n) {
+  const int64_t rows = product.out.rows;
+  const int64_t columns = product.out.columns;
+  const int64_t row_step =
+      product.transpose_b ? jit::kHostLogitRows : step_along(rows, product.a, product.out);
+  for_each_span(rows, row_step, [&](Span m) {
+    for_each_span(columns, step_along(columns, product.b, product.out), [&](Span n) {
       const Tile out(product.out, false, m, n, scratch);
       if (product.add) out.load();
       if (product.bias != nullptr) {
         for (int64_t i = 0; i < m.count; ++i)
           std::copy_n(product.bias + n.begin, n.count, out.row(i));
       }
-      for_each_span(depth, product.a, product.b, [&](Span k) {
+      for_each_span(depth, step_along(depth, product.a, product.b), [&](Span k) {
         const Tile a(product.a, product.transpose_a, m, k, scratch + kTileElements);
         const Tile b(product.b, product.transpose_b, k, n, scratch + 2 * kTileElements);
         a.load();

@@ -54,6 +54,9 @@ struct Product {
 };
 
 inline constexpr size_t kProductScratchBytes = size_t{3} << 20;
+// The CPU multiplies by a transposed matrix this many rows at a time. So chunks of any multiple of
+// it give the BLAS the same calls, and the logits the same bits.
+inline constexpr int kHostLogitRows = 256;
 
 struct DeviceInfo {
   std::string model;

@@ -4,6 +4,7 @@
 #include "lib/kernels/product_families.h"
 #include "lib/kernels/row_families.h"
 #include "lib/kernels/sampler_families.h"
+#include "lib/kernels/staircase_families.h"
 
 namespace grpojit::kernels {
 namespace {
@@ -32,7 +33,7 @@ struct FamilyInfo {
   std::string_view name;
   decltype(configs_of)* configs;
   // A small family is its headers, after the constants that `define` adds.
-  std::array<const char*, 4> headers;
+  std::array<const char*, 5> headers;
   void (*define)(SourceBuilder&, const Problem&);
   // A heavy one builds its source itself.
   decltype(kernels::specialise)* specialise;
@@ -43,7 +44,7 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "batch",
      .configs = one_config<1024>,
      .headers = {"common/prepare.h", "common/live_sequences.h", "common/upstream.h",
-                 "common/publish.h"}},
+                 "common/publish.h", "common/work_shares.h"}},
     {.id = Family::kSelection,
      .name = "selection",
      .configs = one_config<1024>,
@@ -86,6 +87,18 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "terms",
      .configs = one_config<256, 5>,
      .headers = {"common/terms.h"}},
+    {.id = Family::kStairOrder,
+     .name = "stair_order",
+     .configs = one_config<abi::kStairThreads, 2>,
+     .specialise = specialise_staircase},
+    {.id = Family::kStairCopies,
+     .name = "stair_copies",
+     .configs = one_config<abi::kStairThreads, 2>,
+     .specialise = specialise_staircase},
+    {.id = Family::kStairCuts,
+     .name = "stair_cuts",
+     .configs = one_config<abi::kStairThreads, 2>,
+     .specialise = specialise_staircase},
     {.id = Family::kSampler,
      .name = "sampler",
      .configs = one_config<abi::kSamplerThreads>,
@@ -132,6 +145,14 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
     {.id = Family::kSlabGradient,
      .name = "slab_gradient",
      .configs = product_configs,
+     .specialise = specialise_product},
+    {.id = Family::kHiddenStairs,
+     .name = "hidden_stairs",
+     .configs = stair_product_configs,
+     .specialise = specialise_product},
+    {.id = Family::kWeightStairs,
+     .name = "weight_stairs",
+     .configs = stair_product_configs,
      .specialise = specialise_product},
     {.id = Family::kHiddenGradient,
      .name = "hidden_gradient",

@@ -27,6 +27,9 @@ enum class Family : int32_t {
   kSparseProducts,
   kExtras,
   kTerms,
+  kStairOrder,
+  kStairCopies,
+  kStairCuts,
   kSampler,
   kSampledSupports,
   kRowStatistics,
@@ -39,6 +42,8 @@ enum class Family : int32_t {
   kSamplerLogits,
   kSamplerScores,
   kSlabGradient,
+  kHiddenStairs,
+  kWeightStairs,
   kHiddenGradient,
   kWeightGradient,
 };

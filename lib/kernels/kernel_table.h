@@ -10,6 +10,7 @@
 #include "templates/abi/sampler.h"
 #include "templates/abi/scratch.h"
 #include "templates/abi/shards.h"
+#include "templates/abi/staircase.h"
 #include "templates/abi/terms.h"
 
 // A row has the kernel's constant, its name in the templates, its family and its arguments.
@@ -18,6 +19,7 @@
   X(kCountLiveSequences, count_live_sequences, kBatch, Batch)                        \
   X(kLoadUpstream, load_upstream, kBatch, UpstreamArgs)                              \
   X(kPublishLoss, publish_loss, kBatch, PublishArgs)                                 \
+  X(kPublishWork, publish_work, kBatch, WorkArgs)                                    \
   X(kFindEntropyThreshold, find_entropy_threshold, kSelection, EntropyThresholdArgs) \
   X(kSelectRows, select_rows, kSelection, SelectArgs)                                \
   X(kCutChunks, cut_chunks, kSelection, CutChunksArgs)                               \
@@ -57,6 +59,23 @@
   X(kShareExtras, share_extras, kExtras, ExtraArgs)                                  \
   X(kPublishExtras, publish_extras, kExtras, ExtraArgs)                              \
   X(kSplitTerms, split_terms, kTerms, TermArgs)                                      \
+  X(kMeasureRows, measure_rows, kStairOrder, StairArgs)                              \
+  X(kWeighColumns, weigh_columns, kStairOrder, StairArgs)                            \
+  X(kSortSegments, sort_segments, kStairOrder, StairArgs)                            \
+  X(kWeighRows, weigh_rows, kStairOrder, StairArgs)                                  \
+  X(kOrderRows, order_rows, kStairOrder, StairArgs)                                  \
+  X(kOrderGroups, order_groups, kStairOrder, StairArgs)                              \
+  X(kAverageWeight, average_weight, kStairCopies, StairArgs)                         \
+  X(kSortWeight, sort_weight, kStairCopies, StairArgs)                               \
+  X(kSortGradient, sort_gradient, kStairCopies, StairArgs)                           \
+  X(kScatterBand, scatter_band, kStairCopies, BandArgs)                              \
+  X(kSumLevels, sum_levels, kStairCuts, StairArgs)                                   \
+  X(kCutProbe, cut_probe, kStairCuts, StairArgs)                                     \
+  X(kMeasureHiddenProbe, measure_hidden_probe, kStairCuts, StairArgs)                \
+  X(kCutHidden, cut_hidden, kStairCuts, StairArgs)                                   \
+  X(kMeasureWeightProbe, measure_weight_probe, kStairCuts, StairArgs)                \
+  X(kCutWeight, cut_weight, kStairCuts, StairArgs)                                   \
+  X(kTallyWork, tally_work, kStairCuts, StairArgs)                                   \
   X(kStageHead, stage_head, kSampler, DrawArgs)                                      \
   X(kWeighBlocks, weigh_blocks, kSampler, DrawArgs)                                  \
   X(kDrawTokens, draw_tokens, kSampler, DrawArgs)                                    \
@@ -74,6 +93,8 @@
   X(kDescribeRows, describe_rows, kScoreRows, ScoreRowArgs)                          \
   X(kScores, product, kScores, ProductArgs)                                          \
   X(kSlabGradient, product, kSlabGradient, ProductArgs)                              \
+  X(kHiddenStairs, product, kHiddenStairs, ProductArgs)                              \
+  X(kWeightStairs, product, kWeightStairs, ProductArgs)                              \
   X(kHiddenGradient, product, kHiddenGradient, ProductArgs)                          \
   X(kWeightGradient, product, kWeightGradient, ProductArgs)
 

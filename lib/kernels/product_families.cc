@@ -30,7 +30,8 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   source.constant("kTileRows", config.tile_rows);
   source.constant("kTileColumns", config.tile_columns);
   source.constant("kStages", config.stages);
-  if (family != Family::kHiddenGradient && family != Family::kWeightGradient) {
+  if (family == Family::kScores || family == Family::kSamplerLogits ||
+      family == Family::kSlabGradient) {
     source.flag("kSoftcap", problem.softcap);
     source.flag("kBias", problem.bias);
   }
@@ -49,6 +50,8 @@ Specialisation specialise_product(Family family, const Problem& problem, const T
   if (family == Family::kSlabGradient) epilogue("slab_gradient", "SlabGradient");
   if (family == Family::kHiddenGradient) epilogue("gradients", "HiddenGradient");
   if (family == Family::kWeightGradient) epilogue("gradients", "WeightGradient");
+  if (family == Family::kHiddenStairs) epilogue("stairs", "HiddenStairs");
+  if (family == Family::kWeightStairs) epilogue("stairs", "WeightStairs");
   source.include(target.has_tcgen05 ? "cuda/sm100/product.h" : "cuda/sm90/product.h");
   Specialisation built = std::move(source).finish(
       abi::product_shared_bytes(config.tile_rows, config.tile_columns, config.stages));

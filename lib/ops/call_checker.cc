@@ -91,6 +91,9 @@ void CallChecker::take_head() {
   if (problem.dtype == DType::kBFloat16 && weight.tensor.dtype == DType::kFloat32)
     problem.dtype = DType::kFloat32;
   take_shard(static_cast<int32_t>(vocab));
+  fail(check_settings(*args.head));
+  call.gradient_tolerance = to_float(args.head->gradient_tolerance);
+  problem.has_tolerance = call.gradient_tolerance > 0 && !problem.is_sampler();
   problem.bias = args.has(tensor::kBias);
   if (args.has(tensor::kGradBias) && !problem.bias)
     fail(invalid("grad_bias is wanted, but there is no bias"));
@@ -236,6 +239,8 @@ void CallChecker::take_head_gradients() {
   problem.grad_weight_fp32 =
       problem.grad_weight && args[tensor::kGradWeight].dtype == DType::kFloat32;
   problem.grad_bias = args.has(tensor::kGradBias);
+  if (args.has(tensor::kGradientWork))
+    call[tensor::kGradientWork] = vector(named(tensor::kGradientWork), kFloat32, 2);
   for (const tensor::Id written : {tensor::kGradHidden, tensor::kGradWeight}) {
     forbid_overlap(named(written), named(tensor::kHidden));
     forbid_overlap(named(written), named(tensor::kWeight));

@@ -15,7 +15,7 @@ class CallChecker;
 // What follows from an operation's public struct of arguments.
 struct Signature {
   TensorUse tensors;
-  std::array<bool, 4> setting_groups;  // By `SettingGroup`.
+  std::array<bool, 5> setting_groups;  // By `SettingGroup`.
   bool has_saved_state;
   void (*flatten)(const void* args, Arguments& flat);
 };
@@ -25,10 +25,11 @@ constexpr Signature signature_of() {
   constexpr bool kTransform = requires { &Args::transform; };
   constexpr bool kObjective = requires { &Args::objective; };
   constexpr bool kSampling = requires { &Args::sampling; };
+  constexpr bool kHead = requires { &Args::head; };
   constexpr bool kSaved = requires { &Args::saved; };
   return {.tensors = tensors_of<Args>(),
           .setting_groups = {kTransform, kObjective, std::is_same_v<Args, GroupAdvantagesArgs>,
-                             kSampling},
+                             kSampling, kHead && !kSampling},
           .has_saved_state = kSaved,
           .flatten = flatten<Args>};
 }

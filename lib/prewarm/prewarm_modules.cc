@@ -36,10 +36,13 @@ std::vector<ObjectiveForm> forms_of(Objective objective) {
   return forms;
 }
 
-// The problem itself, and its forms with a support, score ids and each set of extra statistics.
+// The problem itself, and its forms with a gradient tolerance, a support, score ids and each set of
+// extra statistics.
 void add_variants(const Problem& plain, std::vector<Problem>& problems) {
   problems.push_back(plain);
   if (plain.is_sampler()) return;
+  problems.push_back(plain);
+  problems.back().has_tolerance = plain.is_linear();
   Problem listed = plain;
   listed.scored = !plain.is_loss();
   listed.support = plain.is_loss();

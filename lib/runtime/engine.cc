@@ -5,6 +5,7 @@
 
 #include "lib/head/product_scratch.h"
 #include "lib/head/saved_state.h"
+#include "lib/head/staircase_room.h"
 #include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
 
@@ -105,6 +106,7 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
       head::Schedule schedule,
       ops::choose_schedule(call.problem, info, call.shape, allowed, circumstances.route));
   schedule = head::with_product_scratch(call, info, allowed, schedule);
+  schedule = head::with_staircase(call, info, allowed, circumstances.route, schedule);
   recorder_.record(call.problem, info.target);
   const KernelChooser::Request request{call, schedule, circumstances.autotune, device, stream};
   const bool in_background = circumstances.autotune == Autotune::kBackground;

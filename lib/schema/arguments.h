@@ -48,6 +48,7 @@ struct Arguments {
   const Objective* objective = nullptr;
   const GroupAdvantagesArgs* advantages = nullptr;  // Only its settings are read.
   const Sampling* sampling = nullptr;               // Likewise.
+  const Head* head = nullptr;                       // Likewise.
   const VocabShard* shard = nullptr;
   SavedState* saved = nullptr;
   int64_t max_seqlen = 0;
@@ -122,6 +123,7 @@ void flatten(const void* source, Arguments& flat) {
   if constexpr (requires { args.objective; }) flat.objective = &args.objective;
   if constexpr (std::is_same_v<Args, GroupAdvantagesArgs>) flat.advantages = &args;
   if constexpr (requires { args.sampling; }) flat.sampling = &args.sampling;
+  if constexpr (requires { args.head; }) flat.head = &args.head;
   if constexpr (requires { args.shard; }) flat.shard = &args.shard;
   if constexpr (requires { args.saved; }) flat.saved = args.saved;
   if constexpr (requires { args.tokens; }) flat.max_seqlen = args.tokens.max_seqlen;

@@ -19,6 +19,7 @@ std::string Problem::text() const {
   flag(grad_bias, "grad_bias");
   flag(saved, saves_hidden_gradient ? "saved=grad_hidden" : "saved");
   flag(sharded, sums_grad_hidden ? "sharded sum_grad_hidden" : "sharded");
+  flag(has_tolerance, "gradient_tolerance");
   flag(support, "support");
   flag(vocabulary_entropy,
        vocabulary_entropy_gradient ? "vocabulary_entropy_gradient" : "vocabulary_entropy");

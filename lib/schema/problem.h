@@ -55,6 +55,7 @@ struct Problem {
   bool sums_grad_hidden = false;
   // In place of the scores, the forward saves the hidden gradient for an upstream gradient of 1.
   bool saves_hidden_gradient = false;
+  bool has_tolerance = false;  // Whether `gradient_tolerance` is above 0.
   Extras extras;
   bool scored = false;  // Score ids have their log-probs wanted, or a gradient.
   bool support = false;

@@ -38,6 +38,7 @@ constexpr SettingField describe_member(Field Owner::* /*member*/) {
   SettingField field{.group = std::is_same_v<Owner, LogitTransform> ? SettingGroup::kTransform
                               : std::is_same_v<Owner, Objective>    ? SettingGroup::kObjective
                               : std::is_same_v<Owner, Sampling>     ? SettingGroup::kSampling
+                              : std::is_same_v<Owner, Head>         ? SettingGroup::kHead
                                                                     : SettingGroup::kAdvantages,
                      .type = setting_type_of<Value>(),
                      .optional = kOptional,

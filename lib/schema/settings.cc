@@ -33,8 +33,7 @@ constexpr SettingRange kFraction{0, 1, "a number from 0 to 1"};
   GRPOJIT_SETTING(Objective, member), .range = (its_range), \
       .launch_argument = &abi::Settings::member
 
-// The settings of the advantages and of the sampler come last, since `option_names` leaves them
-// out.
+// Those of the transform and the objective come first, since `option_names` has only them.
 constexpr SettingInfo kSettings[] = {
     {GRPOJIT_SETTING(LogitTransform, temperature), .range = kScale},
     {GRPOJIT_SETTING(LogitTransform, logit_scale), .range = kScale},
@@ -93,6 +92,9 @@ constexpr SettingInfo kSettings[] = {
     {GRPOJIT_SETTING(Sampling, top_k), .range = kWholeOrOff},
     {GRPOJIT_SETTING(Sampling, top_p), .range = kFraction},
     {GRPOJIT_SETTING(Sampling, min_p), .range = kFraction},
+
+    {GRPOJIT_SETTING(Head, gradient_tolerance), .range = kFraction,
+     .compiled = Compiled::kPresence},
 };
 
 #undef GRPOJIT_PASSED
@@ -162,7 +164,8 @@ absl::StatusOr<const SettingInfo*> find_setting(std::string_view name, Names nam
 template <typename Set>
 auto* owner_in(Set& set, const SettingInfo& setting) {
   using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
-  Void* const owners[] = {&set.transform, &set.objective, &set.advantages, &set.sampling};
+  Void* const owners[] = {&set.transform, &set.objective, &set.advantages, &set.sampling,
+                          &set.head};
   return owners[static_cast<size_t>(setting.field.group)];
 }
 
@@ -177,7 +180,8 @@ absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue
 }  // namespace
 
 Names names_of(SettingGroup /*type*/) {
-  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages", "sampling"};
+  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages", "sampling",
+                                                "head"};
   return kNames;
 }
 
@@ -243,6 +247,8 @@ absl::Status check_settings(const GroupAdvantagesArgs& advantages) {
 absl::Status check_settings(const Sampling& sampling) {
   return check_group<SettingGroup::kSampling>(&sampling);
 }
+
+absl::Status check_settings(const Head& head) { return check_group<SettingGroup::kHead>(&head); }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,
                   LogitTransform& transform) {

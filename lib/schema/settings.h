@@ -16,9 +16,9 @@
 
 namespace grpojit {
 
-// The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs` or
-// `Sampling`.
-enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling };
+// The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs`,
+// `Sampling` or `Head`.
+enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling, kHead };
 enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
 // What of a setting may decide the kernels and the plan: nothing, whether it differs from its
 // default, or its value.
@@ -66,6 +66,7 @@ struct SettingSet {
   Objective objective;
   GroupAdvantagesArgs advantages;  // With no tensors.
   Sampling sampling;               // Likewise.
+  Head head;                       // Likewise.
 
   SettingValue get(const SettingInfo& setting) const;
   // A refused value changes nothing.
@@ -86,5 +87,6 @@ absl::Status check_settings(const LogitTransform& transform);
 absl::Status check_settings(const Objective& objective);
 absl::Status check_settings(const GroupAdvantagesArgs& advantages);
 absl::Status check_settings(const Sampling& sampling);
+absl::Status check_settings(const Head& head);
 
 }  // namespace grpojit

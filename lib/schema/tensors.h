@@ -104,6 +104,7 @@ Names names_of(Axes /*type*/);
   X(kGradHidden, grad_hidden, kOutput, kHidden, kFloat32 | kRowsDType)                            \
   X(kGradWeight, grad_weight, kOutput, kWeight, kFloat32 | kRowsDType)                            \
   X(kGradBias, grad_bias, kOutput, kBias, kFloat32 | kBiasDType)                                  \
+  X(kGradientWork, gradient_work, kOutput, kOwn, kFloat32)                                        \
   X(kStatus, status, kOutput, kScalar, only(DType::kInt64))                                       \
   X(kLoss, loss, kOutput, kScalar, kFloat32)
 

@@ -67,6 +67,12 @@ struct SchedulerCounters {
   int arrivals[2];  // At their even and odd meetings.
 };
 
+// What `gradient_tolerance` has left out of the two gradient GEMMs, in whole rows.
+struct WorkTally {
+  int rows;
+  float left_out[2];
+};
+
 struct Summary {
   i64 status;
   int live_bounds[2];
@@ -79,6 +85,7 @@ struct Summary {
   SchedulerCounters scheduler;
   int live_sequences;   // Only after `count_live_sequences`.
   int finished_blocks;  // Of `chunk_objective`.
+  WorkTally work;
 };
 
 struct Batch {

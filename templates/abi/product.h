@@ -107,6 +107,12 @@ struct ProductArgs {
   bool has_partial_out;
   bool first_chunk;
   Finish finish;
+
+  // Under `gradient_tolerance`.
+  const int* enabled;  // If given, a gradient GEMM does nothing unless this is above 0.
+  const int* cuts;     // Where k ends, for each band of the result's rows.
+  int band_rows;
+  const int* row_ids;  // Where each row of the weight gradient goes.
 };
 
 struct ScoreRowArgs {

@@ -23,13 +23,9 @@ struct Fragment : FragmentLayout {
   int column(int i) const { return first_column() + column_offset(i); }
   bool leads_row() const { return lane_index() % kLanesPerRow == 0; }
 
-  // Rounds one box's columns to bf16 and starts storing them. The whole warp calls it, for each
-  // box in turn.
-  GRPOJIT_INLINE void store(const TensorMap& map, int box) {
-    const u32 buffer = staging + box % 2 * kStoreBoxBytes;
+  // Rounds one box's columns to bf16, into a buffer in shared memory. The whole warp calls it.
+  GRPOJIT_INLINE void stage(u32 buffer, int box) {
     const int lane = lane_index();
-    if (lane == 0) wait_for_stores<1>();
-    __syncwarp();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int i = box * kPerBox + quarter * 4;
@@ -43,9 +39,17 @@ struct Fragment : FragmentLayout {
           "r"(pair(0, i)), "r"(pair(1, i)), "r"(pair(0, i + 2)), "r"(pair(1, i + 2))
           : "memory");
     }
+  }
+
+  // Starts storing one box's columns in bf16. The whole warp calls it, for each box in turn.
+  GRPOJIT_INLINE void store(const TensorMap& map, int box) {
+    const u32 buffer = staging + box % 2 * kStoreBoxBytes;
+    if (lane_index() == 0) wait_for_stores<1>();
+    __syncwarp();
+    stage(buffer, box);
     fence_for_copies();
     __syncwarp();
-    if (lane == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);
+    if (lane_index() == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);
   }
 
   // Starts storing the whole tile in fp32, or adding it to what is there. The whole warp calls it.

@@ -3,6 +3,7 @@
 #include <barrier>
 #include <future>
 
+#include "tests/support/policies.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -169,6 +170,19 @@ TEST_P(Shards, EachLossMatchesTheWholeAndOnlyStatisticsAndTheHiddenGradientCross
                 source.inputs.at("token_ids").size() * (4 * kWidths.size() + shape.hidden));
     }
   }
+}
+
+TEST_P(Shards, EachRankSavesWorkUnderAGradientTolerance) {
+  if (!is_linear() || is_lean()) GTEST_SKIP() << "this route leaves no work out";
+  Case source = policy_case(Policy::kPeaked, {.positions = 66, .dtype = DType::kBFloat16}, 1);
+  const Arrays expected = reference::loss(source);
+  source.gradient_tolerance = 2e-3;
+  check(source, expected, {2400, 2104},
+        [](StagedCase& staged, Stage& stage, const VocabShard& shard) {
+          loss(staged, stage, shard);
+          const Array work = must(stage.download()).at("gradient_work");
+          EXPECT_LT(std::max(work.get(0), work.get(1)), 0.95) << "rank " << shard.rank;
+        });
 }
 
 TEST_P(Shards, LogprobsAndTwoBackwardsMatchTheWholeWhateverEachRanksRoute) {

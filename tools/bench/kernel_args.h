@@ -22,6 +22,8 @@ struct BenchArgs {
   int* support_ids = nullptr;  // [tokens, kReplayWidth], if tokens have supports.
   double* support_entropy = nullptr;
   double live_tokens = 0;
+  bool keeps_ids = false;
+  float input_scale = 1;
   i64 packs = 0;
 };
 

@@ -57,7 +57,7 @@ GRPOJIT_KERNEL(fill_policy, BenchArgs) {
   fill_row(args, team, [&](int column) {
     const float direction = args.weight.data != nullptr ? read_at(args.weight, peak, column)
                                                         : static_cast<float>(column == peak);
-    return 2 * normal(kNoise, row, column) + height * direction;
+    return args.input_scale * (2 * normal(kNoise, row, column) + height * direction);
   });
 }
 
@@ -137,9 +137,10 @@ inline void truncate_to_support(const BenchArgs& args, Team team, int row, int t
 GRPOJIT_KERNEL(sample_rows, BenchArgs) {
   const int row = args.first_row + team.block();
   double* z = args.wide + i64{team.block()} * args.columns;
-  const int target = best_column(args, team, [&](int column) {
+  const auto perturbed = [&](int column) {
     return z[column] - log(-log(to_uniform(random_bits(kGumbel, row, column))));
-  });
+  };
+  const int target = args.keeps_ids ? args.token_ids[row] : best_column(args, team, perturbed);
   const double target_logit = z[target];
   Softmax softmax = softmax_of(args, team, z);
   const double entropy = softmax.entropy;

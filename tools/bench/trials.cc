@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <iterator>
 
+#include "tools/bench/calls.h"
 #include "tools/bench/fp32_trials.h"
 #include "tools/bench/sampler_trials.h"
 #include "tools/bench/shared_gpu_trials.h"
+#include "tools/bench/tolerance_trials.h"
 
 namespace grpojit::tools {
 namespace {
@@ -15,113 +17,6 @@ constexpr int kLongBatch = 10;
 // PPO's clip, as a user would write it.
 constexpr const char* kUserClip =
     "return -min(ratio * advantage, clamp(ratio, 1 - epsilon, 1 + epsilon) * advantage);";
-
-absl::StatusOr<std::shared_ptr<jit::Memory>> shared_memory(jit::Device& device, size_t bytes) {
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Memory memory, jit::Memory::allocate(device, bytes));
-  return std::make_shared<jit::Memory>(std::move(memory));
-}
-
-absl::Status note_problem(ArgsRef args, const Plan& plan, Prepared& prepared) {
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
-  prepared.problems.emplace_back(call.problem, plan.route());
-  return absl::OkStatus();
-}
-
-template <typename MakeArgs>
-Prepare one_call(const MakeArgs& make_args, PlanOptions options = {}) {
-  return [=](Workload& workload, Engine& engine, jit::Device& device) -> absl::StatusOr<Prepared> {
-    const auto args = make_args(workload);
-    GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));
-    GRPOJIT_ASSIGN_OR_RETURN(const auto memory, shared_memory(device, plan.workspace_bytes()));
-    Prepared prepared{
-        [=] { return from_public(plan.run(args, {nullptr, {memory->data(), memory->bytes()}})); },
-        plan.workspace_bytes(), plan.explain()};
-    GRPOJIT_RETURN_IF_ERROR(note_problem(args, plan, prepared));
-    return prepared;
-  };
-}
-
-// Changes a trial's forward and backward from the plain ones.
-using Vary = std::function<void(Workload&, LinearLogprobsArgs&, LinearLogprobsBackwardArgs&)>;
-
-// One of `parts` equal runs of a call's tokens. The later ones add to the weight gradient.
-template <typename Args>
-Args micro_batch(Args args, int part, int parts) {
-  for_each_tensor(args, [&]<typename Field>(tensor::Id id, Field& tensor) {
-    if (!tensor.present() || id == tensor::kWeight || id == tensor::kGradWeight) return;
-    tensor.shape[0] /= parts;
-    using Byte = std::conditional_t<std::is_same_v<Field, ConstTensor>, const char, char>;
-    tensor.data = static_cast<Byte*>(tensor.data) +
-                  part * tensor.shape[0] * tensor.strides[0] * size_of(tensor.dtype);
-  });
-  if constexpr (requires { args.gradients; }) args.gradients.accumulate = part > 0;
-  return args;
-}
-
-absl::StatusOr<Prepared> prepare_both(const Vary& vary, const PlanOptions& options, int parts,
-                                      Workload& workload, Engine& engine, jit::Device& device) {
-  const auto saved = std::make_shared<SavedState>();
-  LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
-  LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
-  if (vary) vary(workload, forward, backward);
-  forward.saved = backward.saved = saved.get();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan first,
-                           engine.plan(micro_batch(forward, 0, parts), options, device));
-  // A backward whose state is not filled yet cannot know that its forward will save a gradient.
-  backward.head.frozen = forward.head.frozen;
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan second,
-                           engine.plan(micro_batch(backward, parts - 1, parts), options, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
-  GRPOJIT_ASSIGN_OR_RETURN(
-      const auto memory,
-      shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
-  Prepared prepared{
-      [=] {
-        saved->buffer = {kept->data(), kept->bytes()};
-        const Launch launch{nullptr, {memory->data(), memory->bytes()}};
-        for (int i = 0; i < parts; ++i) {
-          GRPOJIT_RETURN_IF_ERROR(from_public(first.run(micro_batch(forward, i, parts), launch)));
-          GRPOJIT_RETURN_IF_ERROR(from_public(second.run(micro_batch(backward, i, parts), launch)));
-        }
-        return absl::OkStatus();
-      },
-      kept->bytes() + memory->bytes(), first.explain()};
-  GRPOJIT_RETURN_IF_ERROR(note_problem(forward, first, prepared));
-  GRPOJIT_RETURN_IF_ERROR(note_problem(backward, second, prepared));
-  return prepared;
-}
-
-Prepare forward_and_backward(const Vary& vary = nullptr, const PlanOptions& options = {},
-                             int micro_batches = 1) {
-  return std::bind_front(prepare_both, vary, options, micro_batches);
-}
-
-template <typename Run>
-Prepare floor_of(Run run) {
-  return [=](Workload& workload, Engine& /*engine*/,
-             jit::Device& /*device*/) -> absl::StatusOr<Prepared> {
-    return Prepared{[run, &workload] { return run(workload); }};
-  };
-}
-
-Prepare products(int count, int tokens) {
-  return floor_of([=](Workload& workload) { return workload.library_products(count, tokens); });
-}
-
-Prepare linear_loss(const Objective& objective = {}, const PlanOptions& options = {}) {
-  return one_call(
-      [=](const Workload& workload) {
-        LinearGrpoLossArgs args = workload.linear_grpo_loss();
-        args.objective = objective;
-        return args;
-      },
-      options);
-}
-
-Prepare linear_forward(int tokens) {
-  return one_call([=](const Workload& workload) { return workload.linear_logprobs(tokens); });
-}
 
 Objective gspo() { return {.importance_sampling_level = ImportanceSamplingLevel::kSequence}; }
 
@@ -306,6 +201,7 @@ std::vector<WorkloadShape> standard_workloads() {
                     .hidden = 4096,
                     .vocab = 128256,
                     .replay = true});
+  shapes.push_back(flat_workload());
   shapes.push_back({"twice-dense", 16, 1024, 4096, 128256});
   shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
   for (const int tokens : {1, 16, 64, 256})
@@ -321,6 +217,7 @@ std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) 
             {"loss-1GiB", linear_loss({}, within(1024)), "3 in bf16", bf16_floor, 0, tokens, true}};
   }
   if (shape.name.starts_with("sample-")) return sampler_trials(tokens);
+  if (shape.recorded != nullptr || shape.flat) return tolerance_trials(shape);
   if (shape.replay) return replay_trials(tokens);
   if (shape.name == "long")
     return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};

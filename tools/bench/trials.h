@@ -29,6 +29,7 @@ struct Trial {
   bool has_true_gradients = false;
   EntropyOver entropy_over = EntropyOver::kVocabulary;
   bool writes_grad_weight = true;  // The workload's own, which is the one that can be checked.
+  bool reports_work = false;
 };
 
 std::vector<WorkloadShape> standard_workloads();

@@ -41,7 +41,8 @@ absl::StatusOr<std::unique_ptr<Workload>> Workload::create(const WorkloadShape& 
   std::unique_ptr<Workload> workload(new Workload(shape, device));
   GRPOJIT_RETURN_IF_ERROR(workload->load_kernels(engine));
   GRPOJIT_RETURN_IF_ERROR(workload->allocate());
-  GRPOJIT_RETURN_IF_ERROR(workload->make_rollout());
+  GRPOJIT_RETURN_IF_ERROR(shape.recorded != nullptr ? workload->upload_recorded()
+                                                    : workload->make_rollout());
   GRPOJIT_RETURN_IF_ERROR(workload->make_policy_and_answers());
   GRPOJIT_RETURN_IF_ERROR(workload->make_upstream());
   return workload;
@@ -83,6 +84,7 @@ absl::Status Workload::allocate() {
       {&old_logprobs_, 4 * tokens},
       {&upstream_, 4 * tokens},
       {&loss_, 4},
+      {&work_, 8},
       {&logprobs_, 4 * tokens},
       {&entropy_, 4 * tokens},
       {&grad_input_, size_of(shape_.input_dtype) * inputs},
@@ -119,7 +121,26 @@ absl::Status Workload::make_rollout() {
   return advantages_.upload(advantages_on_host_.data());
 }
 
+absl::Status Workload::upload_recorded() {
+  const Arrays& inputs = shape_.recorded->inputs;
+  std::vector<uint8_t> mask;
+  std::vector<int> ids;
+  for (int token = 0; token < shape_.tokens(); ++token) {
+    mask.push_back(inputs.at("mask").get(token) != 0 ? 1 : 0);
+    ids.push_back(mask.back() != 0 ? static_cast<int>(inputs.at("token_ids").get(token)) : 0);
+    advantages_on_host_.push_back(
+        static_cast<float>(inputs.at("advantages").get(token / shape_.positions)));
+    live_tokens_ += mask.back();
+  }
+  GRPOJIT_RETURN_IF_ERROR(input_.upload(inputs.at("hidden").bytes.data()));
+  GRPOJIT_RETURN_IF_ERROR(weight_.upload(inputs.at("weight").bytes.data()));
+  GRPOJIT_RETURN_IF_ERROR(token_ids_.upload(ids.data()));
+  GRPOJIT_RETURN_IF_ERROR(mask_.upload(mask.data()));
+  return advantages_.upload(advantages_on_host_.data());
+}
+
 absl::Status Workload::make_policy_and_answers() {
+  const bool generated = shape_.recorded == nullptr;
   const int hidden = shape_.hidden;
   const int vocab = shape_.vocab;
   const bool linear = hidden > 0;
@@ -134,7 +155,7 @@ absl::Status Workload::make_policy_and_answers() {
     const abi::BenchArgs args{.matrix = field_of(weight_, shape_.weight_dtype),
                               .wide = as<double>(wide_weight),
                               .columns = hidden};
-    GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillWeight, vocab, args));
+    if (generated) GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillWeight, vocab, args));
     GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kWiden, vocab, args));
   }
   abi::BenchArgs args{.matrix = field_of(input_, shape_.input_dtype),
@@ -148,8 +169,10 @@ absl::Status Workload::make_policy_and_answers() {
                       .mask = as<bool>(mask_),
                       .support_ids = as<int>(support_ids_),
                       .support_entropy = as<double>(true_support_entropy_),
-                      .live_tokens = live_tokens_};
-  GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillPolicy, shape_.tokens(), args));
+                      .live_tokens = live_tokens_,
+                      .keeps_ids = !generated,
+                      .input_scale = shape_.flat ? 0.1F : 1.0F};
+  if (generated) GRPOJIT_RETURN_IF_ERROR(launch(Kernel::kFillPolicy, shape_.tokens(), args));
 
   for (int first = 0; first < shape_.tokens(); first += kReferenceRows) {
     const int rows = std::min(kReferenceRows, shape_.tokens() - first);
@@ -303,6 +326,10 @@ absl::Status Workload::library_products(int count, int tokens) {
        .out = bf16(grad_weight_, shape_.vocab, shape_.hidden)}};
   for (int i = 0; i < count; ++i) GRPOJIT_RETURN_IF_ERROR(multiply(products[i]));
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> Workload::gradient_work() const {
+  return download<float>(work_);
 }
 
 absl::Status Workload::poison_outputs() {

@@ -8,6 +8,7 @@
 #include "lib/jit/memory.h"
 #include "lib/runtime/engine.h"
 #include "tools/bench/kernel_args.h"
+#include "tools/case/case_file.h"
 #include "tools/case/stage.h"
 
 namespace grpojit::tools {
@@ -22,6 +23,8 @@ struct WorkloadShape {
   bool replay = false;   // Each token has a support.
   DType input_dtype = DType::kBFloat16;
   DType weight_dtype = DType::kBFloat16;
+  const Case* recorded = nullptr;  // A model's own rollout, in place of the generated one.
+  bool flat = false;  // The hidden states are so small that all ids are about equally likely.
 
   int tokens() const { return sequences * positions; }
 };
@@ -57,6 +60,10 @@ class Workload {
   // The first `count` of the three products by cuBLASLt, unchunked and with bf16 results.
   absl::Status library_products(int count, int tokens);
 
+  // What the last call with a `gradient_tolerance` wrote there.
+  Tensor gradient_work_output() const { return {work_.data(), DType::kFloat32, {2}}; }
+  absl::StatusOr<std::vector<float>> gradient_work() const;
+
   absl::Status poison_outputs();
   absl::StatusOr<Errors> errors(int tokens, bool gradients, EntropyOver entropy_over);
 
@@ -79,6 +86,7 @@ class Workload {
   absl::Status multiply(jit::Product product);
   absl::Status allocate();
   absl::Status make_rollout();
+  absl::Status upload_recorded();
   absl::Status make_policy_and_answers();
   absl::Status make_upstream();
   absl::StatusOr<double> gradient_error(const abi::Field& got, const jit::Memory& want, int rows);
@@ -92,7 +100,7 @@ class Workload {
   double live_tokens_ = 0;
 
   jit::Memory input_, weight_, token_ids_, mask_, advantages_, old_logprobs_, upstream_;
-  jit::Memory loss_, logprobs_, entropy_, grad_input_, grad_weight_;
+  jit::Memory loss_, logprobs_, entropy_, grad_input_, grad_weight_, work_;
   jit::Memory true_grad_input_, true_grad_weight_, row_results_;
   jit::Memory support_ids_, true_support_entropy_;
   jit::Memory floor_logits_, product_scratch_;

@@ -22,7 +22,8 @@ std::vector<std::string> case_tensor_names() {
   for (const TensorInfo& info : kTensors) {
     // A number is a setting, and so lies in the metadata.
     const bool is_number = info.role == Role::kInput && info.axes == Axes::kScalar;
-    if (kUse.all.contains(info.id) && !is_number && info.id != tensor::kStatus)
+    if (kUse.all.contains(info.id) && !is_number && info.id != tensor::kStatus &&
+        info.id != tensor::kGradientWork)
       names.push_back(concat(info.role == Role::kOutput ? kExpectedPrefix : "", info.name));
   }
   return names;
@@ -68,6 +69,7 @@ bool Case::has_output(const TensorInfo& output) const {
   if (output.id == tensor::kLogSumSqProbs || output.id == tensor::kMeanLogits ||
       output.id == tensor::kIsTop1)
     return extra_statistics;
+  if (output.id == tensor::kGradientWork) return gradient_tolerance > 0;
   if (const TensorInfo* like = input_shaped_like(output)) return inputs.contains(like->name);
   const SettingSet own{.transform = transform, .objective = objective};
   const std::vector<std::string> needs =

@@ -14,6 +14,7 @@ struct Case {
   Arrays expected;
   Objective objective;
   LogitTransform transform;
+  double gradient_tolerance = 0;  // No file holds it. Above 0, the case has `gradient_work`.
   bool extra_statistics = false;  // Whether its log-probs come with log_sum_sq_probs and the rest.
 
   // Whether it has a tensor that only the losses take or give.

@@ -29,6 +29,7 @@ Tensor StagedCase::output(const TensorInfo& info) {
   if (!case_.has_output(info)) return {};
   const TensorInfo* like = input_shaped_like(info);
   const auto own_dtype = static_cast<DType>(std::countr_zero(info.dtypes));
+  if (info.id == tensor::kGradientWork) return stage_.output(info.name, own_dtype, {2});
   if (like == nullptr) return stage_.output(info.name, own_dtype, {});
   const Array& source = case_.inputs.at(like->name);
   // A gradient has its input's dtype.
@@ -95,7 +96,7 @@ absl::StatusOr<CaseRun> run_case_logprobs(Engine& engine, const Case& source,
   if (backward) {
     LinearLogprobsBackwardArgs args = staged.linear_logprobs_backward();
     args.saved = &saved;
-    if (frozen_head) args.gradients = {.grad_hidden = args.gradients.grad_hidden};
+    if (frozen_head) args.gradients.grad_weight = args.gradients.grad_bias = {};
     GRPOJIT_RETURN_IF_ERROR(run(args));
   }
   return finish();

@@ -29,6 +29,7 @@ class StagedCase {
   Args stage() {
     Args args{.transform = case_.transform};
     if constexpr (requires { args.objective; }) args.objective = case_.objective;
+    if constexpr (requires { args.head; }) args.head.gradient_tolerance = case_.gradient_tolerance;
     for_each_tensor(args, [&]<typename Field>(tensor::Id id, Field& field) {
       if constexpr (std::is_same_v<Field, ConstTensor>) field = input(kTensors[id].name);
       if constexpr (std::is_same_v<Field, Tensor>) field = output(kTensors[id]);

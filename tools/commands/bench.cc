@@ -8,6 +8,7 @@
 #include "lib/base/json.h"
 #include "tools/bench/latency.h"
 #include "tools/bench/timing.h"
+#include "tools/bench/tolerance_trials.h"
 #include "tools/bench/trials.h"
 #include "tools/commands/commands.h"
 
@@ -51,10 +52,18 @@ class Benchmark {
     absl::FPrintF(table_, "%s (%s)\n", device_.info().model, device_.info().target.name);
     if (selected("latency")) GRPOJIT_RETURN_IF_ERROR(run_latencies());
     bool any = !latencies_.empty();
-    for (WorkloadShape shape : standard_workloads()) {
+    std::vector<WorkloadShape> shapes = standard_workloads();
+    for (WorkloadShape& shape : shapes) {
       if (options_.positions > 0) shape.positions = options_.positions;
       if (options_.hidden > 0 && shape.hidden > 0) shape.hidden = options_.hidden;
       if (options_.vocab > 0) shape.vocab = options_.vocab;
+    }
+    Case rollout;
+    if (!options_.rollout.empty()) {
+      GRPOJIT_ASSIGN_OR_RETURN(rollout, read_case(options_.rollout));
+      GRPOJIT_ASSIGN_OR_RETURN(shapes.emplace_back(), real_workload(rollout));
+    }
+    for (const WorkloadShape& shape : shapes) {
       std::vector<Trial> trials = trials_for(shape, device_.info().target);
       std::erase_if(trials,
                     [&](const Trial& trial) { return !selected(shape.name + "/" + trial.name); });
@@ -64,7 +73,9 @@ class Benchmark {
       for (const Trial& trial : trials) GRPOJIT_RETURN_IF_ERROR(run_trial(*workload, trial));
     }
     if (!any)
-      return invalid("--only matches nothing; names look like dense, logits-32000/loss or latency");
+      return invalid(
+          "--only matches nothing; names look like dense, logits-32000/loss or latency, and real "
+          "needs --rollout");
     if (longest_tuning_ > 0) report_latency({"longest tuning", longest_tuning_, 10});
     if (!options_.json.empty()) GRPOJIT_RETURN_IF_ERROR(write_json());
     return wrong_ ? absl::AbortedError("a result is outside its tolerance") : absl::OkStatus();
@@ -158,6 +169,13 @@ class Benchmark {
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds,
                                                 options_.sample_seconds));
     report(workload.shape(), trial, config, prepared, errors, times);
+    return trial.reports_work ? report_work(workload) : absl::OkStatus();
+  }
+
+  absl::Status report_work(const Workload& workload) {
+    GRPOJIT_ASSIGN_OR_RETURN(const std::vector<float> shares, workload.gradient_work());
+    absl::FPrintF(table_, "    share of the GEMMs done: dX %.3f, dW %.3f\n", shares[0], shares[1]);
+    (*results_.back().getAsObject())["gradient_work"] = shares;
     return absl::OkStatus();
   }
 

@@ -46,6 +46,7 @@ struct BenchOptions : CommonOptions {
   std::vector<std::string> only;
   std::vector<std::string> configs;
   std::string json;
+  std::string rollout;
   int rounds = 11;
   double sample_seconds = 0.01;  // Long enough to hide the wait for the first launch.
   int positions = 0;

@@ -151,6 +151,8 @@ typedef struct {
   /* The samplers also write token_ids and support_ids. */
   grpojit_tensor seeds, positions, top_k, top_p, min_p, allowed;
   grpojit_tensor support_sizes, top_ids, top_logprobs;
+
+  grpojit_tensor gradient_work;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

@@ -77,6 +77,9 @@ struct Head {
   // No backward will want `grad_weight` or `grad_bias`. That lets `linear_logprobs` and its
   // backward take two GEMMs in little memory.
   bool frozen = false;
+  // The relative error, in norm, that leaving work out may add to `grad_hidden` and to
+  // `grad_weight`. No other result changes by a bit. docs/numerics.md says when to use it.
+  double gradient_tolerance = 0;
 };
 
 // Each has its input's shape, and its input's dtype or fp32. None may overlap an input.
@@ -85,6 +88,8 @@ struct HeadGradients {
   Tensor grad_weight;
   Tensor grad_bias;
   bool accumulate = false;  // Add to `grad_weight` and `grad_bias`, which must then be fp32.
+  // [2], fp32: the shares of the exact GEMMs for `grad_hidden` and `grad_weight` that were done.
+  Tensor gradient_work;
 };
 
 // The gradients that reach a backward call. An absent one is 0.

@@ -19,6 +19,10 @@ struct GradientEpilogue {
   static constexpr bool kTransposeB = true;
   static constexpr int kRows = Fragment::kRows;
 
+  static bool is_enabled(const ProductArgs& args) {
+    return args.enabled == nullptr || *args.enabled > 0;
+  }
+
   GRPOJIT_INLINE static void prefetch_partial(const ProductArgs& args, const Extent& extent,
                                               const Fragment& fragment) {
     if (!args.add_partial) return;
@@ -54,20 +58,22 @@ struct GradientEpilogue {
     }
   }
 
+  // An `index` below 0 stands for no row.
+  GRPOJIT_INLINE static void add_partial_row(const ProductArgs& args, const Extent& extent,
+                                             Fragment& fragment, int r, int index) {
+    const auto* row =
+        reinterpret_cast<const float*>(args.partial.row(index)) + fragment.first_column();
+    const int left = index >= 0 ? extent.n - fragment.first_column() : 0;
+    if (holds_aligned_pairs(args.partial)) return add_row<true>(row, left, fragment, r);
+    add_row<false>(row, left, fragment, r);
+  }
+
   GRPOJIT_INLINE static void add_from_partial(const ProductArgs& args, const Extent& extent,
                                               Fragment& fragment) {
     if (!args.add_partial) return;
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      const auto* row = reinterpret_cast<const float*>(args.partial.row(fragment.row(r))) +
-                        fragment.first_column();
-      const int left = fragment.row(r) < extent.m ? extent.n - fragment.first_column() : 0;
-      if (holds_aligned_pairs(args.partial)) {
-        add_row<true>(row, left, fragment, r);
-      } else {
-        add_row<false>(row, left, fragment, r);
-      }
-    }
+    for (int r = 0; r < kRows; ++r)
+      add_partial_row(args, extent, fragment, r, fragment.row(r) < extent.m ? fragment.row(r) : -1);
   }
 
   template <typename T, bool kPairs>
@@ -117,7 +123,7 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
   static_assert(spec::kTileRows == kSplitTileRows);
 
   static Extent extent(const ProductArgs& args) {
-    return {args.rows.count(), args.hidden, args.columns};
+    return {Base::is_enabled(args) ? args.rows.count() : 0, args.hidden, args.columns};
   }
 
   GRPOJIT_INLINE HiddenGradientEpilogue(const ProductArgs& args, const Extent& extent,
@@ -166,7 +172,7 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   // The host launches every chunk that could have rows. One that has none does nothing, unless it
   // is the first, and so must write zeros.
   static Extent extent(const ProductArgs& args) {
-    const bool idle = !args.first_chunk && args.chunk.count() == 0;
+    const bool idle = (!args.first_chunk && args.chunk.count() == 0) || !Base::is_enabled(args);
     return {idle ? 0 : args.columns, args.hidden, args.rows.count()};
   }
 

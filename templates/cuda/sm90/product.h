@@ -13,6 +13,7 @@
 //   static Extent extent(const ProductArgs&);
 //   Epilogue(const ProductArgs&, const Extent&, const Fragment&);  // before the tile's products
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
+//   static int k_end(const ProductArgs&, int first_row, int k);  // optional; ends a stack early
 #pragma once
 
 #include "templates/cuda/fragment.h"
@@ -39,6 +40,22 @@ struct Ring : Stage {
     if (++index < spec::kStages) return;
     index = 0;
     parity ^= 1;
+  }
+};
+
+// The tiles in their order, each with the range of k that the epilogue asks for.
+template <typename Epilogue>
+struct EpilogueTiles : Tiles {
+  const ProductArgs& args;
+
+  EpilogueTiles(const ProductArgs& args, const Extent& extent)
+      : Tiles(extent, Epilogue::kSplits ? args.split.tiles : 0), args(args) {}
+
+  Tile tile_at(int index, int rank, int group) const {
+    Tile tile = Tiles::tile_at(index, rank, group);
+    if constexpr (requires { Epilogue::k_end; })
+      tile.k_end = Epilogue::k_end(args, tile.row - rank * spec::kTileRows, tile.k_end);
+    return tile;
   }
 };
 
@@ -97,7 +114,7 @@ GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring 
     stagger.after_steps(row_box);
     mma_wait<0>();
     pin_registers(fragment.values);
-    if (extent.k > 0) release(in_use);
+    if (tile.k_end > 0) release(in_use);
     if (Epilogue::kSplits && tile.splits > 1 && !reduce_split_k(args.split, tile, warp, fragment))
       return;
     epilogue.finish(args, extent, fragment);
@@ -130,8 +147,7 @@ GRPOJIT_KERNEL(product, ProductArgs) {
       if (elect_one()) produce<Epilogue>(args, extent, ring);
     } else if (warp == kSchedulerWarp && cluster_rank() == 0 && elect_one()) {
       SchedulerMachine</*kWholeWarp=*/false> machine(args, ring);
-      schedule_tiles(machine, Tiles(extent, Epilogue::kSplits ? args.split.tiles : 0),
-                     cluster_size(), args.group);
+      schedule_tiles(machine, EpilogueTiles<Epilogue>(args, extent), cluster_size(), args.group);
     }
   } else {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

@@ -1,0 +1,115 @@
+#include "lib/head/staircase.h"
+
+#include "lib/head/linear_steps.h"
+#include "lib/head/staircase_room.h"
+
+namespace grpojit::head {
+namespace {
+
+using abi::ceil_div;
+
+abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
+  const Call& call = steps.call;
+  const Problem& problem = steps.problem;
+  const Buffers& buffers = steps.buffers;
+  const StairBands bands =
+      stair_bands(problem, steps.device.info().target, steps.schedule.route, active.limit);
+  // Ranks add up the hidden gradient, and chunks the weight gradient, and so their errors too.
+  const auto share_of = [&](int parts) {
+    return call.gradient_tolerance / static_cast<float>(std::max(parts, 1));
+  };
+  return {.batch = buffers.dense_batch(),
+          .rows = active,
+          .room = buffers.stairs,
+          .gradient = logit_gradient(buffers),
+          .row_scales = buffers.selection.scales,
+          .scaled_inputs = problem.grad_weight ? buffers.scaled_inputs : abi::Field{},
+          .weight = call[tensor::kWeight],
+          .grad_hidden = problem.grad_input ? steps.grad_input : abi::Field{},
+          .vocab = problem.vocab,
+          .hidden = problem.hidden,
+          .slope = call.transform.slope,
+          .hidden_tolerance = share_of(call.shape.ranks),
+          .weight_tolerance = share_of(chunk_count(problem, call.shape, steps.schedule)),
+          .tolerance = call.gradient_tolerance,
+          // The backward will scale each row by a gradient that is not known yet.
+          .bounds_each_row = problem.saves_hidden_gradient,
+          .sharded = problem.sharded,
+          .starts_tally = !steps.has_work_tally,
+          .band_rows = bands.rows,
+          .band_groups = bands.groups};
+}
+
+void choose_order(Steps& steps, const abi::StairArgs& args) {
+  const int rows = args.rows.limit;
+  steps.launch(kernels::kMeasureRows, ceil_div(rows, abi::kMeasuredRowsPerBlock), args);
+  steps.launch(kernels::kWeighColumns, int64_t{args.segments()} * args.energy_slices(), args);
+  steps.launch(kernels::kSortSegments, args.segments(), args);
+  steps.launch(kernels::kWeighRows, ceil_div(rows, abi::kWeighedRowsPerBlock), args);
+  steps.launch(kernels::kOrderRows, ceil_div(rows, abi::kRankedPerBlock), args);
+}
+
+void sort_operands(Steps& steps, const abi::StairArgs& args, const abi::RowList& sorted) {
+  steps.launch(kernels::kOrderGroups, ceil_div(args.groups(), abi::kRankedPerBlock), args);
+  if (steps.problem.grad_input) {
+    steps.launch(kernels::kAverageWeight, ceil_div(args.hidden, abi::kGroupColumns), args);
+    steps.launch(kernels::kSortWeight,
+                 ceil_div(abi::kMassColumns + args.columns(), abi::kMeasuredRowsPerBlock), args);
+  }
+  steps.launch(kernels::kSortGradient,
+               int64_t{args.segments()} * ceil_div(sorted.limit, abi::kSortedRowsPerBlock), args);
+  if (steps.problem.grad_weight) steps.gather_scaled(sorted, args.scaled_inputs, args.room.scales);
+}
+
+void cut_hidden_gradient(Steps& steps, Products& products, const abi::StairArgs& args,
+                         const abi::RowList& sorted) {
+  const int row_blocks = ceil_div(sorted.limit, abi::kStairThreads);
+  steps.launch(kernels::kSumLevels, int64_t{row_blocks} * abi::kCutLevels, args);
+  steps.launch(kernels::kCutProbe, row_blocks, args);
+  products.hidden_stairs(args, sorted);
+  steps.launch(kernels::kMeasureHiddenProbe, ceil_div(sorted.limit, abi::kMeasuredRowsPerBlock),
+               args);
+  steps.launch(kernels::kCutHidden, ceil_div(sorted.limit, args.band_rows), args);
+  products.hidden_stairs(args, sorted);
+}
+
+void cut_weight_gradient(Steps& steps, Products& products, const abi::StairArgs& args,
+                         const WeightShare& share) {
+  products.weight_probe(args, share.rows);
+  steps.launch(kernels::kMeasureWeightProbe,
+               ceil_div(args.probe_columns(), abi::kMeasuredRowsPerBlock), args);
+  steps.launch(kernels::kCutWeight, abi::round_up(args.groups(), args.band_groups), args);
+  products.weight_stairs(args, share);
+}
+
+}  // namespace
+
+bool run_staircase(Steps& steps, Products& products, const abi::RowList& active,
+                   const abi::RowList& chunk, Turn turn) {
+  // The matrix library needs the cuts on the host, and a capture cannot wait for them.
+  const bool waits = kernels::uses_library(steps.device.info().target, steps.dense_route);
+  if (!steps.schedule.staircase || steps.call.gradient_tolerance == 0 || active.limit == 0 ||
+      (waits && steps.device.is_capturing(steps.stream)))
+    return false;
+  const abi::StairArgs args = stair_args(steps, active);
+  choose_order(steps, args);
+  const int* bounds = args.room.state->bounds;
+  const abi::RowList sorted = products.narrow(
+      {.tokens = args.room.tokens, .bounds = bounds, .total = bounds + 1, .limit = active.limit});
+  if (sorted.limit > 0) {
+    sort_operands(steps, args, sorted);
+    if (steps.problem.grad_input) cut_hidden_gradient(steps, products, args, sorted);
+    if (steps.problem.grad_weight) {
+      cut_weight_gradient(steps, products, args,
+                          weight_share(steps, sorted, chunk, {.columns = args.vocab}, turn));
+    }
+  }
+  if (steps.call[tensor::kGradientWork].data != nullptr || steps.problem.saves_hidden_gradient) {
+    steps.launch(kernels::kTallyWork, 1, args);
+    steps.has_work_tally = true;
+  }
+  products.enable_exact_by(&args.room.state->is_exact);
+  return waits && sorted.limit > 0;
+}
+
+}  // namespace grpojit::head

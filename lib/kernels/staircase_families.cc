@@ -1,0 +1,30 @@
+#include "lib/kernels/staircase_families.h"
+
+#include "lib/kernels/product_families.h"
+#include "lib/kernels/source_builder.h"
+
+namespace grpojit::kernels {
+
+Specialisation specialise_staircase(Family family, const Problem& problem, const Target& target,
+                                    const Config& config) {
+  SourceBuilder source(family, config.threads, config.blocks);
+  source.dtype("Gradient", operand_dtype(problem, target));
+  if (family == Family::kStairOrder) source.include("common/staircase/order.h");
+  if (family == Family::kStairCuts) source.include("common/staircase/cuts.h");
+  if (family == Family::kStairCopies) {
+    source.dtype("Model", problem.dtype);
+    source.include("common/staircase/permute.h");
+  }
+  return std::move(source).finish();
+}
+
+// The tuner's random inputs leave nothing out, so it could not tell configs apart.
+std::vector<Config> stair_product_configs(Family family, const Problem& problem,
+                                          const Target& target) {
+  Config config = product_configs(family, problem, target).front();
+  config.group = 4;
+  if (family == Family::kWeightStairs) config.pace = 0;
+  return {config};
+}
+
+}  // namespace grpojit::kernels

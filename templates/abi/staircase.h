@@ -1,0 +1,139 @@
+// The arguments and sizes of the kernels behind `gradient_tolerance`. They sort a chunk's logit
+// gradient so that its weight lies in one corner, and choose how much of it each GEMM must read.
+// docs/architecture.md gives the method.
+#pragma once
+
+#include "templates/abi/batch.h"
+
+namespace grpojit::abi {
+
+inline constexpr int kStairThreads = 512;
+// Columns are sorted within segments that fit in shared memory, and then groups of them overall.
+inline constexpr int kSegmentColumns = 4096;
+inline constexpr int kGroupColumns = 64;
+// The sorted matrices start with one more group, which stands in for the columns left out.
+inline constexpr int kMassColumns = kGroupColumns;
+// A cut lies at one of this many places along its axis.
+inline constexpr int kCutLevels = 128;
+// The weight gradient's GEMM reads rows in steps of this many.
+inline constexpr int kCutRowStep = 64;
+// The heaviest columns, whose exact weight gradient is a lower bound of the whole one's norm.
+inline constexpr int kProbeColumns = 256;
+inline constexpr int kMostEnergySlices = 32;
+
+// What one block takes, of the kernels that do not take one thing each.
+inline constexpr int kMeasuredRowsPerBlock = 16;
+inline constexpr int kWeighedRowsPerBlock = 4;
+inline constexpr int kRankedPerBlock = 64;
+inline constexpr int kSortedRowsPerBlock = 16;
+
+struct StairState {
+  int bounds[2];  // Of the sorted rows. There are none if too little could be left out.
+  int is_exact;   // 1 in that case.
+  int target_groups;
+  // Sizes are divided by this before they are squared, so that any loss scale stays in range.
+  float unit;
+  float typical_size;  // The root mean square over the rows, in units.
+};
+
+struct StairRow {
+  float size;        // Roughly that of its logit gradient.
+  float importance;  // 1, or 1 / its size where each row must meet the tolerance alone.
+  float input_norm;  // Of its hidden states.
+};
+
+// Over one group of one row. The norms are in units, in bf16 and rounded up.
+struct alignas(8) GroupSums {
+  float mass;     // The plain sum.
+  u16 spread;     // The sum of each |gradient| times its weight row's distance from the mean row.
+  u16 euclidean;  // The 2-norm.
+};
+
+// Over one row, from some level to its end.
+struct alignas(8) TailSums {
+  float mass;
+  float spread;
+};
+
+struct StairRoom {
+  StairState* state;
+  float* mean_weight;  // [H].
+
+  // By column, in the vocabulary's order.
+  float* energies;  // [slices, columns].
+  u16* lightness;   // In bf16.
+  // By column, as sorted within each segment.
+  u16* places;
+  u32* group_keys;
+  int* group_positions;
+  // By column, as finally sorted.
+  int* ids;  // -1 for padding.
+  float* distances;
+  int* weight_cuts;  // For each group, how many rows it keeps.
+  float* probe_norms;
+
+  // By row, in the chunk's order.
+  StairRow* rows;
+  u32* row_keys;
+  // By row, as sorted.
+  int* source_rows;
+  int* tokens;
+  float* scales;
+  float* least_norms;  // Lower bounds for the rows of the hidden gradient, in units.
+  int* hidden_cuts;    // For each band of rows, how many columns it keeps.
+  GroupSums* sums;     // [groups, row_pitch].
+  TailSums* tails;     // [kCutLevels, row_pitch].
+  int row_pitch;
+
+  Field gradient;  // Both have the mass columns first.
+  Field weight;
+  Field band;  // Some rows of the weight gradient, in fp32.
+};
+
+struct StairArgs {
+  Batch batch;
+  RowList rows;  // The chunk's rows that have a gradient.
+  StairRoom room;
+  Field gradient;
+  const float* row_scales;
+  Field scaled_inputs;  // Absent without a weight gradient.
+  Field weight;
+  Field grad_hidden;
+  int vocab;
+  int hidden;
+  float slope;
+  float hidden_tolerance;
+  float weight_tolerance;
+  float tolerance;  // As the caller gave it. The two above are this chunk's or this rank's share.
+  bool bounds_each_row;
+  bool sharded;
+  bool starts_tally;
+  int band_rows;
+  int band_groups;
+
+  constexpr int groups() const { return ceil_div(vocab, kGroupColumns); }
+  constexpr int columns() const { return groups() * kGroupColumns; }
+  constexpr int segments() const { return ceil_div(vocab, kSegmentColumns); }
+  constexpr int energy_slices() const {
+    return smaller(ceil_div(rows.limit, kCutRowStep), kMostEnergySlices);
+  }
+  constexpr int probe_columns() const { return smaller(columns(), kProbeColumns); }
+  constexpr int sorted_count() const { return room.state->bounds[1]; }
+};
+
+// Moves a band of the weight gradient to its ids' rows.
+struct BandArgs {
+  Field band;  // Absent means zeros.
+  const int* ids;
+  Field destination;
+  int hidden;
+  bool add;
+};
+
+struct WorkArgs {
+  const Summary* summary;  // Null if nothing was left out.
+  Field shares;
+  bool wanted[2];
+};
+
+}  // namespace grpojit::abi

@@ -1,0 +1,84 @@
+// What the staircase kernels share.
+#pragma once
+
+#include "templates/abi/staircase.h"
+#include "templates/common/fields.h"
+#include "templates/common/runs.h"
+#include "templates/common/team_algorithms.h"
+
+namespace grpojit::kernel {
+
+using GradientRun = Run<spec::Gradient>;
+inline constexpr int kSegmentRuns = kSegmentColumns / kRun;
+
+// Neighbouring threads that work on one item: kMost of them on a GPU, and one on the CPU.
+template <int kMost>
+struct Subteam {
+  static constexpr int kSize = smaller(Team::kSize, kMost);
+  static constexpr int kPerTeam = Team::kSize / kSize;
+
+  int index;
+  int rank;
+
+  explicit Subteam(Team team) : index(team.rank() / kSize), rank(team.rank() % kSize) {}
+
+  // Every subteam of a warp must call it.
+  template <typename T>
+  static T sum(T value) {
+#ifdef __CUDA_ARCH__
+    return warp_sum<kSize>(value);
+#else
+    return value;
+#endif
+  }
+};
+
+using Warp = Subteam<32>;
+using GroupTeam = Subteam<kGroupColumns / kRun>;
+
+GRPOJIT_INLINE bool is_finite(float x) { return abs(x) <= kLargestFloat; }
+
+// Orders floats by their size, with NaN above all. It leaves the top bit free.
+GRPOJIT_INLINE u32 key_of(float x) { return bit_cast<u32>(x) & 0x7fffffffU; }
+
+// A workspace matrix's rows are aligned, and padded to whole groups.
+GRPOJIT_INLINE GradientRun* runs_of(const Field& matrix, int row) {
+  return reinterpret_cast<GradientRun*>(matrix.row(row));
+}
+
+// Takes a row of the stored gradient to units.
+GRPOJIT_INLINE float row_factor(const StairArgs& args, int row, float unit) {
+  return abs(args.row_scales[row]) * args.room.rows[row].importance / unit;
+}
+
+// The squared norm of `factor` times a row. The whole warp calls it.
+GRPOJIT_INLINE float squared_norm(Warp warp, const char* row, Element element, int columns,
+                                  float factor) {
+  float sum = 0;
+#pragma unroll 4
+  for (int column = warp.rank * kRun; column < columns; column += Warp::kSize * kRun) {
+    float values[kRun];
+    load_run(row, element, column, columns - column, values);
+#pragma unroll
+    for (const float value : values) sum = fma(value * factor, value * factor, sum);
+  }
+  return Warp::sum(sum);
+}
+
+// Calls `visit(warp, row)` for each of this block's rows below `count`.
+template <typename Visit>
+GRPOJIT_INLINE void for_each_measured_row(Team team, int count, Visit visit) {
+  const Warp warp(team);
+  const int first = team.block() * kMeasuredRowsPerBlock;
+#pragma unroll 1
+  for (int row = first + warp.index; row < smaller(count, first + kMeasuredRowsPerBlock);
+       row += Warp::kPerTeam)
+    visit(warp, row);
+}
+
+// An error that is NaN, or a budget that has overflowed or underflowed, leaves nothing out.
+GRPOJIT_INLINE bool is_within(float squared_error, float squared_budget) {
+  return squared_error <= squared_budget && squared_budget >= 1e-30F && is_finite(squared_budget);
+}
+
+}  // namespace grpojit::kernel
