@@ -28,12 +28,11 @@ std::vector<Config> configs_for(const Request& request, Family family) {
 }
 
 // Fails with FailedPrecondition if the stream's partition is too small for the config's clusters.
-absl::StatusOr<kernels::LoadedFamily> load_launchable(const Request& request,
-                                                      jit::KernelCache& cache, Family family,
-                                                      const Config& config) {
-  GRPOJIT_ASSIGN_OR_RETURN(
-      kernels::LoadedFamily loaded,
-      load_family(family, request.call.problem, config, cache, request.device));
+// Only the caller's thread can ask, since a default stream is that of its current context.
+absl::StatusOr<kernels::LoadedFamily> if_launchable(const Request& request, Family family,
+                                                    absl::StatusOr<kernels::LoadedFamily> found) {
+  GRPOJIT_ASSIGN_OR_RETURN(kernels::LoadedFamily loaded, std::move(found));
+  const Config& config = loaded.config;
   const jit::LaunchShape one{config.cluster, loaded.threads, loaded.shared_bytes, config.cluster};
   if (request.device.can_launch(loaded.kernels.front(), one, request.stream)) return loaded;
   return absl::FailedPreconditionError(concat("the stream's share of the GPU cannot run ",
@@ -52,11 +51,14 @@ std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(
   std::vector<absl::StatusOr<kernels::LoadedFamily>> loaded(wanted.size());
   jit::run_jobs(wanted.size(), jit::available_processors(), [&](size_t i) {
     const absl::Status entered = request.device.enter(request.stream, [&] {
-      loaded[i] = load_launchable(request, cache, wanted[i].first, wanted[i].second);
+      loaded[i] = load_family(wanted[i].first, request.call.problem, wanted[i].second, cache,
+                              request.device);
       return absl::OkStatus();
     });
     if (!entered.ok()) loaded[i] = entered;
   });
+  for (size_t i = 0; i < wanted.size(); ++i)
+    loaded[i] = if_launchable(request, wanted[i].first, std::move(loaded[i]));
   return loaded;
 }
 
@@ -142,7 +144,9 @@ absl::StatusOr<kernels::LoadedFamily> KernelChooser::load_any_config(const Reque
                                                                      Family family) {
   absl::Status first_failure;
   for (const Config& config : configs_for(request, family)) {
-    auto loaded = load_launchable(request, kernel_cache_, family, config);
+    auto loaded = if_launchable(
+        request, family,
+        load_family(family, request.call.problem, config, kernel_cache_, request.device));
     if (!another_config_may_do(loaded.status())) return loaded;
     first_failure.Update(loaded.status());
   }
