@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from contenders import CONTENDERS, grpojit_loss
-from timing import interleaved
+from contenders import eager, grpojit_loss
+from timing import interleaved, seconds_of
 from workloads import Workload, make_workload
 
 import grpojit
@@ -90,9 +90,12 @@ def main() -> None:
     for name in ["dense", "rollout"]:
         w = make_workload(8192, 4096, 128256, rollout=name == "rollout")
         step(w)
-        times = interleaved(
-            {"torch": functools.partial(step, w), "library": library_alone(w)}, rounds=9
-        )
+        works: dict[str, Callable[[], object]] = {
+            "torch": functools.partial(step, w),
+            "library": library_alone(w),
+        }
+        timers = {key: functools.partial(seconds_of, work) for key, work in works.items()}
+        times = interleaved(timers, rounds=9)
         ratio = times["torch"] / times["library"]
         print(f"{name}: {times['torch'] * 1e3:.2f} ms through PyTorch, {ratio:.3f} of C's")
 
@@ -118,7 +121,7 @@ def main() -> None:
             **rollout,
         ),
         "a bare autograd function": lambda: Bare.apply(logits),
-        "the same loss in eager PyTorch": lambda: CONTENDERS["eager"](w),
+        "the same loss in eager PyTorch": lambda: w.loss_of(eager(w)),
     }
     with torch.no_grad():
         without = host_seconds(calls)

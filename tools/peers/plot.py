@@ -1,6 +1,7 @@
 """Draws the plots of docs/performance.md from the JSON that race.py writes. It needs matplotlib."""
 
 import argparse
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,18 @@ COLOURS = {
     "TRL": "#e69f00",
     "quack": "#56b4e9",
 }
-MARKERS = "os^"
+MARKERS = "os^D"
+# The bars of the summary: what each race is called there, and which of our entrants stands for us.
+SUMMARY = {
+    "dense": ("every token live", "grpojit loss"),
+    "small-head": ("a narrow head", "grpojit loss"),
+    "rollout": ("masks and zero advantages", "grpojit loss"),
+    "real": ("a real rollout, with a tolerance", "grpojit loss, tolerance"),
+    "replay": ("the sampler's supports", "grpojit loss"),
+    "frozen": ("a frozen head", "grpojit loss"),
+    "crowded": ("beside a collective", "grpojit loss"),
+    "micro-batches": ("8 micro-batches", "grpojit log-probs"),
+}
 
 
 def timed(race: Race) -> list[str]:
@@ -25,7 +37,7 @@ def timed(race: Race) -> list[str]:
 
 
 def milliseconds(race: Race, name: str) -> float:
-    return float(race["results"][name].get("seconds", "nan")) * 1e3
+    return float(race["results"].get(name, {}).get("seconds", "nan")) * 1e3
 
 
 def styles(names: list[str]) -> dict[str, dict[str, str]]:
@@ -45,7 +57,7 @@ def time_against_tokens(axes: Any, races: list[Race]) -> None:
 
     for name, style in reversed(styles(timed(races[0])).items()):
         axes.plot(tokens, microseconds_a_token(name), linewidth=1, **style)
-    axes.plot(tokens, microseconds_a_token("floor"), "k--", lw=1, label="three bare products")
+    axes.plot(tokens, microseconds_a_token("floor"), "k--", lw=1, label="three bare GEMMs")
     axes.set(xscale="log", xlabel="tokens", ylabel="µs a token for the loss and both gradients")
     axes.set_xticks(tokens, [str(count) for count in tokens])
 
@@ -53,9 +65,40 @@ def time_against_tokens(axes: Any, races: list[Race]) -> None:
 def time_against_memory(axes: Any, race: Race) -> None:
     for name, style in reversed(styles(timed(race)).items()):
         axes.scatter(race["results"][name]["peak_bytes"] / 2**30, milliseconds(race, name), **style)
-    axes.axhline(milliseconds(race, "floor"), color="k", ls="--", lw=1, label="three bare products")
+    axes.axhline(milliseconds(race, "floor"), color="k", ls="--", lw=1, label="three bare GEMMs")
     axes.set(ylabel="ms for the loss and both gradients")
     axes.set(xlim=0, xlabel=f"peak GiB above the inputs, at {race['tokens']} tokens")
+
+
+def against_the_fastest_peer(races: list[Race], path: Path) -> None:
+    axes = plt.subplots(figsize=(8, 4.4), layout="constrained")[1]
+    labels: list[str] = []
+    for group, (label, prefix) in SUMMARY.items():
+        race = next((race for race in races if race["group"] == group), None)
+        names = timed(race) if race else []
+        ours = next((name for name in names if name.startswith(prefix)), None)
+        if race is None or ours is None:
+            continue
+        peers = [name for name in names if not name.startswith("grpojit") and "bound" not in name]
+        peer = min(peers, key=functools.partial(milliseconds, race))
+        for offset, name, colour in [(-0.2, ours, COLOURS["grpojit"]), (0.2, peer, "#aaaaaa")]:
+            ratio = milliseconds(race, name) / milliseconds(race, "floor")
+            bar = axes.barh(len(labels) + offset, ratio, 0.4, color=colour, zorder=2)
+            text = f"{ratio:.2f}  {'grpojit' if name == ours else name}"
+            axes.bar_label(bar, [text], padding=4, fontsize=8)
+        labels.append(label)
+    axes.axvline(1, color="k", ls="--", lw=1, alpha=0.3, zorder=1)
+    axes.set_yticks(range(len(labels)), labels)
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    cards = " and ".join(sorted({race["device"] for race in races if race["group"] in SUMMARY}))
+    axes.set(title=f"grpojit and the fastest peer: {cards}, bf16")
+    axes.set(xlabel="time for the loss and its gradients, over that of the bare GEMMs")
+    write(axes, path)
+
+
+def write(axes: Any, path: Path) -> None:
+    axes.figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def save(axes: Any, title: str, path: Path) -> None:
@@ -67,7 +110,7 @@ def save(axes: Any, title: str, path: Path) -> None:
     axes.minorticks_off()
     axes.grid(alpha=0.25)
     axes.figure.legend(loc="outside right center", frameon=False, reverse=True)
-    axes.figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    write(axes, path)
 
 
 def main() -> None:
@@ -80,13 +123,15 @@ def main() -> None:
     dense = next((race for race in races if race["group"] == "dense"), None)
     if dense is None:
         parser.error(f"{options.json} has no race of the group dense")
-    title = f"{report['device']}, bf16, H = {dense['hidden']}, V = {dense['vocab']}"
+    races = [race for race in races if race["device"] == dense["device"]]
+    title = f"{dense['device']}, bf16, H = {dense['hidden']}, V = {dense['vocab']}"
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "grpojit"})
     by_tokens, by_memory = (plt.subplots(figsize=(8, 4), layout="constrained")[1] for _ in range(2))
     time_against_tokens(by_tokens, races)
     save(by_tokens, title, options.json.with_name(f"time-tokens.{options.format}"))
     time_against_memory(by_memory, dense)
     save(by_memory, title, options.json.with_name(f"time-memory.{options.format}"))
+    against_the_fastest_peer(report["races"], options.json.with_name(f"summary.{options.format}"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Races grpojit against its peers on a GPU: the DAPO loss from hidden states, and both gradients.
+"""Races grpojit against its peers on a GPU: the DAPO loss from hidden states and its gradients, or
+one step of sampling.
 
 A peer that is not installed, runs out of memory or gives a wrong result is reported and not timed.
 """
@@ -7,32 +8,18 @@ import argparse
 import functools
 import importlib.metadata
 import json
-import time
-from collections.abc import Callable
+import os
+from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import lanes
 import torch
-from contenders import CONTENDERS, Contender
+from answers import answers
+from groups import GROUPS, Inputs
 from timing import interleaved
-from torch import Tensor
-from workloads import Workload, answers, make_workload
+from workloads import Decoding, Workload
 
-# Tokens, H and V.
-Shape = tuple[int, int, int]
-
-DENSE: Shape = (8192, 4096, 128256)
-GROUPS: dict[str, list[Shape]] = {
-    "dense": [DENSE],
-    "small-head": [(16384, 1536, 151936)],
-    "rollout": [DENSE],
-    "tokens": [(tokens, 4096, 128256) for tokens in (256, 1024, 4096, 16384, 65536)],
-    "heads": [
-        (4096, width, vocab)
-        for vocab in (32000, 50257, 151936, 262144)
-        for width in (896, 1536, 4096, 7168)
-    ],
-}
 PACKAGES = [
     "grpojit",
     "torch",
@@ -44,126 +31,147 @@ PACKAGES = [
     "quack-kernels",
     "nvidia-cutlass-dsl",
 ]
-# Wide enough for logits in bf16, and far below what a wrong formula gives.
-WORST_GRADIENT_ERROR = 0.1
-# Further behind than this, more rounds would change no ranking at the front.
-CLOSE = 1.25
+RACE_VERSION = 2
+# The lanes together have no room for a larger batch, so that one compiles in its race.
+MOST_TOKENS_AT_ONCE = 16384
 
 
-def step(contender: Contender, workload: Workload) -> tuple[Tensor | None, Tensor]:
-    loss, logprobs = contender(workload)
-    return logprobs, torch.autograd.grad(loss, [workload.hidden, workload.weight])[0]
+class Race(NamedTuple):
+    group: str
+    case: str
+    workload: Workload | Decoding
+    entrants: list[str]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.workload.hidden.shape[:-1].numel())
 
 
-def three_products(workload: Workload) -> Callable[[], object]:
-    hidden, weight = workload.hidden.detach().flatten(0, 1), workload.weight.detach()
-
-    def products() -> object:
-        logits = hidden @ weight.T
-        return logits @ weight, logits.T @ hidden
-
-    return products
-
-
-def examine(
-    contender: Contender, workload: Workload, truth: tuple[Tensor, Tensor]
-) -> dict[str, Any]:
-    """Its first call's time, its peak memory above the inputs, and its errors."""
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before, start = torch.cuda.memory_allocated(), time.perf_counter()
-    try:
-        logprobs, gradient = step(contender, workload)
-        torch.cuda.synchronize()
-    except Exception as error:
-        return {"not_timed": f"{type(error).__name__}: {error}".splitlines()[0][:120]}
-    found: dict[str, Any] = {
-        "first_call_seconds": time.perf_counter() - start,
-        "peak_bytes": torch.cuda.max_memory_allocated() - before,
+def list_races(options: argparse.Namespace, runners: lanes.Lanes) -> list[Race]:
+    entrants = {
+        group: [name for name in GROUPS[group].entrants if not name.startswith(tuple(options.skip))]
+        for group in options.groups
     }
-    count = len(truth[0])
-    gradient_error = float((gradient.flatten(0, 1)[:count] - truth[1]).norm() / truth[1].norm())
-    if not gradient_error < WORST_GRADIENT_ERROR:
-        return {"not_timed": f"its gradient is wrong by {gradient_error:.2g}"}
-    found["gradient_error"] = gradient_error
-    if logprobs is not None:
-        live = workload.mask.flatten()[:count]
-        found["logprob_error"] = float(
-            (logprobs.detach().flatten()[:count] - truth[0])[live].abs().max()
-        )
-    return found
-
-
-def time_entrants(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """All run one heat, and those near the front then run the rounds."""
-    heat = interleaved(works, 1)
-    entrants = [seconds for name, seconds in heat.items() if name != "floor"]
-    front = max(heat["floor"], min(entrants, default=0))
-    close = {name: work for name, work in works.items() if heat[name] < CLOSE * front}
-    return heat | interleaved(close, rounds)
-
-
-def race(group: str, shape: Shape, names: list[str], rounds: int) -> dict[str, Any]:
-    workload = make_workload(*shape, rollout=group == "rollout")
-    truth = answers(workload)
-    entries = {name: (CONTENDERS[name], workload, truth) for name in names}
-    if group == "rollout":
-        live = workload.mask[0]
-        rows = workload.live_rows(), (truth[0][live], truth[1][live])
+    # The processes start while the workloads are made.
+    for name in set().union(*entrants.values()):
+        runners.ask(lanes.start, name)
+    if "rollout" in entrants:
         # Liger's losses take no advantage for each token, which packed rows need.
-        entries |= {
-            f"{name}, live rows": (CONTENDERS[name], *rows)
-            for name in names
-            if not name.startswith(("grpojit", "Liger"))
-        }
-    results = {name: examine(*entry) for name, entry in entries.items()}
-    works: dict[str, Callable[[], object]] = {"floor": three_products(workload)}
-    for name, (contender, own, _) in entries.items():
-        if "not_timed" not in results[name]:
-            works[name] = functools.partial(step, contender, own)
-    for name, seconds in time_entrants(works, rounds).items():
-        results.setdefault(name, {})["seconds"] = seconds
+        entrants["rollout"] += [
+            name + lanes.LIVE_ROWS
+            for name in entrants["rollout"]
+            if not name.startswith(("floor", "grpojit", "Liger"))
+        ]
+    inputs = Inputs(options.rollout)
+    races = [
+        Race(group, case, workload, names)
+        for group, names in entrants.items()
+        for case, workload in GROUPS[group].workloads(inputs).items()
+    ]
     torch.cuda.empty_cache()
+    return races
+
+
+def compile_all(races: list[Race], runners: lanes.Lanes) -> None:
+    asked = [
+        (name, runners.ask(lanes.compile_for, name, race.group, race.workload))
+        for race in races
+        for name in race.entrants
+        if race.tokens <= MOST_TOKENS_AT_ONCE
+    ]
+    seconds: Counter[str] = Counter()
+    for name, future in asked:
+        seconds[name] += 0 if future.exception() else round(future.result())
+    print(
+        "slowest to compile:", *(f"{name} {s} s;" for name, s in seconds.most_common(5)), flush=True
+    )
+
+
+def run(race: Race, runners: lanes.Lanes, rounds: int) -> dict[str, Any]:
+    want = answers(race.workload)
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    results: dict[str, dict[str, Any]] = {}
+    for name in race.entrants:
+        try:
+            results[name] = runners.ask(
+                lanes.examine, name, race.group, race.workload, want
+            ).result()
+        except Exception as error:
+            results[name] = {"not_timed": f"{type(error).__name__}: {error}".splitlines()[0][:120]}
+
+    def measure(name: str, lead_in: int, repeats: int) -> float:
+        return float(runners.ask(lanes.measure, name, lead_in, repeats).result())
+
+    fit = [name for name, result in results.items() if "not_timed" not in result]
+    timers = {name: functools.partial(measure, name) for name in fit}
+    always = [name for name in fit if name.startswith(("floor", "grpojit")) or "bound" in name]
+    for name, seconds in interleaved(timers, rounds, always).items():
+        results[name]["seconds"] = seconds
+        runners.ask(lanes.leave, name).result()
+    vocab, hidden = race.workload.weight.shape
     return {
-        "group": group,
-        "tokens": shape[0],
-        "hidden": shape[1],
-        "vocab": shape[2],
+        "group": race.group,
+        "case": race.case,
+        "tokens": race.tokens,
+        "hidden": hidden,
+        "vocab": vocab,
+        "device": torch.cuda.get_device_name(),
+        "rounds": rounds,
         "results": results,
     }
 
 
-def version_of(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def show(entry: dict[str, Any]) -> None:
+    print("{group} {case} (tokens={tokens} H={hidden} V={vocab}) on {device}".format(**entry))
+    floor = entry["results"]["floor"].get("seconds", torch.nan)
+    for name, got in entry["results"].items():
+        line = got.get("not_timed") or " ".join(
+            [
+                f"{got['seconds'] * 1e3:8.3f} ms {got['seconds'] / floor:6.3f}",
+                f"{got['peak_bytes'] >> 20:5} MiB",
+                *(f"{key.removesuffix('_error')} {got[key]:.1e}" for key in got if "error" in key),
+            ]
+        )
+        print(f"  {name:40} {line}", flush=True)
+
+
+def record(entry: dict[str, Any], path: Path) -> None:
+    """In place of an earlier result of the same race. The file's other races stay."""
+    report = json.loads(path.read_text()) if path.exists() else {}
+    if report.get("race_version") != RACE_VERSION:
+        report = {"race_version": RACE_VERSION, "versions": {}, "races": []}
+    installed = {each.name.replace("_", "-"): each for each in importlib.metadata.distributions()}
+    report["versions"] |= {name: installed[name].version for name in PACKAGES if name in installed}
+    races = {(race["group"], race["case"]): race for race in [*report["races"], entry]}
+    path.write_text(json.dumps(report | {"races": list(races.values())}, indent=1) + "\n")
+
+
+def parse(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, help="by default, all")
+    parser.add_argument("--rollout", type=Path, help="a real model's rollout, for the group real")
+    parser.add_argument("--skip", nargs="+", default=[], help="the entrants whose names start so")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="updated after each race")
+    options = parser.parse_args(arguments)
+    if options.groups is None:
+        options.groups = [name for name in GROUPS if options.rollout or "real" not in name]
+    return options
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="rewritten after each shape")
-    options = parser.parse_args()
-    report: dict[str, Any] = {
-        "race_version": 1,
-        "device": torch.cuda.get_device_name(),
-        "versions": {package: version_of(package) for package in PACKAGES},
-        "rounds": options.rounds,
-        "races": [],
-    }
-    for group in options.groups:
-        for shape in GROUPS[group]:
-            report["races"].append(race(group, shape, options.only, options.rounds))
-            print(group, "tokens={} H={} V={}".format(*shape), flush=True)
-            for name, result in report["races"][-1]["results"].items():
-                print(
-                    f"  {name:28}", result.get("not_timed") or f"{result['seconds'] * 1e3:9.2f} ms"
-                )
-            if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
+    options, runners = parse(), lanes.Lanes()
+    # A tuning beside the other lanes' work would choose by noise.
+    os.environ.setdefault("GRPOJIT_AUTOTUNE", "off")
+    races = list_races(options, runners)
+    compile_all(races, runners)
+    for race in races:
+        entry = run(race, runners, options.rounds)
+        show(entry)
+        if options.json:
+            record(entry, options.json)
+    runners.close()
 
 
 if __name__ == "__main__":
