@@ -58,8 +58,13 @@ def setting(name: str) -> Parameter:
     default = entry["default"]
     if default is not None and entry["type"] != "enum":
         default = {"number": float, "integer": int, "bool": bool}[entry["type"]](default)
-    choices = f"One of {', '.join(entry['choices'])}." if entry["type"] == "enum" else ""
-    return Parameter(name, f"{SETTING_TYPES[entry['type']]} | None", default, choices)
+    help = f"One of {', '.join(entry['choices'])}." if entry["type"] == "enum" else ""
+    if name == "gradient_tolerance":
+        help = (
+            "The relative error, in norm, that leaving work out may add to each gradient. No other"
+            " result changes. See docs/numerics.md."
+        )
+    return Parameter(name, f"{SETTING_TYPES[entry['type']]} | None", default, help)
 
 
 def option(name: str) -> Parameter:

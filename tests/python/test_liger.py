@@ -65,7 +65,8 @@ def test_names_and_defaults(ours, theirs):
         [(p.name, p.default) for p in inspect.signature(f).parameters.values()]
         for f in (ours, theirs)
     ]
-    assert parameters[0] == parameters[1]
+    added = [("gradient_tolerance", 0), ("gradient_work", None)]
+    assert parameters[0] == parameters[1] + (added if ours.__name__ == "__init__" else [])
 
 
 @on_each_device

@@ -113,7 +113,8 @@ ON_ROCM_AND_WITH_LIMITS = f"""
 import importlib, os, sys, pytest, torch, grpojit.verl, verl.utils.torch_functional as functions
 stock = functions.logprobs_from_logits
 
-def load(limit=""):
+def load(limit="", tolerance=""):
+    os.environ["GRPOJIT_VERL_GRADIENT_TOLERANCE"] = tolerance
     os.environ["GRPOJIT_VERL_WORKSPACE_LIMIT"] = limit
     sys.modules.pop("{PLUGIN}", None)
     importlib.import_module("{PLUGIN}")
@@ -125,13 +126,20 @@ torch.version.hip = None
 assert len(caught) == 1
 with pytest.raises(ValueError, match="GRPOJIT_VERL_WORKSPACE_LIMIT is '2GB'"):
     load("2GB")
+for wrong in ["0,002", "-1", "nan"]:
+    with pytest.raises(ValueError, match=f"GRPOJIT_VERL_GRADIENT_TOLERANCE is '{{wrong}}'"):
+        load(tolerance=wrong)
 assert functions.logprobs_from_logits is stock
 
+load(tolerance=" 2e-3 ")
+assert (grpojit.verl.gradient_tolerance, grpojit.verl.workspace_limit) == (2e-3, None)
+load()
+assert (grpojit.verl.gradient_tolerance, grpojit.verl.workspace_limit) == (0, 512 << 20)
 load("1")
 with pytest.raises(RuntimeError, match="workspace_limit is 1 bytes"):
     grpojit.verl.linear_cross_entropy(torch.ones(1, 4, 8), torch.ones(9, 8), torch.ones(4).long())
 """
 
 
-def test_the_plugin_leaves_rocm_alone_and_takes_a_memory_limit():
+def test_the_plugin_leaves_rocm_alone_and_takes_a_memory_limit_and_a_tolerance():
     python("-c", ON_ROCM_AND_WITH_LIMITS)

@@ -58,6 +58,8 @@ def list_turns(limit: int | None, *, peaked: bool, supports: bool) -> list[Turn]
     ours: dict[str, Any] = {"workspace_limit": limit}
     turns = [Turn("stock", None), Turn("enable()", ours)]
     if peaked:
+        # A tolerance also lifts the memory limit, so this shows how much is owed to that.
+        turns.append(Turn("enable(), 4 GiB", {"workspace_limit": 4 << 30}))
         turns.append(Turn("enable(), tolerance", ours | {"gradient_tolerance": TOLERANCE}))
     if supports:
         turns += [Turn("stock, support", None, True), Turn("enable(), support", ours, True)]

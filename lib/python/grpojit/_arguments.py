@@ -34,6 +34,7 @@ _OBJECTS = (
     "gather_head",
     "grad_weight_buffer",
     "grad_bias_buffer",
+    "gradient_work",
 )
 _SAMPLERS_ALONE = ("top_k", "top_p", "min_p", "max_support", "top_logprobs")
 # What `_functions` adds to the settings, and a traced call brings through here a second time.
@@ -154,6 +155,8 @@ def _refuse_or_ignore(interface: Interface, name: str, value: Any, settings: Set
     if "seeds" in interface.required and (name in SETTINGS or name in OPTIONS):
         advice = "; with a split vocabulary, gather the logits" if name == "process_group" else ""
         raise TypeError(f"{interface.name} does not take {name}{advice}")
+    if name in ("gradient_tolerance", "gradient_work"):
+        raise TypeError(f"{name} is for the operations on hidden states, which do the GEMMs")
     if isinstance(value, Tensor) and name not in SETTINGS:
         tensors = ", ".join(interface.required + interface.optional)
         raise TypeError(f"{interface.name} has no tensor {name}; it has {tensors}")

@@ -157,18 +157,15 @@ def _defers_gradient(request: Request) -> bool:
 
 
 def _forward_loss_gradients(request: Request, wanted: Wanted, gradients: Wanted) -> list[Any]:
-    operation = _loss_operation(request)
-    if not request.buffers:
-        return request.differentiate(operation, request.inputs, wanted, gradients)
-    if not request.settings.get("accumulate_in_forward"):
-        # The buffers wait for the backward, which knows the factor and may never come.
-        return request.call(operation, request.inputs, wanted + gradients, request.settings)
-    if torch._C._current_graph_task_id() != -1:
+    # Otherwise the buffers wait for the backward, which knows the factor and may never come.
+    now = bool(request.buffers and request.settings.get("accumulate_in_forward"))
+    if now and torch._C._current_graph_task_id() != -1:
         raise RuntimeError(
             "accumulate_in_forward cannot be used under activation checkpointing, which runs a"
             " forward twice"
         )
-    return request.differentiate(operation, request.inputs, wanted, gradients)
+    operation = _loss_operation(request)
+    return request.differentiate(operation, request.inputs, wanted, gradients, into_buffers=now)
 
 
 def _scale(

@@ -61,6 +61,7 @@ def _run_outside_graphs(
     if not callable(gather_head):
         raise TypeError("gather_head must be a function that returns a context manager")
     buffers = {name: settings.pop(f"grad_{name}_buffer", None) for name in ("weight", "bias")}
+    work = settings.pop("gradient_work", None)
     with gather_head():
         if "process_group" in settings:
             _distributed.place_shard(inputs, settings)
@@ -69,6 +70,8 @@ def _run_outside_graphs(
         for name, buffer in buffers.items():
             if buffer is not None:
                 request.take_buffer(name, buffer)
+        if work is not None:
+            request.take_gradient_work(work)
         return operator.body(request)
 
 
@@ -82,6 +85,7 @@ def _run(operator: Operator, inputs: Tensors, settings: Settings) -> Sequence[Te
             "gather_head" in settings
             or "grad_weight_buffer" in settings
             or "grad_bias_buffer" in settings
+            or "gradient_work" in settings
         ):
             outputs: Sequence[Tensor] = _run_outside_graphs(operator, inputs, settings)
             return outputs

@@ -57,6 +57,12 @@ OPTIONS = {
         "Tensor", None, "An fp32 tensor to which the weight's gradient is added, not to `.grad`."
     ),
     "grad_bias_buffer": Option("Tensor", None, "The same for the bias."),
+    "gradient_work": Option(
+        "Tensor",
+        None,
+        "Two fp32 numbers. Whenever the gradients are computed, it gets the shares of the GEMMs for"
+        " `hidden` and for `weight` that were done.",
+    ),
     "accumulate_in_forward": Option(
         "bool",
         False,
@@ -113,7 +119,7 @@ _CALL = (
     " autotune allow_tf32 validate"
 )
 _LOGITS = f"inplace {_CALL}"
-_HEAD = f"grad_weight_buffer grad_bias_buffer gather_head {_CALL}"
+_HEAD = f"grad_weight_buffer grad_bias_buffer gradient_work gather_head {_CALL}"
 _LOSS = "surrogate surrogate_parameters return_logprobs data_parallel_group"
 _SAMPLER = "max_support top_logprobs workspace_limit route autotune allow_tf32 validate"
 _SCORES = "score_ids score_offsets"

@@ -22,6 +22,8 @@ class Request:
     gather_head: Callable[[], Any] = contextlib.nullcontext
     # The caller's fp32 tensors that take `grad_weight` or `grad_bias`, in place of autograd.
     buffers: Tensors | None = None
+    # The caller's tensor that is told how much of the gradient GEMMs was done.
+    gradient_work: torch.Tensor | None = None
     # A forward leaves here its outputs that have no gradient, which spares autograd their upkeep.
     constants: Sequence[torch.Tensor] = ()
 
@@ -47,19 +49,27 @@ class Request:
             if forward_ad.unpack_dual(self.inputs[name]).tangent is not None:
                 raise RuntimeError(f"{name} is a dual tensor, and grpojit has no forward-mode AD")
 
+    def _check_fp32_output(self, keyword: str, given: object, shape: Sequence[int]) -> torch.Tensor:
+        """For a tensor of the caller's that a backward writes, when an error would come late."""
+        if not isinstance(given, torch.Tensor):
+            raise TypeError(f"{keyword} is a {type(given).__name__}; wanted a tensor")
+        if not self.eager:
+            raise TypeError(f"{keyword} needs plain tensors, and no tracing or dispatch mode")
+        got = given.dtype, list(given.shape), str(given.device)
+        wanted = torch.float32, list(shape), str(self.inputs["weight"].device)
+        if got != wanted:
+            raise ValueError(f"{keyword} has the dtype, shape and device {got}; wanted {wanted}")
+        return given
+
+    def take_gradient_work(self, work: object) -> None:
+        self.gradient_work = self._check_fp32_output("gradient_work", work, [2])
+
     def take_buffer(self, name: str, buffer: object) -> None:
         """Sends the gradient of `name`, the weight or the bias, to `buffer`."""
         keyword, source = f"grad_{name}_buffer", self.inputs.get(name)
-        if not isinstance(buffer, torch.Tensor):
-            raise TypeError(f"{keyword} is a {type(buffer).__name__}; wanted a tensor")
-        if not self.eager:
-            raise TypeError(f"{keyword} needs plain tensors, and no tracing or dispatch mode")
         if source is None:
             raise ValueError(f"{keyword} is given, but there is no {name}")
-        got = buffer.dtype, list(buffer.shape), str(buffer.device)
-        wanted = torch.float32, list(source.shape), str(source.device)
-        if got != wanted:
-            raise ValueError(f"{keyword} has the dtype, shape and device {got}; wanted {wanted}")
+        buffer = self._check_fp32_output(keyword, buffer, source.shape)
         if torch.is_grad_enabled() and name not in self.differentiable:
             raise ValueError(f"{keyword} is given, but {name} does not require a gradient")
         self.buffers = (self.buffers or {}) | {f"grad_{name}": buffer}
@@ -95,9 +105,14 @@ class Request:
         wanted: Wanted,
         gradients: Wanted,
         state: torch.Tensor | None = None,
+        *,
+        into_buffers: bool = True,
     ) -> list[Any]:
         """The wanted outputs, and then the gradients: None for one that went to its buffer."""
-        if self.buffers:
+        if self.gradient_work is not None:
+            inputs = inputs | {"gradient_work": self.gradient_work}
+            torch.autograd.graph.increment_version(self.gradient_work)
+        if self.buffers and into_buffers:
             return self._accumulate(self.buffers, operation, inputs, wanted, gradients, state)
         if not self.overwrites:
             return self.call(operation, inputs, wanted + gradients, self.settings, state)

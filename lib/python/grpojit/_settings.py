@@ -68,6 +68,13 @@ class LibrarySettings:
             self.values[name] = value
 
 
+def checked_tolerance(value: Any) -> float:
+    """For the drop-ins, which take a `gradient_tolerance` long before their first call."""
+    tolerance = 0.0 if value is None else to_number("gradient_tolerance", value)
+    LibrarySettings({"gradient_tolerance": tolerance})
+    return tolerance
+
+
 def index_of(what: str, value: object, names: Sequence[str]) -> int:
     name = plain_name(str(value))
     if name not in names:

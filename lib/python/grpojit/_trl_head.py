@@ -14,6 +14,7 @@ from trl.trainer import utils
 from grpojit import _trl_model, linear_token_stats, token_stats
 from grpojit._drop_in_tuning import drop_in_autotune
 from grpojit._served import unserved_name
+from grpojit._settings import checked_tolerance
 
 # The rows of the tile of logits that TRL's own head works in.
 _STOCK_TILE_ROWS = 4096
@@ -88,8 +89,11 @@ class Head:
     route: str | None = None
     autotune: str | None = None
     entropy_over: str | None = None
+    gradient_tolerance: float | None = None
+    gradient_work: Tensor | None = None
 
     def __post_init__(self) -> None:
+        self.gradient_tolerance = checked_tolerance(self.gradient_tolerance)
         self._warned: set[str] = set()
         self._differences: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
 
@@ -130,6 +134,9 @@ class Head:
                 utils.maybe_gather_lm_head_ctx, call.weight, call.bias
             )
         limit = self.workspace_limit
+        # A tolerance saves work only where all of the scores are kept, and in TRL's memory few are.
+        if limit is None and not self.gradient_tolerance:
+            limit = stock_memory(call)
         return linear_token_stats(
             call.hidden,
             weight,
@@ -137,7 +144,9 @@ class Head:
             bias=call.bias,
             logit_scale=call.logit_scale,
             logit_softcap=call.final_logit_softcapping,
-            workspace_limit=stock_memory(call) if limit is None else limit,
+            gradient_tolerance=self.gradient_tolerance,
+            gradient_work=self.gradient_work,
+            workspace_limit=limit,
             allow_tf32=pytorch_allows_tf32() if self.allow_tf32 is None else self.allow_tf32,
             route=self.route,
             **keywords,

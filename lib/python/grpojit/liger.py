@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpojit import _device, grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
 from grpojit._drop_in_tuning import drop_in_autotune
+from grpojit._settings import checked_tolerance
 
 _LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 _BY_GLOBAL_TOKENS = ("dapo", "cispo", "vespo")
@@ -85,7 +86,10 @@ def _normalisers(
 
 
 class LigerFusedLinearGRPOLoss(torch.nn.Module):
-    """`compiled` and `chunk_size` are taken and have no effect."""
+    """`compiled` and `chunk_size` are taken and have no effect.
+
+    Liger lacks the last two arguments, which are those of `linear_grpo_loss`.
+    """
 
     def __init__(
         self,
@@ -107,6 +111,9 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         vespo_lambda_pos: float = 3.0,
         vespo_k_neg: float = 3.0,
         vespo_lambda_neg: float = 2.0,
+        *,
+        gradient_tolerance: float = 0.0,
+        gradient_work: Tensor | None = None,
     ) -> None:
         given = dict(locals())
         super().__init__()
@@ -122,6 +129,8 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         )
         for name in (*own, *_SHARED_SETTINGS):
             setattr(self, name, given[name])
+        self.gradient_tolerance = checked_tolerance(gradient_tolerance)
+        self.gradient_work = gradient_work
 
     def forward(
         self,
@@ -175,6 +184,8 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             epsilon_low=self.epsilon_low,
             epsilon_high=self.epsilon_high,
             max_completion_length=self.max_completion_length,
+            gradient_tolerance=self.gradient_tolerance,
+            gradient_work=self.gradient_work,
             autotune=drop_in_autotune(),
             **{name: getattr(self, name) for name in _SHARED_SETTINGS},
             **_normalisers(

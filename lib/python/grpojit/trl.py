@@ -89,18 +89,29 @@ def enable(
     route: str | None = None,
     autotune: str | None = None,
     allow_tf32: bool | None = None,
+    gradient_tolerance: float | None = None,
+    gradient_work: torch.Tensor | None = None,
 ) -> None:
     """Puts grpojit's head under every TRL trainer in this process, made already or not.
 
     The options are those of `linear_token_stats`, and replace those of an earlier call. By default
-    a call takes no more memory than TRL's own head, and TF32 follows PyTorch's setting.
+    a call takes no more memory than TRL's own head, and TF32 follows PyTorch's setting. A
+    `gradient_tolerance` needs room for all of the scores, so with one the library's limit applies.
     """
     global _enabled
     _check_trl()
     if device := unserved_name("cuda"):
         warnings.warn(f"grpojit has no kernels for {device}, so TRL keeps its own", stacklevel=2)
         return
-    _enabled = Head(workspace_limit, allow_tf32, route, autotune, entropy_over)
+    _enabled = Head(
+        workspace_limit,
+        allow_tf32,
+        route,
+        autotune,
+        entropy_over,
+        gradient_tolerance,
+        gradient_work,
+    )
     _install()
 
 
@@ -146,14 +157,21 @@ def _attach(head: Head, model: Any) -> None:
 class GRPOTrainer(trl.GRPOTrainer):
     """TRL's trainer with grpojit's head under its own models alone, and adapters on that head.
 
-    It takes TRL's arguments, and `workspace_limit` as `enable` does.
+    It takes TRL's arguments, and the three below as `enable` does.
     """
 
     def __init__(
-        self, *arguments: Any, workspace_limit: int | None = None, **keywords: Any
+        self,
+        *arguments: Any,
+        workspace_limit: int | None = None,
+        gradient_tolerance: float | None = None,
+        gradient_work: torch.Tensor | None = None,
+        **keywords: Any,
     ) -> None:
         _check_trl()
-        head = Head(workspace_limit)
+        head = Head(
+            workspace_limit, gradient_tolerance=gradient_tolerance, gradient_work=gradient_work
+        )
 
         def add_fused_lm_head(model: Any, **options: Any) -> None:
             layer = model.get_output_embeddings()

@@ -10,8 +10,19 @@ from grpojit._drop_in_tuning import drop_in_autotune
 
 _IGNORED = -100
 
-# In bytes, for the two fused heads. None is the library's default; `verl_plugin` sets a lower one.
+# Options of `linear_logprobs`, for the two fused heads. `verl_plugin` sets the first two.
 workspace_limit: int | None = None
+gradient_tolerance: float = 0.0
+gradient_work: Tensor | None = None
+
+
+def _head_options() -> dict[str, Any]:
+    return {
+        "workspace_limit": workspace_limit,
+        "gradient_tolerance": gradient_tolerance,
+        "gradient_work": gradient_work,
+        "autotune": drop_in_autotune(),
+    }
 
 
 class FusedLinearForPPO(torch.nn.Module):
@@ -35,8 +46,7 @@ class FusedLinearForPPO(torch.nn.Module):
             input_ids.long(),
             mask=input_ids != _IGNORED,
             temperature=temperature,
-            workspace_limit=workspace_limit,
-            autotune=drop_in_autotune(),
+            **_head_options(),
         )
         return chosen, entropy.to(hidden_states.dtype)
 
@@ -71,8 +81,7 @@ def linear_cross_entropy(
         labels,
         mask=labels != _IGNORED,
         temperature=temperature,
-        workspace_limit=workspace_limit,
-        autotune=drop_in_autotune(),
+        **_head_options(),
         **shard,
     )
     return reducers[reduction.lower()](chosen), entropy

@@ -77,8 +77,10 @@ def linear_logprobs(
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
     entropy_over: str | None = "vocabulary",
+    gradient_tolerance: float | Tensor | None = 0.0,
     grad_weight_buffer: Tensor | None = None,
     grad_bias_buffer: Tensor | None = None,
+    gradient_work: Tensor | None = None,
     gather_head: Callable[[], AbstractContextManager[object]] | None = None,
     process_group: ProcessGroup | None = None,
     vocab_offset: int | Tensor | None = None,
@@ -97,8 +99,12 @@ def linear_logprobs(
 
     Keyword Args:
         entropy_over: One of vocabulary, support.
+        gradient_tolerance: The relative error, in norm, that leaving work out may add to each
+            gradient. No other result changes. See docs/numerics.md.
         grad_weight_buffer: An fp32 tensor to which the weight's gradient is added, not to `.grad`.
         grad_bias_buffer: The same for the bias.
+        gradient_work: Two fp32 numbers. Whenever the gradients are computed, it gets the shares of
+            the GEMMs for `hidden` and for `weight` that were done.
         gather_head: Gives a context in which `weight` and `bias` are whole, for the forward and the
             backward.
         process_group: The ranks that split the vocabulary.
@@ -180,9 +186,11 @@ def linear_token_stats(
     logit_scale: float | Tensor | None = 1.0,
     logit_softcap: float | Tensor | None = None,
     entropy_over: str | None = "vocabulary",
+    gradient_tolerance: float | Tensor | None = 0.0,
     outputs: Sequence[str] | None = ("logprobs", "entropy"),
     grad_weight_buffer: Tensor | None = None,
     grad_bias_buffer: Tensor | None = None,
+    gradient_work: Tensor | None = None,
     gather_head: Callable[[], AbstractContextManager[object]] | None = None,
     process_group: ProcessGroup | None = None,
     vocab_offset: int | Tensor | None = None,
@@ -201,9 +209,13 @@ def linear_token_stats(
 
     Keyword Args:
         entropy_over: One of vocabulary, support.
+        gradient_tolerance: The relative error, in norm, that leaving work out may add to each
+            gradient. No other result changes. See docs/numerics.md.
         outputs: The fields of `TokenStats` to compute.
         grad_weight_buffer: An fp32 tensor to which the weight's gradient is added, not to `.grad`.
         grad_bias_buffer: The same for the bias.
+        gradient_work: Two fp32 numbers. Whenever the gradients are computed, it gets the shares of
+            the GEMMs for `hidden` and for `weight` that were done.
         gather_head: Gives a context in which `weight` and `bias` are whole, for the forward and the
             backward.
         process_group: The ranks that split the vocabulary.

@@ -181,12 +181,14 @@ def linear_grpo_loss(
     sampler_level: str | None = "token",
     sampler_ratio_min: float | Tensor | None = None,
     sampler_ratio_max: float | Tensor | None = None,
+    gradient_tolerance: float | Tensor | None = 0.0,
     surrogate: str | PathLike[str] | None = None,
     surrogate_parameters: Mapping[str, float | Tensor] | None = None,
     return_logprobs: bool | None = False,
     data_parallel_group: ProcessGroup | None = None,
     grad_weight_buffer: Tensor | None = None,
     grad_bias_buffer: Tensor | None = None,
+    gradient_work: Tensor | None = None,
     accumulate_in_forward: bool | None = False,
     gather_head: Callable[[], AbstractContextManager[object]] | None = None,
     process_group: ProcessGroup | None = None,
@@ -218,12 +220,16 @@ def linear_grpo_loss(
             token_sum, micro_batch_token_mean, micro_batch_sequence_mean.
         sampler_correction: One of none, truncate, mask.
         sampler_level: One of token, sequence, geometric.
+        gradient_tolerance: The relative error, in norm, that leaving work out may add to each
+            gradient. No other result changes. See docs/numerics.md.
         surrogate: Your own surrogate: its C++ source, or the Path of a file.
         surrogate_parameters: The numbers that the surrogate reads, by name.
         return_logprobs: Adds `logprobs` and `entropy` to the metrics.
         data_parallel_group: Counts the batch's tokens and sequences over this group.
         grad_weight_buffer: An fp32 tensor to which the weight's gradient is added, not to `.grad`.
         grad_bias_buffer: The same for the bias.
+        gradient_work: Two fp32 numbers. Whenever the gradients are computed, it gets the shares of
+            the GEMMs for `hidden` and for `weight` that were done.
         accumulate_in_forward: Adds to those buffers in the forward, which is faster. One backward
             must follow, with an upstream gradient of 1.
         gather_head: Gives a context in which `weight` and `bias` are whole, for the forward and the
