@@ -1,0 +1,1 @@
+"""`python -m grpojit.tolerance` shows what `gradient_tolerance` saves and costs on your model."""
