@@ -11,6 +11,8 @@ struct Fragment : FragmentLayout {
   static constexpr int kPerRow = spec::kTileColumns / kLanesPerRow;
   static constexpr int kBoxes = spec::kTileColumns / kBoxSide;
   static constexpr int kPerBox = kPerRow / kBoxes;
+  static constexpr int kFloatBoxes = spec::kTileColumns / kFloatBoxColumns;
+  static constexpr int kPerFloatBox = kRows * kPerRow / kFloatBoxes;  // Over both rows.
 
   float values[kRows * kPerRow];
   int warp_row;
@@ -52,34 +54,39 @@ struct Fragment : FragmentLayout {
     if (lane_index() == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);
   }
 
-  // Starts storing the whole tile in fp32, or adding it to what is there. The whole warp calls it.
-  GRPOJIT_INLINE void store_floats(const TensorMap& map, bool add) {
-    constexpr int kPerFloatBox = kFloatBoxColumns / kLanesPerRow;
+  // Starts storing one box of a warp's part of a tile in fp32, or adding it to what is there. The
+  // whole warp calls it, for each box in turn, with that box's registers.
+  GRPOJIT_INLINE static void store_float_box(const TensorMap& map, bool add, int warp_row,
+                                             int tile_column, u32 staging, int box,
+                                             const float* values) {
     const int lane = lane_index();
+    const u32 buffer = staging + box % 2 * kStoreBoxBytes;
+    if (lane == 0) wait_for_stores<1>();
+    __syncwarp();
 #pragma unroll
-    for (int box = 0; box < kPerRow / kPerFloatBox; ++box) {
-      const u32 buffer = staging + box % 2 * kStoreBoxBytes;
-      if (lane == 0) wait_for_stores<1>();
-      __syncwarp();
+    for (int i = 0; i < kPerFloatBox / kRows; i += 2) {
+      // The swizzle moves each 16 bytes of a row by the row's number among eight.
+      const u32 byte = (lane_offset(lane) + column_offset(i)) * sizeof(float);
+      const u32 swizzled = byte ^ row_offset(lane, 0) * 16;
 #pragma unroll
-      for (int i = 0; i < kPerFloatBox; i += 2) {
-        // The swizzle moves each 16 bytes of a row by the row's number among eight.
-        const u32 byte = (lane_offset(lane) + column_offset(i)) * sizeof(float);
-        const u32 swizzled = byte ^ row_offset(lane, 0) * 16;
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(buffer + row_offset(lane, r) * 128 +
-                                                                swizzled),
-                       "f"(at(r, box * kPerFloatBox + i)), "f"(at(r, box * kPerFloatBox + i + 1))
-                       : "memory");
-        }
+      for (int r = 0; r < kRows; ++r) {
+        asm volatile(
+            "st.shared.v2.f32 [%0], {%1, %2};" ::"r"(buffer + row_offset(lane, r) * 128 + swizzled),
+            "f"(values[register_of(r, i)]), "f"(values[register_of(r, i + 1)])
+            : "memory");
       }
-      fence_for_copies();
-      __syncwarp();
-      const int column = tile_column + box * kFloatBoxColumns;
-      if (lane == 0 && add) add_box(map, column, warp_row, buffer);
-      if (lane == 0 && !add) store_box(map, column, warp_row, buffer);
     }
+    fence_for_copies();
+    __syncwarp();
+    const int column = tile_column + box * kFloatBoxColumns;
+    if (lane == 0 && add) add_box(map, column, warp_row, buffer);
+    if (lane == 0 && !add) store_box(map, column, warp_row, buffer);
+  }
+
+  GRPOJIT_INLINE void store_floats(const TensorMap& map, bool add) const {
+#pragma unroll
+    for (int box = 0; box < kFloatBoxes; ++box)
+      store_float_box(map, add, warp_row, tile_column, staging, box, values + box * kPerFloatBox);
   }
 };
 

@@ -93,12 +93,6 @@ struct GradientEpilogue {
     }
   }
 
-  // Adding in L2 spares the wait for a load. Each element has one writer, so the order is fixed.
-  GRPOJIT_INLINE static bool send_to_partial(const ProductArgs& args, Fragment& fragment) {
-    if (args.has_partial_out) fragment.store_floats(args.partial_out, args.add_partial);
-    return args.has_partial_out;
-  }
-
   // `row` is a row of `field`.
   GRPOJIT_INLINE static void store_row(const Field& field, char* row, const Extent& extent,
                                        Fragment& fragment, int r) {
@@ -140,7 +134,9 @@ struct HiddenGradientEpilogue : GradientEpilogue<Fragment> {
       for (int i = 0; i < Fragment::kPerRow; ++i) fragment.at(r, i) *= scale;
     }
     const bool finished = args.finish == Finish::kAlways;
-    if (!finished && Base::send_to_partial(args, fragment)) return;
+    // Adding in L2 spares the wait for a load. Each element has one writer, so the order is fixed.
+    if (!finished && args.has_partial_out)
+      return fragment.store_floats(args.partial_out, args.add_partial);
     Base::add_from_partial(args, extent, fragment);
     const Field& field = finished ? args.destination : args.partial;
 #pragma unroll
@@ -169,6 +165,8 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
            (args.finish == Finish::kOnLastChunk && args.chunk.reaches_end());
   }
 
+  static bool only_sums(const ProductArgs& args) { return args.has_partial_out && !finishes(args); }
+
   // The host launches every chunk that could have rows. One that has none does nothing, unless it
   // is the first, and so must write zeros.
   static Extent extent(const ProductArgs& args) {
@@ -185,7 +183,6 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   }
 
   GRPOJIT_INLINE void finish(const ProductArgs& args, const Extent& extent, Fragment& fragment) {
-    if (!finished && Base::send_to_partial(args, fragment)) return;
     Base::add_from_partial(args, extent, fragment);
     if (finished && args.store) {
 #pragma unroll

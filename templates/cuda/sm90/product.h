@@ -14,12 +14,14 @@
 //   Epilogue(const ProductArgs&, const Extent&, const Fragment&);  // before the tile's products
 //   void finish(const ProductArgs&, const Extent&, Fragment&);
 //   static int k_end(const ProductArgs&, int first_row, int k);  // optional; ends a stack early
+//   static bool only_sums(const ProductArgs&);  // optional; whether a SumDrain takes its place
 #pragma once
 
 #include "templates/cuda/fragment.h"
 #include "templates/cuda/operand_stage.h"
 #include "templates/cuda/sm90/scheduler_machine.h"
 #include "templates/cuda/sm90/stagger.h"
+#include "templates/cuda/sm90/sum_drain.h"
 #include "templates/cuda/sm90/tile_scheduler.h"
 #include "templates/cuda/sm90/wgmma.h"
 #include "templates/cuda/split_sums.h"
@@ -70,57 +72,99 @@ GRPOJIT_INLINE void produce(const ProductArgs& args, const Extent& extent, Ring 
   });
 }
 
+// One consumer warp.
 template <typename Epilogue>
-GRPOJIT_INLINE void consume(const ProductArgs& args, const Extent& extent, Ring ring, int warp) {
-  const int row_box = warp / 4;
-  // Each block multicasts into the other's stage, so both producers must hear that it is free.
-  const bool signals = lane_index() < cluster_size();
-  const auto release = [&](Barrier empty) {
-    if (signals) empty.arrive_in_block(lane_index());
-  };
-  SchedulerMachine</*kWholeWarp=*/true> machine(args, ring);
-  consume_tiles(machine, [&](Tile tile) {
-    if (tile.row + row_box * kBoxSide >= extent.m) {
-#pragma unroll 1
-      for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
-        ring.full().wait(ring.parity);
-        __syncwarp();
-        release(ring.empty());
-      }
-      return;
-    }
+class Consumer {
+ public:
+  Consumer(const ProductArgs& args, const Extent& extent, Ring ring, int warp)
+      : args_(args), extent_(extent), ring_(ring), warp_(warp) {}
 
-    Fragment fragment{{}, {}, tile.row + warp * kStoreBoxRows, tile.column, ring.staging(warp)};
-    Epilogue epilogue(args, extent, fragment);
-    const Stagger stagger(extent, tile);
+  GRPOJIT_INLINE void run() {
+    if constexpr (requires { Epilogue::only_sums; }) {
+      if (Epilogue::only_sums(args_)) return add_tiles_to_sums();
+    }
+    for_each_tile([&](const Tile& tile, Fragment& fragment) {
+      Epilogue epilogue(args_, extent_, fragment);
+      multiply(tile, fragment, [](int /*k*/) {});
+      if (Epilogue::kSplits && tile.splits > 1 &&
+          !reduce_split_k(args_.split, tile, warp_, fragment))
+        return;
+      epilogue.finish(args_, extent_, fragment);
+    });
+  }
+
+ private:
+  int row_box() const { return warp_ / 4; }
+
+  GRPOJIT_INLINE void add_tiles_to_sums() {
+    SumDrain drain(ring_.staging(warp_));
+    for_each_tile([&](const Tile& tile, Fragment& fragment) {
+      multiply(tile, fragment, [&](int k) {
+        drain.step(args_, extent_, fragment, ceil_div(tile.k_end - k, kBoxSide));
+      });
+      drain.take(args_, fragment);
+    });
+    drain.flush(args_);
+  }
+
+  // Each block multicasts into the other's stage, so both producers must hear that it is free.
+  GRPOJIT_INLINE static void release(Barrier empty) {
+    if (lane_index() < cluster_size()) empty.arrive_in_block(lane_index());
+  }
+
+  // Visits the tiles in which the warp's warpgroup has rows, each with a fragment of zeros.
+  template <typename Visit>
+  GRPOJIT_INLINE void for_each_tile(Visit visit) {
+    SchedulerMachine</*kWholeWarp=*/true> machine(args_, ring_);
+    consume_tiles(machine, [&](Tile tile) {
+      if (tile.row + row_box() * kBoxSide < extent_.m) {
+        Fragment fragment{
+            {}, {}, tile.row + warp_ * kStoreBoxRows, tile.column, ring_.staging(warp_)};
+        return visit(tile, fragment);
+      }
+#pragma unroll 1
+      for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring_.advance()) {
+        ring_.full().wait(ring_.parity);
+        __syncwarp();
+        release(ring_.empty());
+      }
+    });
+  }
+
+  // `meanwhile(k)` runs while the tensor cores work on that step.
+  template <typename Meanwhile>
+  GRPOJIT_INLINE void multiply(const Tile& tile, Fragment& fragment, Meanwhile meanwhile) {
+    const Stagger stagger(extent_, tile);
     Barrier in_use{};
     pin_registers(fragment.values);
 #pragma unroll 1
-    for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring.advance()) {
-      stagger.before_step(row_box, k);
-      ring.full().wait(ring.parity);
+    for (int k = tile.k_begin; k < tile.k_end; k += kBoxSide, ring_.advance()) {
+      stagger.before_step(row_box(), k);
+      ring_.full().wait(ring_.parity);
       mma_begin();
 #pragma unroll
       for (int step = 0; step < kBoxSide / kMmaDepth; ++step) {
         mma<Epilogue::kTransposeA, Epilogue::kTransposeB>(
-            fragment.values, operand_descriptor<Epilogue::kTransposeA>(ring.a(row_box), step),
-            operand_descriptor<Epilogue::kTransposeB>(ring.b(0), step));
+            fragment.values, operand_descriptor<Epilogue::kTransposeA>(ring_.a(row_box()), step),
+            operand_descriptor<Epilogue::kTransposeB>(ring_.b(0), step));
       }
       mma_commit();
       mma_wait<1>();
       if (k > tile.k_begin) release(in_use);
-      in_use = ring.empty();
+      in_use = ring_.empty();
+      meanwhile(k);
     }
-    stagger.after_steps(row_box);
+    stagger.after_steps(row_box());
     mma_wait<0>();
     pin_registers(fragment.values);
     if (tile.k_end > 0) release(in_use);
-    if (Epilogue::kSplits && tile.splits > 1 && !reduce_split_k(args.split, tile, warp, fragment))
-      return;
-    epilogue.finish(args, extent, fragment);
-  });
-  if (lane_index() == 0) wait_for_stores<0>();
-}
+  }
+
+  const ProductArgs& args_;
+  const Extent& extent_;
+  Ring ring_;
+  int warp_;
+};
 
 GRPOJIT_KERNEL(product, ProductArgs) {
   using Epilogue = spec::Epilogue;
@@ -151,7 +195,8 @@ GRPOJIT_KERNEL(product, ProductArgs) {
     }
   } else {
     if constexpr (kRowBoxes > 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<Epilogue>(args, extent, ring, warp);
+    Consumer<Epilogue>(args, extent, ring, warp).run();
+    if (lane_index() == 0) wait_for_stores<0>();
   }
   // A block's barriers must outlive its neighbour's last signal.
   __syncwarp();
