@@ -8,6 +8,13 @@ namespace {
 
 using abi::ceil_div;
 
+// Adam scales each id's gradient by that id's own size, so a small error in norm is not enough. No
+// id may lose more of its own gradient than this many tolerances.
+constexpr float kOwnShareTolerances = 25;
+// A gradient below this many tolerances of the average id's counts as that large. With the whole
+// gradient clipped to a norm of 1, Adam's epsilon damps such ids.
+constexpr float kOwnFloorTolerances = 0.1F;
+
 abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
   const Call& call = steps.call;
   const Problem& problem = steps.problem;
@@ -18,6 +25,7 @@ abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
   const auto share_of = [&](int parts) {
     return call.gradient_tolerance / static_cast<float>(std::max(parts, 1));
   };
+  const float weight_tolerance = share_of(chunk_count(problem, call.shape, steps.schedule));
   return {.batch = buffers.dense_batch(),
           .rows = active,
           .room = buffers.stairs,
@@ -27,11 +35,14 @@ abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
           .weight = call[tensor::kWeight],
           .grad_hidden = problem.grad_input ? steps.grad_input : abi::Field{},
           .vocab = problem.vocab,
+          .whole_vocab = call.shard.whole_vocab,
           .hidden = problem.hidden,
           .slope = call.transform.slope,
           .hidden_tolerance = share_of(call.shape.ranks),
-          .weight_tolerance = share_of(chunk_count(problem, call.shape, steps.schedule)),
+          .weight_tolerance = weight_tolerance,
           .tolerance = call.gradient_tolerance,
+          .own_share = kOwnShareTolerances * call.gradient_tolerance,
+          .own_floor = kOwnFloorTolerances * weight_tolerance,
           // The backward will scale each row by a gradient that is not known yet.
           .bounds_each_row = problem.saves_hidden_gradient,
           .sharded = problem.sharded,
@@ -40,16 +51,23 @@ abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
           .band_groups = bands.groups};
 }
 
-void choose_order(Steps& steps, const abi::StairArgs& args) {
+void sort_columns(Steps& steps, const abi::StairArgs& args) {
+  steps.launch(kernels::kWeighColumns, int64_t{args.segments()} * args.slices(), args);
+  steps.launch_threads(kernels::kKeyColumns, args.columns(), args);
+  steps.launch(kernels::kSortSegments, args.segments(), args);
+}
+
+void order_rows(Steps& steps, abi::StairArgs args) {
   const int rows = args.rows.limit;
   steps.launch(kernels::kMeasureRows, ceil_div(rows, abi::kMeasuredRowsPerBlock), args);
-  steps.launch(kernels::kWeighColumns, int64_t{args.segments()} * args.energy_slices(), args);
-  steps.launch(kernels::kSortSegments, args.segments(), args);
+  args.sampled = true;
+  sort_columns(steps, args);
   steps.launch(kernels::kWeighRows, ceil_div(rows, abi::kWeighedRowsPerBlock), args);
   steps.launch(kernels::kOrderRows, ceil_div(rows, abi::kRankedPerBlock), args);
 }
 
 void sort_operands(Steps& steps, const abi::StairArgs& args, const abi::RowList& sorted) {
+  sort_columns(steps, args);
   steps.launch(kernels::kOrderGroups, ceil_div(args.groups(), abi::kRankedPerBlock), args);
   if (steps.problem.grad_input) {
     steps.launch(kernels::kAverageWeight, ceil_div(args.hidden, abi::kGroupColumns), args);
@@ -78,7 +96,8 @@ void cut_weight_gradient(Steps& steps, Products& products, const abi::StairArgs&
   products.weight_probe(args, share.rows);
   steps.launch(kernels::kMeasureWeightProbe,
                ceil_div(args.probe_columns(), abi::kMeasuredRowsPerBlock), args);
-  steps.launch(kernels::kCutWeight, abi::round_up(args.groups(), args.band_groups), args);
+  const int groups = abi::round_up(args.groups(), args.band_groups);
+  steps.launch(kernels::kCutWeight, ceil_div(groups, abi::kMeasuredRowsPerBlock), args);
   products.weight_stairs(args, share);
 }
 
@@ -92,7 +111,7 @@ bool run_staircase(Steps& steps, Products& products, const abi::RowList& active,
       (waits && steps.device.is_capturing(steps.stream)))
     return false;
   const abi::StairArgs args = stair_args(steps, active);
-  choose_order(steps, args);
+  order_rows(steps, args);
   const int* bounds = args.room.state->bounds;
   const abi::RowList sorted = products.narrow(
       {.tokens = args.room.tokens, .bounds = bounds, .total = bounds + 1, .limit = active.limit});

@@ -61,6 +61,7 @@
   X(kSplitTerms, split_terms, kTerms, TermArgs)                                      \
   X(kMeasureRows, measure_rows, kStairOrder, StairArgs)                              \
   X(kWeighColumns, weigh_columns, kStairOrder, StairArgs)                            \
+  X(kKeyColumns, key_columns, kStairOrder, StairArgs)                                \
   X(kSortSegments, sort_segments, kStairOrder, StairArgs)                            \
   X(kWeighRows, weigh_rows, kStairOrder, StairArgs)                                  \
   X(kOrderRows, order_rows, kStairOrder, StairArgs)                                  \

@@ -9,7 +9,10 @@ Specialisation specialise_staircase(Family family, const Problem& problem, const
                                     const Config& config) {
   SourceBuilder source(family, config.threads, config.blocks);
   source.dtype("Gradient", operand_dtype(problem, target));
-  if (family == Family::kStairOrder) source.include("common/staircase/order.h");
+  if (family == Family::kStairOrder) {
+    source.include("common/staircase/row_order.h");
+    source.include("common/staircase/column_order.h");
+  }
   if (family == Family::kStairCuts) source.include("common/staircase/cuts.h");
   if (family == Family::kStairCopies) {
     source.dtype("Model", problem.dtype);

@@ -13,19 +13,21 @@ inline constexpr int kSegmentColumns = 4096;
 inline constexpr int kGroupColumns = 64;
 // The sorted matrices start with one more group, which stands in for the columns left out.
 inline constexpr int kMassColumns = kGroupColumns;
-// A cut lies at one of this many places along its axis.
+// The hidden gradient's GEMM stops at one of this many places.
 inline constexpr int kCutLevels = 128;
 // The weight gradient's GEMM reads rows in steps of this many.
 inline constexpr int kCutRowStep = 64;
 // The heaviest columns, whose exact weight gradient is a lower bound of the whole one's norm.
 inline constexpr int kProbeColumns = 256;
-inline constexpr int kMostEnergySlices = 32;
+// The weight gradient's GEMM stops at the end of a slice of the sorted rows.
+inline constexpr int kMostSlices = 32;
+inline constexpr int kSampledSlices = 8;
 
 // What one block takes, of the kernels that do not take one thing each.
 inline constexpr int kMeasuredRowsPerBlock = 16;
 inline constexpr int kWeighedRowsPerBlock = 4;
 inline constexpr int kRankedPerBlock = 64;
-inline constexpr int kSortedRowsPerBlock = 16;
+inline constexpr int kSortedRowsPerBlock = 32;
 
 struct StairState {
   int bounds[2];  // Of the sorted rows. There are none if too little could be left out.
@@ -33,26 +35,21 @@ struct StairState {
   int target_groups;
   // Sizes are divided by this before they are squared, so that any loss scale stays in range.
   float unit;
-  float typical_size;  // The root mean square over the rows, in units.
+  float typical_size;    // The root mean square over the rows, in units.
+  float typical_energy;  // A guess at the mean over the ids of their gradients' squared norms.
 };
 
-struct StairRow {
+struct alignas(16) StairRow {
   float size;        // Roughly that of its logit gradient.
   float importance;  // 1, or 1 / its size where each row must meet the tolerance alone.
   float input_norm;  // Of its hidden states.
+  int target;
 };
 
-// Over one group of one row. The norms are in units, in bf16 and rounded up.
-struct alignas(8) GroupSums {
-  float mass;     // The plain sum.
-  u16 spread;     // The sum of each |gradient| times its weight row's distance from the mean row.
-  u16 euclidean;  // The 2-norm.
-};
-
-// Over one row, from some level to its end.
+// Over some columns of one row.
 struct alignas(8) TailSums {
-  float mass;
-  float spread;
+  float mass;    // The plain sum.
+  float spread;  // The sum of each |gradient| times its weight row's distance from the mean row.
 };
 
 struct StairRoom {
@@ -60,8 +57,13 @@ struct StairRoom {
   float* mean_weight;  // [H].
 
   // By column, in the vocabulary's order.
-  float* energies;  // [slices, columns].
-  u16* lightness;   // In bf16.
+  // Over a slice, the sum of the norms of an id's terms in the weight gradient, and of their
+  // squares. Both are [slices, columns].
+  float* term_norms;
+  float* energies;
+  int* own_slices;  // How many slices the id needs for its own gradient to survive.
+  u32* column_keys;
+  u16* lightness;  // In bf16.
   // By column, as sorted within each segment.
   u16* places;
   u32* group_keys;
@@ -81,7 +83,7 @@ struct StairRoom {
   float* scales;
   float* least_norms;  // Lower bounds for the rows of the hidden gradient, in units.
   int* hidden_cuts;    // For each band of rows, how many columns it keeps.
-  GroupSums* sums;     // [groups, row_pitch].
+  TailSums* sums;      // [groups, row_pitch].
   TailSums* tails;     // [kCutLevels, row_pitch].
   int row_pitch;
 
@@ -100,11 +102,15 @@ struct StairArgs {
   Field weight;
   Field grad_hidden;
   int vocab;
+  int whole_vocab;
   int hidden;
   float slope;
   float hidden_tolerance;
   float weight_tolerance;
   float tolerance;  // As the caller gave it. The two above are this chunk's or this rank's share.
+  float own_share;  // The most of its own gradient that an id may lose.
+  float own_floor;  // An id's gradient counts as at least this share of the average id's.
+  bool sampled;     // Whether the columns are weighed over a sample of the unsorted rows.
   bool bounds_each_row;
   bool sharded;
   bool starts_tally;
@@ -114,8 +120,11 @@ struct StairArgs {
   constexpr int groups() const { return ceil_div(vocab, kGroupColumns); }
   constexpr int columns() const { return groups() * kGroupColumns; }
   constexpr int segments() const { return ceil_div(vocab, kSegmentColumns); }
-  constexpr int energy_slices() const {
-    return smaller(ceil_div(rows.limit, kCutRowStep), kMostEnergySlices);
+  constexpr int slices() const {
+    return smaller(ceil_div(rows.limit, kCutRowStep), sampled ? kSampledSlices : kMostSlices);
+  }
+  constexpr int slice_rows(int count) const {
+    return round_up(ceil_div(count, slices()), kCutRowStep);
   }
   constexpr int probe_columns() const { return smaller(columns(), kProbeColumns); }
   constexpr int sorted_count() const { return room.state->bounds[1]; }

@@ -4,7 +4,7 @@
 #include "templates/abi/staircase.h"
 #include "templates/common/fields.h"
 #include "templates/common/runs.h"
-#include "templates/common/team_algorithms.h"
+#include "templates/common/team.h"
 
 namespace grpojit::kernel {
 
@@ -22,21 +22,47 @@ struct Subteam {
 
   explicit Subteam(Team team) : index(team.rank() / kSize), rank(team.rank() % kSize) {}
 
-  // Every subteam of a warp must call it.
+#ifdef __CUDA_ARCH__
+  // Every subteam of a warp must call these.
   template <typename T>
   static T sum(T value) {
-#ifdef __CUDA_ARCH__
     return warp_sum<kSize>(value);
-#else
-    return value;
-#endif
   }
+  static int maximum(int value) {
+    return warp_reduce<kSize>(value, [](int a, int b) { return larger(a, b); });
+  }
+  // Stores the first `count` sums. At each step a lane hands over half of its values, so all of
+  // them take fewer shuffles than three would alone.
+  GRPOJIT_INLINE void store_sums(float (&values)[kMost], float* sums, int count) const {
+#pragma unroll
+    for (int half = kMost / 2; half > 0; half /= 2) {
+      const bool upper = (rank & half) != 0;
+#pragma unroll
+      for (int i = 0; i < half; ++i) {
+        const float kept = upper ? values[half + i] : values[i];
+        values[i] = kept + __shfl_xor_sync(kAllLanes, upper ? values[i] : values[half + i], half);
+      }
+    }
+    if (rank < count) sums[rank] = values[0];
+  }
+#else
+  template <typename T>
+  static T sum(T value) {
+    return value;
+  }
+  static int maximum(int value) { return value; }
+  void store_sums(float (&values)[kMost], float* sums, int count) const {
+    for (int i = 0; i < count; ++i) sums[i] = values[i];
+  }
+#endif
 };
 
 using Warp = Subteam<32>;
 using GroupTeam = Subteam<kGroupColumns / kRun>;
 
 GRPOJIT_INLINE bool is_finite(float x) { return abs(x) <= kLargestFloat; }
+
+GRPOJIT_INLINE float squared(float x) { return x * x; }
 
 // Orders floats by their size, with NaN above all. It leaves the top bit free.
 GRPOJIT_INLINE u32 key_of(float x) { return bit_cast<u32>(x) & 0x7fffffffU; }
@@ -74,6 +100,25 @@ GRPOJIT_INLINE void for_each_measured_row(Team team, int count, Visit visit) {
   for (int row = first + warp.index; row < smaller(count, first + kMeasuredRowsPerBlock);
        row += Warp::kPerTeam)
     visit(warp, row);
+}
+
+// Sorts by counting, which spreads over the whole GPU: calls `visit(subteam, item, position)` for
+// this block's items. Higher keys come first, and ties keep their order.
+template <typename Visit>
+GRPOJIT_INLINE void rank_keys(Team team, const u32* keys, int count, Visit visit) {
+  const GroupTeam subteam(team);
+  const int first = team.block() * kRankedPerBlock;
+  if (first >= count) return;
+  for (int item = first + subteam.index; item < first + kRankedPerBlock;
+       item += GroupTeam::kPerTeam) {
+    const u32 own = keys[smaller(item, count - 1)];
+    int before = 0;
+#pragma unroll 16
+    for (int other = subteam.rank; other < count; other += GroupTeam::kSize)
+      before += keys[other] + (other < item ? 1 : 0) > own ? 1 : 0;
+    before = GroupTeam::sum(before);
+    if (item < count) visit(subteam, item, before);
+  }
 }
 
 // An error that is NaN, or a budget that has overflowed or underflowed, leaves nothing out.

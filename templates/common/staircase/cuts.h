@@ -9,12 +9,6 @@ namespace grpojit::kernel {
 
 // Covers the rounding of a probe's result.
 inline constexpr float kProbeMargin = 0.99F;
-// Adam scales each id's gradient by that id's own size. So a group of ids may also lose no more of
-// its own gradient than this many tolerances.
-inline constexpr float kOwnShareTolerances = 20;
-// Gradients below this many tolerances of the average id's count as that large. With the whole
-// gradient clipped to a norm of 1, that is about where Adam's epsilon damps them.
-inline constexpr float kOwnFloorTolerances = 0.5F;
 
 // Level 0 is the groups that hold targets, which every row keeps. The others share the rest evenly.
 GRPOJIT_INLINE int first_group_of(const StairArgs& args, int level) {
@@ -43,10 +37,11 @@ GRPOJIT_KERNEL(sum_levels, StairArgs) {
     TailSums total{};
 #pragma unroll 8
     for (int group = first; group < end; ++group) {
-      const GroupSums sums = args.room.sums[i64{group} * args.room.row_pitch + row];
+      const TailSums sums = args.room.sums[i64{group} * args.room.row_pitch + row];
       total.mass += sums.mass;
-      total.spread += to_float(BFloat16{sums.spread});
+      total.spread += sums.spread;
     }
+    total.spread *= row_factor(args, args.room.source_rows[row], args.room.state->unit);
     tail_of(args, level, row) = total;
   });
 }
@@ -60,6 +55,11 @@ GRPOJIT_INLINE void write_mass(const StairArgs& args, int row, float mass) {
 
 GRPOJIT_INLINE int columns_up_to(const StairArgs& args, int level) {
   return kMassColumns + first_group_of(args, level) * kGroupColumns;
+}
+
+// The rows with the heavier tails hold nearly all of the norm, so the probe leaves the others out.
+GRPOJIT_INLINE bool is_probed(const StairArgs& args, int row) {
+  return args.bounds_each_row || row / args.band_rows * args.band_rows * 2 < args.sorted_count();
 }
 
 // Turns the levels' sums into tails, and sets the hidden gradient's GEMM to probe with level 0.
@@ -82,13 +82,18 @@ GRPOJIT_KERNEL(cut_probe, StairArgs) {
     write_mass(args, row, tail_of(args, 1, row).mass - (args.sharded ? tail.mass : 0.0F));
     for (int run = 1; run < kMassColumns / kRun; ++run) runs_of(args.room.gradient, row)[run] = {};
     if (row % args.band_rows == 0)
-      args.room.hidden_cuts[row / args.band_rows] = columns_up_to(args, 1);
+      args.room.hidden_cuts[row / args.band_rows] =
+          columns_up_to(args, is_probed(args, row) ? 1 : 0);
   });
 }
 
 GRPOJIT_KERNEL(measure_hidden_probe, StairArgs) {
   const StairRoom& room = args.room;
   for_each_measured_row(team, args.sorted_count(), [&](Warp warp, int row) {
+    if (!is_probed(args, row)) {
+      if (warp.rank == 0) room.least_norms[row] = 0;
+      return;
+    }
     const Token token = args.batch.tokens[room.tokens[row]];
     const float squares = squared_norm(
         warp, args.grad_hidden.at(token.sequence, token.position), args.grad_hidden.element,
@@ -105,7 +110,6 @@ GRPOJIT_KERNEL(cut_hidden, StairArgs) {
   const int count = args.sorted_count();
   const int rows = smaller(count - team.block() * args.band_rows, args.band_rows);
   if (rows <= 0) return;
-  const auto squared = [](float x) { return x * x; };
   float budget = 0;
 #pragma unroll 8
   for (int row = team.rank(); row < count; row += Team::kSize)
@@ -142,58 +146,29 @@ GRPOJIT_KERNEL(measure_weight_probe, StairArgs) {
   });
 }
 
-// One block takes one group of columns, which has its share of the budget.
+// Each id has an equal share of the budget. One warp takes one group of them.
 GRPOJIT_KERNEL(cut_weight, StairArgs) {
-  GRPOJIT_TEAM_SHARED float norms[kCutLevels];
-  GRPOJIT_TEAM_SHARED float energies[kCutLevels];
   const StairRoom& room = args.room;
   const int count = args.sorted_count();
-  const int group = team.block();
-  if (count == 0 || group >= args.groups() || group < room.state->target_groups) {
-    if (team.rank() == 0) room.weight_cuts[group] = group < args.groups() ? count : 0;
-    return;
-  }
-  const int level_rows = round_up(ceil_div(count, kCutLevels), kCutRowStep);
-  const GroupTeam subteam(team);
-  for (int level = subteam.index; level < kCutLevels; level += GroupTeam::kPerTeam) {
-    const int end = smaller((level + 1) * level_rows, count);
-    float norm = 0;
-    float energy = 0;
-#pragma unroll 8
-    for (int row = level * level_rows + subteam.rank; row < end; row += GroupTeam::kSize) {
-      const float term =
-          to_float(BFloat16{room.sums[i64{group} * room.row_pitch + row].euclidean}) *
-          room.rows[room.source_rows[row]].input_norm;
-      norm += term;
-      energy = fma(term, term, energy);
-    }
-    norm = GroupTeam::sum(norm);
-    energy = GroupTeam::sum(energy);
-    if (subteam.rank != 0) continue;
-    norms[level] = norm;
-    energies[level] = energy;
-  }
-  team.sync();
-  float average = 0;  // A lower bound of the groups' mean squared norm.
+  if (count == 0) return;
+  float probed = 0;
   for (int i = team.rank(); i < args.probe_columns(); i += Team::kSize)
-    average += room.probe_norms[i];
-  average = team.sum(average) / static_cast<float>(args.groups());
-  float own = 0;
-  for (int level = team.rank(); level < kCutLevels; level += Team::kSize) own += energies[level];
-  own = team.sum(own);
-  if (team.rank() != 0) return;
-
-  const float floor = kOwnFloorTolerances * args.weight_tolerance;
-  const float share = kOwnShareTolerances * args.tolerance;
-  const float own_budget = share * share * (own + floor * floor * average);
-  const float budget = args.weight_tolerance * args.weight_tolerance * average;
-  int kept = kCutLevels;
-  for (float norm = 0, energy = 0; kept > 0; --kept) {
-    norm += norms[kept - 1];
-    energy += energies[kept - 1];
-    if (!is_within(norm * norm, budget) || !is_within(energy, own_budget)) break;
-  }
-  room.weight_cuts[group] = smaller(kept * level_rows, count);
+    probed += room.probe_norms[i];
+  const float budget =
+      squared(args.weight_tolerance) * team.sum(probed) / static_cast<float>(args.vocab);
+  for_each_measured_row(team, round_up(args.groups(), args.band_groups), [&](Warp warp, int group) {
+    int slices = group < room.state->target_groups ? args.slices() : 0;
+    for (int i = warp.rank; i < kGroupColumns && group < args.groups(); i += Warp::kSize) {
+      const int id = room.ids[group * kGroupColumns + i];
+      if (id < 0) continue;
+      const int for_norm = partition_point(args.slices(), [&](int slice) {
+        return is_within(squared(room.term_norms[i64{slice} * args.columns() + id]), budget);
+      });
+      slices = larger(slices, larger(for_norm, room.own_slices[id]));
+    }
+    slices = Warp::maximum(slices);
+    if (warp.rank == 0) room.weight_cuts[group] = smaller(slices * args.slice_rows(count), count);
+  });
 }
 
 // Adds this chunk to the call's count of the work, in rows of a whole GEMM.

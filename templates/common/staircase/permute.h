@@ -8,6 +8,7 @@ namespace grpojit::kernel {
 // Columns that are left out count as the mean row. The bounds hold for any vector in its place, so
 // a sample of the rows will do. One block takes kGroupColumns of its elements.
 GRPOJIT_KERNEL(average_weight, StairArgs) {
+  if (args.sorted_count() == 0) return;
   const int samples = smaller(args.vocab, 128);
   const GroupTeam subteam(team);
   for (int i = subteam.index; i < kGroupColumns; i += GroupTeam::kPerTeam) {
@@ -85,95 +86,101 @@ GRPOJIT_KERNEL(sort_weight, StairArgs) {
   });
 }
 
-GRPOJIT_INLINE u16 rounded_up(float x) {
-  BFloat16 rounded;
-  assign(rounded, x * (1 + 0x1p-8F));
-  return rounded.bits;
-}
+// The rows that pass through shared memory together lie side by side there, so that one load
+// fetches a column of them all.
+inline constexpr int kStagedRows = 8 / sizeof(spec::Gradient);
+struct alignas(8) StagedColumn {
+  spec::Gradient values[kStagedRows];
+};
 
-// Writes one group of some staged rows in its sorted place, with its sums.
-template <int kRows>
+// Neighbouring threads write neighbouring slots.
+GRPOJIT_INLINE int slot_of(int place) { return place % kRun * kSegmentRuns + place / kRun; }
+
+// Writes one group of the staged rows in its sorted place, with its sums.
 GRPOJIT_INLINE void write_sorted_group(const StairArgs& args, GroupTeam subteam, int group,
-                                       int first_row, const float (&factors)[kRows],
-                                       const GradientRun (&staged)[kRows][kSegmentRuns]) {
+                                       int first_row, const StagedColumn* staged) {
   constexpr int kGroupRuns = kGroupColumns / kRun;
   const StairRoom& room = args.room;
   const bool inside = group < args.groups();
+  const bool has_sums = args.grad_hidden.data != nullptr;
   const int position = inside ? room.group_positions[group] : 0;
-  float mass[kRows] = {};
-  float spread[kRows] = {};
-  float squares[kRows] = {};
+  float sums[kGroupRuns] = {};  // A `TailSums` for each row.
+#pragma unroll 1
   for (int run = subteam.rank; inside && run < kGroupRuns; run += GroupTeam::kSize) {
     const Run<u16> places =
         reinterpret_cast<const Run<u16>*>(room.places)[group * kGroupRuns + run];
     float distances[kRun] = {};
-    if (args.grad_hidden.data != nullptr)
-      load_whole_run(room.distances + position * kGroupColumns + run * kRun, distances);
+    if (has_sums) load_whole_run(room.distances + position * kGroupColumns + run * kRun, distances);
+    GradientRun sorted[kStagedRows];
 #pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      GradientRun sorted;
+    for (int j = 0; j < kRun; ++j) {
+      const StagedColumn column = staged[slot_of(places.values[j])];
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        sorted.values[j] = reinterpret_cast<const spec::Gradient*>(staged[r])[places.values[j]];
-        const float value = to_float(sorted.values[j]);
-        const float term = value * factors[r];
-        mass[r] += value;
-        spread[r] = fma(abs(term), distances[j], spread[r]);
-        squares[r] = fma(term, term, squares[r]);
+      for (int r = 0; r < kStagedRows; ++r) {
+        sorted[r].values[j] = column.values[r];
+        sums[2 * r] += to_float(column.values[r]);
+        sums[2 * r + 1] = fma(abs(to_float(column.values[r])), distances[j], sums[2 * r + 1]);
       }
+    }
+#pragma unroll
+    for (int r = 0; r < kStagedRows; ++r) {
       if (first_row + r < args.rows.limit)
-        runs_of(room.gradient, first_row + r)[(position + 1) * kGroupRuns + run] = sorted;
+        runs_of(room.gradient, first_row + r)[(position + 1) * kGroupRuns + run] = sorted[r];
     }
   }
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const GroupSums sums{GroupTeam::sum(mass[r]), rounded_up(GroupTeam::sum(spread[r])),
-                         rounded_up(sqrt(GroupTeam::sum(squares[r])))};
-    if (inside && subteam.rank == r % GroupTeam::kSize)
-      room.sums[i64{position} * room.row_pitch + first_row + r] = sums;
-  }
+  subteam.store_sums(sums, &room.sums[i64{position} * room.row_pitch + first_row].mass,
+                     inside && has_sums ? 2 * kStagedRows : 0);
 }
 
-// One block takes one segment of some sorted rows, through shared memory. The weight gradient's
-// GEMM reads whole steps of rows, so those past the last are zeroed.
+// One block takes one segment of some sorted rows. It loads the next few while it writes those in
+// shared memory. The weight gradient's GEMM reads whole steps of rows, so those past the last are
+// zeroed.
 GRPOJIT_KERNEL(sort_gradient, StairArgs) {
   static_assert(kMassColumns == kGroupColumns);
-  constexpr int kRows = 8 / sizeof(spec::Gradient);
   constexpr int kSegmentGroups = kSegmentColumns / kGroupColumns;
-  GRPOJIT_TEAM_SHARED GradientRun staged[kRows][kSegmentRuns];
+  constexpr int kRunsEach = kSegmentRuns / Team::kSize;
+  GRPOJIT_TEAM_SHARED StagedColumn staged[kSegmentColumns];
+  GRPOJIT_TEAM_SHARED int sources[kSortedRowsPerBlock];
   const int count = args.sorted_count();
   const int segment = team.block() % args.segments();
   const int begin = team.block() / args.segments() * kSortedRowsPerBlock;
   if (begin >= round_up(count, kCutRowStep)) return;
-  const int runs = smaller(args.columns() / kRun - segment * kSegmentRuns, kSegmentRuns);
-
-  GRPOJIT_TEAM_SHARED int sources[kSortedRowsPerBlock];
-  GRPOJIT_TEAM_SHARED float row_factors[kSortedRowsPerBlock];
-  for (int i = team.rank(); i < kSortedRowsPerBlock; i += Team::kSize) {
+  for (int i = team.rank(); i < kSortedRowsPerBlock; i += Team::kSize)
     sources[i] = begin + i < count ? args.room.source_rows[begin + i] : -1;
-    row_factors[i] = sources[i] < 0 ? 0.0F : row_factor(args, sources[i], args.room.state->unit);
-  }
+  team.sync();
+
+  GradientRun loaded[kRunsEach][kStagedRows];
+  const auto load = [&](int first) {
+    for (int i = 0; i < kRunsEach; ++i) {
+      const int run = segment * kSegmentRuns + i * Team::kSize + team.rank();
+#pragma unroll
+      for (int r = 0; r < kStagedRows; ++r) {
+        const int source = sources[first + r];
+        loaded[i][r] = {};
+        if (source >= 0 && run < args.columns() / kRun)
+          loaded[i][r] = runs_of(args.gradient, source)[run];
+      }
+    }
+  };
+  load(0);
   const GroupTeam subteam(team);
 #pragma unroll 1
-  for (int first = 0; first < kSortedRowsPerBlock; first += kRows) {
-    team.sync();
-    for (int run = team.rank(); run < runs; run += Team::kSize) {
-      GradientRun loaded[kRows] = {};
+  for (int first = 0; first < kSortedRowsPerBlock; first += kStagedRows) {
+    for (int i = 0; i < kRunsEach; ++i) {
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        if (sources[first + r] >= 0)
-          loaded[r] = runs_of(args.gradient, sources[first + r])[segment * kSegmentRuns + run];
+      for (int j = 0; j < kRun; ++j) {
+        StagedColumn column;
+#pragma unroll
+        for (int r = 0; r < kStagedRows; ++r) column.values[r] = loaded[i][r].values[j];
+        staged[j * kSegmentRuns + i * Team::kSize + team.rank()] = column;
       }
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) staged[r][run] = loaded[r];
     }
-    float factors[kRows];
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) factors[r] = row_factors[first + r];
     team.sync();
+    if (first + kStagedRows < kSortedRowsPerBlock) load(first + kStagedRows);
+#pragma unroll 1
     for (int group = subteam.index; group < kSegmentGroups; group += GroupTeam::kPerTeam)
-      write_sorted_group(args, subteam, segment * kSegmentGroups + group, begin + first, factors,
-                         staged);
+      write_sorted_group(args, subteam, segment * kSegmentGroups + group, begin + first, staged);
+    team.sync();
   }
 }
 
