@@ -36,6 +36,8 @@ class Request:
         self.overwrites = eager and bool(settings.get("inplace"))
         if eager:
             make_rows_dense(inputs)
+        else:
+            self.settings = _tracing.place_numbers(settings, next(iter(inputs.values())).device)
         if forward_ad._current_level >= 0:
             self._refuse_tangents()
         self.differentiable: list[str] = []

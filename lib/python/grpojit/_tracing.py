@@ -148,12 +148,14 @@ def _varies(value: object) -> bool:
     return isinstance(value, (torch.Tensor, torch.SymInt))
 
 
-def _place_numbers(settings: Settings, device: torch.device) -> Settings:
+def place_numbers(settings: Settings, device: torch.device) -> Settings:
     """Under Inductor's CUDA graphs they go through the GPU, so that reading them waits for it.
 
     Inductor moves a CPU scalar to the GPU only if no custom operator takes it. If one does, the
     caller's own kernels on that number, as for `1 - x`, are recorded with a CPU argument, and fail.
     """
+    if not any(isinstance(value, torch.Tensor) for value in settings.values()):
+        return settings
     from torch._inductor import config  # Here, since it takes seconds.
 
     if not config.triton.cudagraphs:
@@ -202,8 +204,6 @@ def call(
     """Like `_calls.call`, through the dispatcher."""
     operators = torch.ops.grpojit
     varies = any(map(_varies, settings.values()))
-    if varies:
-        settings = _place_numbers(settings, next(iter(inputs.values())).device)
     outputs: list[torch.Tensor] = (
         operators._call_with_varying_numbers if varies else operators._call
     )(
