@@ -51,24 +51,19 @@ abi::StairArgs stair_args(const Steps& steps, const abi::RowList& active) {
           .band_groups = bands.groups};
 }
 
-void sort_columns(Steps& steps, const abi::StairArgs& args) {
+void order_rows(Steps& steps, const abi::StairArgs& args) {
+  steps.launch(kernels::kMeasureRows, ceil_div(args.rows.limit, abi::kMeasuredRowsPerBlock), args);
+  steps.launch(kernels::kOrderRows, ceil_div(args.rows.limit, abi::kRankedPerBlock) + 1, args);
+}
+
+void order_columns(Steps& steps, const abi::StairArgs& args) {
   steps.launch(kernels::kWeighColumns, int64_t{args.segments()} * args.slices(), args);
   steps.launch_threads(kernels::kKeyColumns, args.columns(), args);
   steps.launch(kernels::kSortSegments, args.segments(), args);
-}
-
-void order_rows(Steps& steps, abi::StairArgs args) {
-  const int rows = args.rows.limit;
-  steps.launch(kernels::kMeasureRows, ceil_div(rows, abi::kMeasuredRowsPerBlock), args);
-  args.sampled = true;
-  sort_columns(steps, args);
-  steps.launch(kernels::kWeighRows, ceil_div(rows, abi::kWeighedRowsPerBlock), args);
-  steps.launch(kernels::kOrderRows, ceil_div(rows, abi::kRankedPerBlock), args);
+  steps.launch(kernels::kOrderGroups, ceil_div(args.groups(), abi::kRankedPerBlock), args);
 }
 
 void sort_operands(Steps& steps, const abi::StairArgs& args, const abi::RowList& sorted) {
-  sort_columns(steps, args);
-  steps.launch(kernels::kOrderGroups, ceil_div(args.groups(), abi::kRankedPerBlock), args);
   if (steps.problem.grad_input) {
     steps.launch(kernels::kAverageWeight, ceil_div(args.hidden, abi::kGroupColumns), args);
     steps.launch(kernels::kSortWeight,
@@ -116,6 +111,7 @@ bool run_staircase(Steps& steps, Products& products, const abi::RowList& active,
   const abi::RowList sorted = products.narrow(
       {.tokens = args.room.tokens, .bounds = bounds, .total = bounds + 1, .limit = active.limit});
   if (sorted.limit > 0) {
+    order_columns(steps, args);
     sort_operands(steps, args, sorted);
     if (steps.problem.grad_input) cut_hidden_gradient(steps, products, args, sorted);
     if (steps.problem.grad_weight) {

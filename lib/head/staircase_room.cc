@@ -47,7 +47,6 @@ abi::StairRoom take_staircase(Arena& arena, const Problem& problem, const Target
           .energies = arena.take<float>(sizes.slices() * columns),
           .own_slices = arena.take<int>(columns),
           .column_keys = arena.take<abi::u32>(columns),
-          .lightness = arena.take<abi::u16>(columns),
           .places = arena.take<abi::u16>(columns),
           .group_keys = arena.take<abi::u32>(groups),
           .group_positions = arena.take<int>(groups),

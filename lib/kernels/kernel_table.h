@@ -63,7 +63,6 @@
   X(kWeighColumns, weigh_columns, kStairOrder, StairArgs)                            \
   X(kKeyColumns, key_columns, kStairOrder, StairArgs)                                \
   X(kSortSegments, sort_segments, kStairOrder, StairArgs)                            \
-  X(kWeighRows, weigh_rows, kStairOrder, StairArgs)                                  \
   X(kOrderRows, order_rows, kStairOrder, StairArgs)                                  \
   X(kOrderGroups, order_groups, kStairOrder, StairArgs)                              \
   X(kAverageWeight, average_weight, kStairCopies, StairArgs)                         \

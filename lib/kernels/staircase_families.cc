@@ -27,6 +27,10 @@ std::vector<Config> stair_product_configs(Family family, const Problem& problem,
   Config config = product_configs(family, problem, target).front();
   config.group = 4;
   if (family == Family::kWeightStairs) config.pace = 0;
+  if (getenv("HG") && family == Family::kHiddenStairs)
+    sscanf(getenv("HG"), "%d,%d", &config.group, &config.pace);
+  if (getenv("WG") && family == Family::kWeightStairs)
+    sscanf(getenv("WG"), "%d,%d", &config.group, &config.pace);
   return {config};
 }
 

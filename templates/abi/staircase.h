@@ -21,11 +21,9 @@ inline constexpr int kCutRowStep = 64;
 inline constexpr int kProbeColumns = 256;
 // The weight gradient's GEMM stops at the end of a slice of the sorted rows.
 inline constexpr int kMostSlices = 32;
-inline constexpr int kSampledSlices = 8;
 
 // What one block takes, of the kernels that do not take one thing each.
 inline constexpr int kMeasuredRowsPerBlock = 16;
-inline constexpr int kWeighedRowsPerBlock = 4;
 inline constexpr int kRankedPerBlock = 64;
 inline constexpr int kSortedRowsPerBlock = 32;
 
@@ -35,7 +33,6 @@ struct StairState {
   int target_groups;
   // Sizes are divided by this before they are squared, so that any loss scale stays in range.
   float unit;
-  float typical_size;    // The root mean square over the rows, in units.
   float typical_energy;  // A guess at the mean over the ids of their gradients' squared norms.
 };
 
@@ -63,7 +60,6 @@ struct StairRoom {
   float* energies;
   int* own_slices;  // How many slices the id needs for its own gradient to survive.
   u32* column_keys;
-  u16* lightness;  // In bf16.
   // By column, as sorted within each segment.
   u16* places;
   u32* group_keys;
@@ -110,7 +106,6 @@ struct StairArgs {
   float tolerance;  // As the caller gave it. The two above are this chunk's or this rank's share.
   float own_share;  // The most of its own gradient that an id may lose.
   float own_floor;  // An id's gradient counts as at least this share of the average id's.
-  bool sampled;     // Whether the columns are weighed over a sample of the unsorted rows.
   bool bounds_each_row;
   bool sharded;
   bool starts_tally;
@@ -120,11 +115,9 @@ struct StairArgs {
   constexpr int groups() const { return ceil_div(vocab, kGroupColumns); }
   constexpr int columns() const { return groups() * kGroupColumns; }
   constexpr int segments() const { return ceil_div(vocab, kSegmentColumns); }
-  constexpr int slices() const {
-    return smaller(ceil_div(rows.limit, kCutRowStep), sampled ? kSampledSlices : kMostSlices);
-  }
-  constexpr int slice_rows(int count) const {
-    return round_up(ceil_div(count, slices()), kCutRowStep);
+  constexpr int slices() const { return smaller(ceil_div(rows.limit, kCutRowStep), kMostSlices); }
+  constexpr int slice_rows() const {
+    return round_up(ceil_div(sorted_count(), slices()), kCutRowStep);
   }
   constexpr int probe_columns() const { return smaller(columns(), kProbeColumns); }
   constexpr int sorted_count() const { return room.state->bounds[1]; }

@@ -9,6 +9,7 @@
 namespace grpojit::kernel {
 
 using GradientRun = Run<spec::Gradient>;
+inline constexpr int kGroupRuns = kGroupColumns / kRun;
 inline constexpr int kSegmentRuns = kSegmentColumns / kRun;
 
 // Neighbouring threads that work on one item: kMost of them on a GPU, and one on the CPU.
@@ -58,7 +59,7 @@ struct Subteam {
 };
 
 using Warp = Subteam<32>;
-using GroupTeam = Subteam<kGroupColumns / kRun>;
+using GroupTeam = Subteam<kGroupRuns>;
 
 GRPOJIT_INLINE bool is_finite(float x) { return abs(x) <= kLargestFloat; }
 
@@ -73,8 +74,8 @@ GRPOJIT_INLINE GradientRun* runs_of(const Field& matrix, int row) {
 }
 
 // Takes a row of the stored gradient to units.
-GRPOJIT_INLINE float row_factor(const StairArgs& args, int row, float unit) {
-  return abs(args.row_scales[row]) * args.room.rows[row].importance / unit;
+GRPOJIT_INLINE float row_factor(const StairArgs& args, int row) {
+  return abs(args.row_scales[row]) * args.room.rows[row].importance / args.room.state->unit;
 }
 
 // The squared norm of `factor` times a row. The whole warp calls it.

@@ -1,5 +1,4 @@
-// Chooses the order of the columns. It runs twice: over a sample of the rows, which is enough to
-// order the rows by, and then over all of them in that order. An order decides only how much work
+// Orders the columns by how many of the sorted rows each needs. An order decides only how much work
 // is saved: the cuts keep the tolerance under any.
 #pragma once
 
@@ -11,48 +10,16 @@ namespace grpojit::kernel {
 inline constexpr u32 kTargetBit = 1U << 30;
 inline constexpr u32 kPlaceMask = kSegmentColumns - 1;
 
-// Every block finds the unit for itself, and the first keeps it.
-GRPOJIT_INLINE float find_unit(const StairArgs& args, Team team) {
-  const int count = args.rows.count();
-  u32 largest = 0;
-  for (int row = team.rank(); row < count; row += Team::kSize)
-    largest = larger(largest, key_of(args.room.rows[row].size));
-  const auto unit =
-      bit_cast<float>(team.reduce(largest, [](u32 a, u32 b) { return larger(a, b); }));
-  if (team.block() != 0) return unit;
-  float squares = 0;
-  float energy = 0;
-  for (int row = team.rank(); row < count; row += Team::kSize) {
-    const StairRow own = args.room.rows[row];
-    squares += squared(own.size / unit);
-    energy += squared(own.size / unit * own.input_norm);
-  }
-  squares = team.sum(squares);
-  energy = team.sum(energy);
-  // About this much of it is what the probe finds on real rollouts.
-  constexpr float kProbedShare = 0.7F;
-  if (team.rank() == 0) {
-    *args.room.state = {
-        .unit = unit,
-        .typical_size = sqrt(squares / static_cast<float>(count)),
-        .typical_energy = kProbedShare * energy / static_cast<float>(args.whole_vocab)};
-  }
-  return unit;
-}
-
 // One block takes one segment of one slice of the rows.
 GRPOJIT_KERNEL(weigh_columns, StairArgs) {
-  constexpr int kBatch = 16 / sizeof(spec::Gradient);
+  constexpr int kBatch = 4;
   GRPOJIT_TEAM_SHARED float factors[kStairThreads];
   GRPOJIT_TEAM_SHARED int sources[kStairThreads];
   const StairRoom& room = args.room;
-  if (!args.sampled && args.sorted_count() == 0) return;
-  const float unit = args.sampled ? find_unit(args, team) : room.state->unit;
-  const int stride = args.sampled ? smaller(args.rows.count() / 256 + 1, 16) : 1;
-  const int count = ceil_div(args.rows.count(), stride);
+  if (args.sorted_count() == 0) return;
   const int slice = team.block() / args.segments();
-  const int begin = slice * args.slice_rows(count);
-  const int end = smaller(begin + args.slice_rows(count), count);
+  const int begin = slice * args.slice_rows();
+  const int end = smaller(begin + args.slice_rows(), args.sorted_count());
   const int first_run = team.block() % args.segments() * kSegmentRuns;
   const int end_run = smaller(first_run + kSegmentRuns, args.columns() / kRun);
   auto* term_norms = reinterpret_cast<Run<float>*>(room.term_norms + i64{slice} * args.columns());
@@ -62,10 +29,9 @@ GRPOJIT_KERNEL(weigh_columns, StairArgs) {
   for (int first = begin; first == begin || first < end; first += kStairThreads) {
     team.sync();
     for (int i = team.rank(); i < kStairThreads && first < end; i += Team::kSize) {
-      const int index = smaller(first + i, end - 1);
-      const int row = args.sampled ? index * stride : room.source_rows[index];
+      const int row = room.source_rows[smaller(first + i, end - 1)];
       sources[i] = row;
-      factors[i] = first + i < end ? row_factor(args, row, unit) * room.rows[row].input_norm : 0.0F;
+      factors[i] = first + i < end ? row_factor(args, row) * room.rows[row].input_norm : 0.0F;
     }
     team.sync();
     for (int run = first_run + team.rank(); run < end_run; run += Team::kSize) {
@@ -99,7 +65,7 @@ GRPOJIT_KERNEL(key_columns, StairArgs) {
   constexpr int kBatch = 8;
   const StairRoom& room = args.room;
   const int column = team.block() * Team::kSize + team.rank();
-  if (column >= args.columns() || (!args.sampled && args.sorted_count() == 0)) return;
+  if (column >= args.columns() || args.sorted_count() == 0) return;
   const auto place = [&](int slice) { return i64{slice} * args.columns() + column; };
   float own_budget = squared(args.own_floor) * room.state->typical_energy;
 #pragma unroll 16
@@ -132,7 +98,7 @@ GRPOJIT_KERNEL(key_columns, StairArgs) {
   }
   room.own_slices[column] = own_slices;
   // In fixed point, it has 6 bits before the point and 12 after.
-  const int slices = args.sampled ? 0 : larger(own_slices, norm_slices);
+  const int slices = larger(own_slices, norm_slices);
   const float priority =
       static_cast<float>(slices) + 10 + 0.1F * log(at_least(smaller(norm, 1e30F), 1e-37F));
   room.column_keys[column] = static_cast<u32>(priority * 4096) * kSegmentColumns;
@@ -140,20 +106,27 @@ GRPOJIT_KERNEL(key_columns, StairArgs) {
 
 // A bitonic sort of a whole segment, in which no thread is idle.
 GRPOJIT_INLINE void sort_segment(Team team, u32 (&keys)[kSegmentColumns]) {
-  constexpr int kPairs = kSegmentColumns / 2 / Team::kSize;
+  constexpr int kBatch = 4;
 #pragma unroll 1
   for (int half = 1; half < kSegmentColumns; half *= 2) {
 #pragma unroll 1
     for (int stride = half; stride > 0; stride /= 2) {
-#pragma unroll 4
-      for (int i = 0; i < kPairs; ++i) {
-        const int pair = i * Team::kSize + team.rank();
-        const int low = 2 * pair - (pair & (stride - 1));
-        const int high = low ^ (stride == half ? 2 * half - 1 : stride);
-        const u32 first = keys[low];
-        const u32 second = keys[high];
-        keys[low] = smaller(first, second);
-        keys[high] = larger(first, second);
+      const int flip = stride == half ? 2 * half - 1 : stride;
+      for (int first = 0; first < kSegmentColumns / 2; first += kBatch * Team::kSize) {
+        int lows[kBatch];
+        u32 pairs[kBatch][2];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const int pair = first + i * Team::kSize + team.rank();
+          lows[i] = 2 * pair - (pair & (stride - 1));
+          pairs[i][0] = keys[lows[i]];
+          pairs[i][1] = keys[lows[i] ^ flip];
+        }
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          keys[lows[i]] = smaller(pairs[i][0], pairs[i][1]);
+          keys[lows[i] ^ flip] = larger(pairs[i][0], pairs[i][1]);
+        }
       }
       team.sync();
     }
@@ -165,7 +138,7 @@ GRPOJIT_KERNEL(sort_segments, StairArgs) {
   GRPOJIT_TEAM_SHARED u32 keys[kSegmentColumns];
   GRPOJIT_TEAM_SHARED bool is_target[kSegmentColumns];
   const StairRoom& room = args.room;
-  if (!args.sampled && args.sorted_count() == 0) return;
+  if (args.sorted_count() == 0) return;
   const int first = team.block() * kSegmentColumns;
   const int count = smaller(args.columns() - first, kSegmentColumns);
   for (int i = team.rank(); i < kSegmentColumns; i += Team::kSize) is_target[i] = false;
@@ -185,13 +158,7 @@ GRPOJIT_KERNEL(sort_segments, StairArgs) {
   team.sync();
   sort_segment(team, keys);
   for (int i = team.rank(); i < count; i += Team::kSize) {
-    const u32 place = keys[i] & kPlaceMask;
-    room.places[first + i] = static_cast<u16>(place);
-    // The rows are ordered by their mass in the light columns, which this weighs most.
-    const float depth = is_target[place] ? 0.0F : static_cast<float>(i) / static_cast<float>(count);
-    BFloat16 lightness;
-    assign(lightness, squared(squared(depth)));
-    room.lightness[first + place] = lightness.bits;
+    room.places[first + i] = static_cast<u16>(keys[i] & kPlaceMask);
     if (i % kGroupColumns == 0)
       room.group_keys[(first + i) / kGroupColumns] = ~keys[i] & ~kPlaceMask;
   }

@@ -41,7 +41,7 @@ GRPOJIT_KERNEL(sum_levels, StairArgs) {
       total.mass += sums.mass;
       total.spread += sums.spread;
     }
-    total.spread *= row_factor(args, args.room.source_rows[row], args.room.state->unit);
+    total.spread *= row_factor(args, args.room.source_rows[row]);
     tail_of(args, level, row) = total;
   });
 }
@@ -167,7 +167,7 @@ GRPOJIT_KERNEL(cut_weight, StairArgs) {
       slices = larger(slices, larger(for_norm, room.own_slices[id]));
     }
     slices = Warp::maximum(slices);
-    if (warp.rank == 0) room.weight_cuts[group] = smaller(slices * args.slice_rows(count), count);
+    if (warp.rank == 0) room.weight_cuts[group] = smaller(slices * args.slice_rows(), count);
   });
 }
 

@@ -99,7 +99,6 @@ GRPOJIT_INLINE int slot_of(int place) { return place % kRun * kSegmentRuns + pla
 // Writes one group of the staged rows in its sorted place, with its sums.
 GRPOJIT_INLINE void write_sorted_group(const StairArgs& args, GroupTeam subteam, int group,
                                        int first_row, const StagedColumn* staged) {
-  constexpr int kGroupRuns = kGroupColumns / kRun;
   const StairRoom& room = args.room;
   const bool inside = group < args.groups();
   const bool has_sums = args.grad_hidden.data != nullptr;
