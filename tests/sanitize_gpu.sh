@@ -3,7 +3,8 @@
 # Runs every config of every kernel under compute-sanitizer's memcheck and racecheck.
 set -euo pipefail
 readonly binary=$1 logs=${2:-$(mktemp -d)}
-readonly TESTS=(Configs.EachIsRightOnASmallBatch Conformance.Worked Advantages.Nan Numbers.ABadId Numbers.Offsets)
+readonly TESTS=(Configs.EachIsRightOnASmallBatch Conformance.Worked Advantages.Nan Numbers.ABadId Numbers.Offsets
+  Staircase.Rounded)
 
 # Usage: check TOOL ROUTE
 check() {

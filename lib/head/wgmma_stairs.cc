@@ -33,6 +33,8 @@ void WgmmaProducts::weight_probe(const abi::StairArgs& stairs, const abi::RowLis
   abi::ProductArgs args = sorted_weight_args(stairs, sorted, stairs.probe_columns());
   args.partial = stairs.room.band;
   args.first_chunk = true;
+  // The exact hidden gradient's GEMM, whose room this is, does not run if the probe does.
+  args.split = steps_.buffers.split;
   launch(kernels::kWeightStairs, args.columns, stairs.hidden, args);
 }
 

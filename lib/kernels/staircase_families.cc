@@ -25,12 +25,9 @@ Specialisation specialise_staircase(Family family, const Problem& problem, const
 std::vector<Config> stair_product_configs(Family family, const Problem& problem,
                                           const Target& target) {
   Config config = product_configs(family, problem, target).front();
-  config.group = 4;
-  if (family == Family::kWeightStairs) config.pace = 0;
-  if (getenv("HG") && family == Family::kHiddenStairs)
-    sscanf(getenv("HG"), "%d,%d", &config.group, &config.pace);
-  if (getenv("WG") && family == Family::kWeightStairs)
-    sscanf(getenv("WG"), "%d,%d", &config.group, &config.pace);
+  config.group = 2;
+  // Tiles of unequal length end at different times, and at each end all would wait for an epilogue.
+  config.pace = 0;
   return {config};
 }
 

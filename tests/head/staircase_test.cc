@@ -164,6 +164,21 @@ TEST_P(Staircase, RoundedGradientsMatchTheReferenceAndRepeat) {
   EXPECT_LT(results.at("gradient_work").get(1), 0.9);
 }
 
+TEST_P(Staircase, ItAddsToAGradientThatIsAlreadyThere) {
+  const Case source = tolerating(policy(Policy::kPeaked, 1), 2e-3);
+  Stage stage(device());
+  LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
+  widen(args.gradients, stage);
+  must(plan_and_run(shared_engine(), args, options(), stage));
+  Array twice = must(stage.download()).at("weight_in_fp32");
+  for (int64_t i = 0; i < twice.size(); ++i) twice.set(i, 2 * twice.get(i));
+  args.gradients.accumulate = true;
+  must(plan_and_run(shared_engine(), args, options(), stage));
+  const Arrays results = must(collect_results(stage));
+  EXPECT_TRUE(results.at("weight_in_fp32") == twice);
+  EXPECT_LT(results.at("gradient_work").get(1), 0.9);
+}
+
 TEST_P(Staircase, RareIdsKeepTheirOwnGradients) {
   const Case source = policy(Policy::kPeaked, 0);
   const Array exact = run(source).at("weight_in_fp32");

@@ -24,7 +24,8 @@ struct WeightStairsEpilogue : GradientEpilogue<Fragment> {
   using Base = GradientEpilogue<Fragment>;
   using Whole = WeightGradientEpilogue<Fragment>;
   static constexpr bool kTransposeA = true;
-  static constexpr bool kSplits = false;
+  // Only the probe, which has few tiles, is given room for it.
+  static constexpr bool kSplits = true;
 
   static Extent extent(const ProductArgs& args) { return Whole::extent(args); }
 
