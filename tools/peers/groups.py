@@ -19,18 +19,18 @@ DENSE = (8192, 4096, 128256)
 class Inputs:
     """What several groups share, made when one first asks."""
 
-    def __init__(self, rollout: Path | None) -> None:
-        self.rollout = rollout
+    def __init__(self, rollouts: list[Path]) -> None:
+        self.rollouts = rollouts
 
     @functools.cached_property
     def dense(self) -> Workload:
         return make_workload(*DENSE)
 
     @functools.cached_property
-    def real(self) -> Workload:
-        if self.rollout is None:
+    def real(self) -> dict[str, Workload]:
+        if not self.rollouts:
             raise SystemExit("the groups real and real-frozen need --rollout")
-        return real_workload(self.rollout)
+        return {path.stem: real_workload(path) for path in self.rollouts}
 
     def decoding(self, rows: int, top_p: float) -> Decoding:
         return Decoding(self.dense.hidden[0, :rows].detach(), self.dense.weight.detach(), top_p)
@@ -49,11 +49,10 @@ GROUPS = {
     "dense": Group(lambda given: {"": given.dense}, _LEAN | contenders.BOUND),
     "small-head": Group(lambda _: {"": make_workload(16384, 1536, 151936)}, _LEAN),
     "rollout": Group(lambda _: {"": make_workload(*DENSE, rollout=True)}, _LEAN),
-    "real": Group(
-        lambda given: {"": given.real}, _OPEN | contenders.WITH_TOLERANCE | contenders.BOUND
-    ),
+    "real": Group(lambda given: given.real, _OPEN | contenders.WITH_TOLERANCE | contenders.BOUND),
     "real-frozen": Group(
-        lambda given: {"": given.real.frozen()}, _OPEN | contenders.WITH_TOLERANCE
+        lambda given: {name: w.frozen() for name, w in given.real.items()},
+        _OPEN | contenders.WITH_TOLERANCE,
     ),
     "replay": Group(
         lambda given: {"": with_supports(given.dense)},

@@ -150,7 +150,9 @@ def record(entry: dict[str, Any], path: Path) -> None:
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, help="by default, all")
-    parser.add_argument("--rollout", type=Path, help="a real model's rollout, for the group real")
+    parser.add_argument(
+        "--rollout", nargs="+", type=Path, default=[], help="files of real models' rollouts"
+    )
     parser.add_argument("--skip", nargs="+", default=[], help="the entrants whose names start so")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="updated after each race")
