@@ -62,7 +62,8 @@ def time_against_tokens(axes: Any, races: list[Race]) -> None:
     axes.set_xticks(tokens, [str(count) for count in tokens])
 
 
-def time_against_memory(axes: Any, race: Race) -> None:
+def time_against_memory(axes: Any, races: list[Race]) -> None:
+    (race,) = races
     for name, style in reversed(styles(timed(race)).items()):
         axes.scatter(race["results"][name]["peak_bytes"] / 2**30, milliseconds(race, name), **style)
     axes.axhline(milliseconds(race, "floor"), color="k", ls="--", lw=1, label="three bare GEMMs")
@@ -83,11 +84,10 @@ def against_the_fastest_peer(races: list[Race], path: Path) -> None:
         peer = min(peers, key=functools.partial(milliseconds, race))
         for offset, name, colour in [(-0.2, ours, COLOURS["grpojit"]), (0.2, peer, "#aaaaaa")]:
             ratio = milliseconds(race, name) / milliseconds(race, "floor")
-            bar = axes.barh(len(labels) + offset, ratio, 0.4, color=colour, zorder=2)
+            bar = axes.barh(len(labels) + offset, ratio, 0.4, color=colour)
             text = f"{ratio:.2f}  {'grpojit' if name == ours else name}"
             axes.bar_label(bar, [text], padding=4, fontsize=8)
         labels.append(label)
-    axes.axvline(1, color="k", ls="--", lw=1, alpha=0.3, zorder=1)
     axes.set_yticks(range(len(labels)), labels)
     axes.invert_yaxis()
     axes.margins(x=0.25)
@@ -119,18 +119,14 @@ def main() -> None:
     parser.add_argument("--format", choices=["svg", "png"], default="svg")
     options = parser.parse_args()
     report = json.loads(options.json.read_text())
-    races = [race for race in report["races"] if race["group"] in ("dense", "tokens")]
-    dense = next((race for race in races if race["group"] == "dense"), None)
-    if dense is None:
-        parser.error(f"{options.json} has no race of the group dense")
-    races = [race for race in races if race["device"] == dense["device"]]
-    title = f"{dense['device']}, bf16, H = {dense['hidden']}, V = {dense['vocab']}"
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "grpojit"})
-    by_tokens, by_memory = (plt.subplots(figsize=(8, 4), layout="constrained")[1] for _ in range(2))
-    time_against_tokens(by_tokens, races)
-    save(by_tokens, title, options.json.with_name(f"time-tokens.{options.format}"))
-    time_against_memory(by_memory, dense)
-    save(by_memory, title, options.json.with_name(f"time-memory.{options.format}"))
+    plots = {"tokens": ("tokens", time_against_tokens), "dense": ("memory", time_against_memory)}
+    for group, (name, draw) in plots.items():
+        if races := [race for race in report["races"] if race["group"] == group]:
+            axes = plt.subplots(figsize=(8, 4), layout="constrained")[1]
+            draw(axes, races)
+            title = "{device}, bf16, H = {hidden}, V = {vocab}".format(**races[0])
+            save(axes, title, options.json.with_name(f"time-{name}.{options.format}"))
     against_the_fastest_peer(report["races"], options.json.with_name(f"summary.{options.format}"))
 
 
