@@ -45,16 +45,9 @@ int main() {
   const grpojit::PlanOptions options{.device = grpojit::Device::cuda()};
   const grpojit::Result<grpojit::Plan> plan = runtime.plan(args, options);
   check(plan.status());
-  const grpojit::Buffer workspace{upload(std::vector<char>(plan->workspace_bytes())),
-                                  plan->workspace_bytes()};
   cudaStream_t stream = nullptr;
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
   check(cudaStreamCreate(&stream));
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  check(plan->run(args, {stream, workspace}));
-  check(cudaStreamEndCapture(stream, &graph));
-  check(cudaGraphInstantiate(&replay, graph));
+  cudaGraphExec_t replay = example::capture(*plan, args, stream);
 
   const auto copy = [&](void* to, const void* from, size_t bytes) {
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));

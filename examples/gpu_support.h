@@ -39,6 +39,21 @@ T* upload(const std::vector<T>& values) {
   return static_cast<T*>(memory);
 }
 
+// Captures one run of a plan, with a workspace of its own, in a CUDA graph.
+template <typename Args>
+cudaGraphExec_t capture(const grpojit::Plan& plan, const Args& args, cudaStream_t stream) {
+  const grpojit::Buffer workspace{upload(std::vector<char>(plan.workspace_bytes())),
+                                  plan.workspace_bytes()};
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t replay = nullptr;
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  check(plan.run(args, {stream, workspace}));
+  check(cudaStreamEndCapture(stream, &graph));
+  check(cudaGraphInstantiate(&replay, graph));
+  check(cudaGraphDestroy(graph));
+  return replay;
+}
+
 // One token's log-prob, the slow way.
 inline double plain_logprob(const float* hidden, const std::vector<float>& weight, int64_t width,
                             int64_t id) {

@@ -28,16 +28,9 @@ int main() {
   const grpojit::Result<grpojit::Plan> plan =
       runtime.plan(args, {.device = grpojit::Device::cuda()});
   check(plan.status());
-  const grpojit::Buffer workspace{upload(std::vector<char>(plan->workspace_bytes())),
-                                  plan->workspace_bytes()};
   cudaStream_t stream = nullptr;
-  cudaGraph_t graph = nullptr;
-  cudaGraphExec_t replay = nullptr;
   check(cudaStreamCreate(&stream));
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
-  check(plan->run(args, {stream, workspace}));
-  check(cudaStreamEndCapture(stream, &graph));
-  check(cudaGraphInstantiate(&replay, graph));
+  cudaGraphExec_t replay = example::capture(*plan, args, stream);
 
   for (const int64_t tokens : {64, 3, 40}) {
     const std::vector<int64_t> ids(tokens, 7 * tokens);
