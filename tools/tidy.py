@@ -18,11 +18,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HEAD = ["--op", "linear_grpo_loss", "--vocab", "1000", "--hidden", "64"]
 SEQUENCE_LEVEL = [*HEAD, "--set", "loss_type=geo_mean", "--set", "logit_softcap=30"]
-SAMPLE = ["--op", "linear_sample", "--vocab", "300", "--hidden", "8"]
+SAMPLE = ["--op", "linear_sample", "--vocab", "20000", "--hidden", "8"]
 TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
     "row_one_pass": HEAD,
-    **dict.fromkeys(["sampler", "sampled_supports"], SAMPLE),
+    **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
     **dict.fromkeys(
         ["batch", "selection", "matrix", "objective", "row_statistics", "row_backward"],
         SEQUENCE_LEVEL,

@@ -49,10 +49,18 @@ abi::SampleRoom take_sampler(Arena& arena, const Problem& problem, const Shape& 
                              const Schedule& schedule) {
   const int64_t rows = schedule.chunk_rows;
   const int64_t blocks = abi::ceil_div(problem.vocab, abi::kScoreBlockColumns);
+  const int64_t row_bytes =
+      int64_t{problem.vocab} * (problem.is_linear() ? 4 : size_of(problem.dtype));
+  const int64_t swept = abi::is_worth_sweeping(problem.vocab) ? rows : 0;
   return {.logits = uses_wgmma(schedule.route)
                         ? arena.matrix(rows, blocks * abi::kScoreBlockColumns, DType::kFloat32)
                         : abi::Field{},
           .masses = arena.take<abi::BlockMass>(rows * blocks),
+          .spans = arena.take<char>(rows * abi::span_count(row_bytes) * abi::kSpanSumsBytes),
+          .swept = arena.take<abi::SweptRow>(swept),
+          .swept_lists = arena.take<abi::SweptLists>(swept),
+          .swept_sums = arena.take<abi::SweptSums>(swept * abi::slice_count(problem.vocab) *
+                                                   abi::kSamplerWarps),
           .draws = arena.take<abi::DrawnRow>(rows),
           .ranks = arena.take<abi::Rank>(rows * shape.listed_ids),
           .dots = arena.take<float>(problem.is_linear() ? rows * shape.listed_ids : 0)};

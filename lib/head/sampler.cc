@@ -1,6 +1,7 @@
 #include "lib/head/sampler.h"
 
 #include "lib/head/library_products.h"
+#include "lib/head/schedule_search.h"
 #include "lib/head/wgmma_products.h"
 
 namespace grpojit::head {
@@ -12,15 +13,21 @@ bool filters_every_row(const abi::Filters& filters) {
          filters.top_p.otherwise < 1 || filters.min_p.otherwise > 0;
 }
 
-// Whether every row's log-prob is over the whole vocabulary, and goes into no list.
-bool is_plain_draw(const abi::DrawArgs& args) {
-  const abi::Filters& filters = args.filters;
-  return args.listed_ids == 0 && !filters_every_row(filters) &&
-         std::ranges::all_of(
-             std::array{filters.temperature.field.data, filters.top_k.data,
-                        filters.top_p.field.data, filters.min_p.field.data, filters.allowed.data},
-             [](const char* data) { return data == nullptr; });
+// Whether the sweeps may have work: they serve no row under top-k, and none that is drawn whole.
+bool may_sweep(const Call& call) {
+  const abi::Filters& filters = call.filters;
+  if (!abi::is_worth_sweeping(call.problem.vocab) || filters.temperature.otherwise == 0 ||
+      filters.every_top_k > 0)
+    return false;
+  return call.shape.listed_ids > 0 || filters_every_row(filters) ||
+         std::ranges::any_of(std::array{filters.top_p.field.data, filters.min_p.field.data,
+                                        filters.allowed.data, call.samples.support_sizes.data},
+                             [](const char* data) { return data != nullptr; });
 }
+
+// Most supports are short, so most of these teams have nothing to do, and a large batch takes
+// fewer.
+int teams_per_support(int rows) { return std::clamp(2048 / rows, 8, 32); }
 
 abi::DrawArgs draw_args(const Steps& steps, const abi::RowList& rows) {
   const Call& call = steps.call;
@@ -33,6 +40,7 @@ abi::DrawArgs draw_args(const Steps& steps, const abi::RowList& rows) {
           .sequence_length = call.shape.longest,
           .logits = steps.problem.is_linear() ? own_logits : call[tensor::kLogits],
           .fused = fused,
+          .swept = may_sweep(call),
           .softcap = steps.problem.softcap,
           .transform = call.transform,
           .seeds = call[tensor::kSeeds],
@@ -49,7 +57,8 @@ abi::DrawArgs draw_args(const Steps& steps, const abi::RowList& rows) {
           .hidden_size = steps.problem.hidden,
           .staged_hidden = buffers.inputs,
           .staged_bias = buffers.bias,
-          .staged_rows = fused ? abi::round_up(rows.limit, abi::kBoxSide) : rows.limit};
+          .staged_rows = fused ? abi::round_up(rows.limit, abi::kBoxSide) : rows.limit,
+          .teams_per_support = teams_per_support(rows.limit)};
 }
 
 int column_blocks(const Problem& problem) {
@@ -57,10 +66,14 @@ int column_blocks(const Problem& problem) {
 }
 
 void weigh_and_draw(Steps& steps, const abi::DrawArgs& args) {
+  const int64_t slices = int64_t{args.rows} * abi::slice_count(steps.problem.vocab);
   // The fused GEMM has weighed the blocks, but without the mask.
-  if (!args.fused || args.filters.allowed.data != nullptr) {
-    const int teams = abi::ceil_div(column_blocks(steps.problem), abi::kBlocksPerWeighing);
-    steps.launch(kernels::kWeighBlocks, int64_t{args.rows} * teams, args);
+  if (!args.fused || args.filters.allowed.data != nullptr)
+    steps.launch(kernels::kWeighBlocks, slices, args);
+  if (args.swept) {
+    steps.launch(kernels::kPlanSweeps, args.rows, args);
+    steps.launch(kernels::kSweepHistogram, slices, args);
+    steps.launch(kernels::kSweepSums, slices, args);
   }
   steps.launch(kernels::kDrawTokens, args.rows, args);
 }
@@ -77,45 +90,47 @@ void draw_on_fused_route(Steps& steps, const abi::RowList& rows, const abi::Draw
                      .position_stride = column_blocks(problem) * int64_t{sizeof(abi::BlockMass)}};
   products.launch(kernels::kSamplerLogits, rows.limit, all.columns, product);
   weigh_and_draw(steps, args);
-  if (filters_every_row(args.filters)) return;
-
-  // The forward of `linear_logprobs`, with the stored logits in place of its GEMM.
-  const abi::ScoreRowArgs by_row = products.row_args(rows);
-  const int row_blocks = abi::ceil_div(rows.limit, abi::kScoreRowsPerBlock);
-  const int64_t warps =
-      int64_t{abi::ceil_div(rows.limit, abi::kStoreBoxRows)} * column_blocks(problem);
-  steps.launch(kernels::kAnchorRows, row_blocks, by_row);
-  steps.launch(kernels::kRescoreBlocks, abi::ceil_div<int64_t>(warps, abi::kRescoreThreads / 32),
-               {.product = product, .room = args.room});
-  steps.launch(kernels::kFinishRows, row_blocks, by_row);
+  if (!filters_every_row(args.filters))
+    steps.launch(kernels::kScoreBySums, args.rows, {.draw = args, .rows = products.row_args(rows)});
 }
 
 void draw_from_head(Steps& steps, const abi::RowList& rows, const abi::DrawArgs& args) {
   steps.launch(kernels::kStageHead, args.staged_rows, args);
   if (args.fused) {
     draw_on_fused_route(steps, rows, args);
-    if (is_plain_draw(args)) return;
   } else {
     LibraryProducts(steps).logits_product(args.staged_hidden, args.logits, args.rows,
                                           {.columns = steps.problem.vocab});
     weigh_and_draw(steps, args);
   }
-  if (args.samples.support_ids.width > 0)
-    steps.launch(kernels::kDotSupports, int64_t{args.rows} * abi::kTeamsPerSampledSupport, args);
-  steps.launch(kernels::kPublishDraws, args.rows, args);
+  if (args.samples.support_ids.width == 0) return;
+  steps.launch(kernels::kDotSupports, int64_t{args.rows} * args.teams_per_support, args);
+  steps.launch(kernels::kScoreByDots, args.rows, args);
 }
 
 }  // namespace
 
+absl::StatusOr<Schedule> plan_sample(const Problem& problem, const jit::DeviceInfo& device,
+                                     const Shape& shape, const Budget& budget, Route wanted) {
+  if (const std::optional<Schedule> schedule =
+          ScheduleSearch(problem, device, shape, budget).forward_only(Route::kDirect))
+    return *schedule;
+  return plan_direct(problem, device, shape, budget, wanted);  // It says what is missing.
+}
+
 std::vector<kernels::Family> sampler_families(const Problem& problem, const Target& target,
                                               Route route) {
   using kernels::Family;
-  if (!problem.is_linear()) return {Family::kSampler};
-  if (may_multiply_by_terms(problem, target))
-    return {Family::kSampler, Family::kSampledSupports, Family::kTerms};
-  if (!kernels::uses_wgmma(route)) return {Family::kSampler, Family::kSampledSupports};
-  return {Family::kSampler, Family::kSampledSupports, Family::kSamplerLogits,
-          Family::kSamplerScores, Family::kScoreRows};
+  std::vector families{Family::kSampler, Family::kSamplerMasses};
+  if (abi::is_worth_sweeping(problem.vocab)) families.push_back(Family::kSamplerSweeps);
+  if (!problem.is_linear()) return families;
+  families.push_back(Family::kSampledSupports);
+  if (may_multiply_by_terms(problem, target)) {
+    families.push_back(Family::kTerms);
+  } else if (kernels::uses_wgmma(route)) {
+    families.insert(families.end(), {Family::kSamplerLogits, Family::kSamplerScores});
+  }
+  return families;
 }
 
 void run_sampler(Steps& steps) {

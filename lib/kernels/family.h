@@ -31,6 +31,8 @@ enum class Family : int32_t {
   kStairCopies,
   kStairCuts,
   kSampler,
+  kSamplerMasses,
+  kSamplerSweeps,
   kSampledSupports,
   kRowStatistics,
   kRowOnePass,

@@ -76,13 +76,16 @@
   X(kMeasureWeightProbe, measure_weight_probe, kStairCuts, StairArgs)                \
   X(kCutWeight, cut_weight, kStairCuts, StairArgs)                                   \
   X(kTallyWork, tally_work, kStairCuts, StairArgs)                                   \
-  X(kStageHead, stage_head, kSampler, DrawArgs)                                      \
-  X(kWeighBlocks, weigh_blocks, kSampler, DrawArgs)                                  \
+  X(kStageHead, stage_head, kSamplerMasses, DrawArgs)                                \
+  X(kWeighBlocks, weigh_blocks, kSamplerMasses, DrawArgs)                            \
+  X(kPlanSweeps, plan_sweeps, kSamplerSweeps, DrawArgs)                              \
+  X(kSweepHistogram, sweep_histogram, kSamplerSweeps, DrawArgs)                      \
+  X(kSweepSums, sweep_sums, kSamplerSweeps, DrawArgs)                                \
   X(kDrawTokens, draw_tokens, kSampler, DrawArgs)                                    \
   X(kDotSupports, dot_supports, kSampledSupports, DrawArgs)                          \
-  X(kPublishDraws, publish_draws, kSampledSupports, DrawArgs)                        \
+  X(kScoreByDots, score_by_dots, kSampledSupports, DrawArgs)                         \
   X(kSamplerLogits, product, kSamplerLogits, ProductArgs)                            \
-  X(kRescoreBlocks, rescore_blocks, kSamplerScores, RescoreArgs)                     \
+  X(kScoreBySums, score_by_sums, kSamplerScores, ScoreDrawArgs)                      \
   X(kRowStatistics, row_statistics, kRowStatistics, RowArgs)                         \
   X(kRowOnePass, row_one_pass, kRowOnePass, RowArgs)                                 \
   X(kRowBackward, row_backward, kRowBackward, RowArgs)                               \

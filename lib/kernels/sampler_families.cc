@@ -19,18 +19,9 @@ Specialisation specialise_sampler(Family family, const Problem& problem, const T
   source.alias("Gradient", "Logit");
   source.flag("kSoftcap", problem.softcap);
   source.flag("kAligned", target.is_gpu && (problem.aligned || problem.is_linear()));
-  source.include("common/sampler/draw.h");
-  return std::move(source).finish();
-}
-
-Specialisation specialise_sampler_scores(Family family, const Problem& /*problem*/,
-                                         const Target& /*target*/, const Config& config) {
-  SourceBuilder source(family, config.threads, config.blocks);
-  source.constant("kTileColumns", abi::kScoreBlockColumns);
-  // The stored logits already have their bias and their cap.
-  for (const char* flag : {"kSoftcap", "kBias", "kSquares", "kMeanLogits", "kTop1"})
-    source.flag(flag, false);
-  source.include("cuda/rescore.h");
+  if (family == Family::kSamplerMasses) source.include("common/sampler/prepare.h");
+  if (family == Family::kSamplerSweeps) source.include("common/sampler/sweeps.h");
+  if (family == Family::kSampler) source.include("common/sampler/draw.h");
   return std::move(source).finish();
 }
 

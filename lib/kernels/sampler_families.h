@@ -9,7 +9,5 @@ std::vector<Config> sampler_product_configs(Family family, const Problem& proble
 
 Specialisation specialise_sampler(Family family, const Problem& problem, const Target& target,
                                   const Config& config);
-Specialisation specialise_sampler_scores(Family family, const Problem& problem,
-                                         const Target& target, const Config& config);
 
 }  // namespace grpojit::kernels

@@ -82,7 +82,7 @@ constexpr Descriptor kSample{.kind = {.id = Operation::kSample,
                              .signature = kSignatureOf<SampleArgs>,
                              .required = {tensor::kLogits, tensor::kSeeds, tensor::kTokenIds},
                              .check = check_sampler,
-                             .plan = head::plan_direct,
+                             .plan = head::plan_sample,
                              .families = head::sampler_families,
                              .run = head::run_sampler};
 

@@ -25,14 +25,21 @@ struct Fragment : FragmentLayout {
   int column(int i) const { return first_column() + column_offset(i); }
   bool leads_row() const { return lane_index() % kLanesPerRow == 0; }
 
-  // Rounds one box's columns to bf16, into a buffer in shared memory. The whole warp calls it.
-  GRPOJIT_INLINE void stage(u32 buffer, int box) {
+  // Rounds one box's columns to bf16, into a buffer in shared memory. The whole warp calls it. With
+  // `scales`, each row is multiplied by its power of two, which is cheaper after the rounding.
+  GRPOJIT_INLINE void stage(u32 buffer, int box, const float* scales = nullptr) {
     const int lane = lane_index();
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const int i = box * kPerBox + quarter * 4;
       const auto pair = [&](int r, int j) {
-        return round_pair(at(r, j), at(r, j + 1), BFloat16{});
+        u32 word = round_pair(at(r, j), at(r, j + 1), BFloat16{});
+        if (scales != nullptr) {
+          asm("mul.rn.bf16x2 %0, %0, %1;"
+              : "+r"(word)
+              : "r"(round_pair(scales[r], scales[r], BFloat16{})));
+        }
+        return word;
       };
       // Lane l gives the address of row l % 16, in the left or right 16 bytes, swizzled.
       const u32 address = buffer + lane % 16 * 128 + ((quarter * 2 + lane / 16) ^ lane % 8) * 16;
@@ -44,11 +51,11 @@ struct Fragment : FragmentLayout {
   }
 
   // Starts storing one box's columns in bf16. The whole warp calls it, for each box in turn.
-  GRPOJIT_INLINE void store(const TensorMap& map, int box) {
+  GRPOJIT_INLINE void store(const TensorMap& map, int box, const float* scales = nullptr) {
     const u32 buffer = staging + box % 2 * kStoreBoxBytes;
     if (lane_index() == 0) wait_for_stores<1>();
     __syncwarp();
-    stage(buffer, box);
+    stage(buffer, box, scales);
     fence_for_copies();
     __syncwarp();
     if (lane_index() == 0) store_box(map, tile_column + box * kBoxSide, warp_row, buffer);

@@ -7,7 +7,7 @@
 #include "templates/common/runs.h"
 #include "templates/common/softmax.h"
 #include "templates/common/top_contest.h"
-#include "templates/cuda/team.h"
+#include "templates/cuda/row_anchors.h"
 
 namespace grpojit::kernel {
 
@@ -15,10 +15,6 @@ static_assert(spec::kThreads == kScoreRowThreads);
 
 // A whole row never sums to this: its scores are at most 2^32, and it has at most 2^30.
 inline constexpr float kMostLog2Sum = 63;
-
-struct alignas(16) Octet {
-  BFloat16 values[8];
-};
 
 GRPOJIT_INLINE BFloat16* scores_of(const ScoreRowArgs& args, int row) {
   return reinterpret_cast<BFloat16*>(args.scores.row(row));
@@ -55,76 +51,18 @@ GRPOJIT_INLINE void update_scores(const ScoreRowArgs& args, int row, Update upda
   }
 }
 
-// Copies a row of hidden states, and returns this lane's part of its dot product with `weights`.
-template <bool kAligned>
-GRPOJIT_INLINE float gather_and_dot(const BFloat16* source, Octet* gathered, const Octet* weights,
-                                    int hidden) {
-  float sum = 0;
-#pragma unroll(kAligned ? 4 : 1)
-  for (int i = lane_index(); i < hidden / 8; i += kWarpSize) {
-    Octet input;
-    if constexpr (kAligned) {
-      input = bit_cast<Octet>(__ldg(reinterpret_cast<const uint4*>(source) + i));
-    } else {
-#pragma unroll
-      for (int j = 0; j < 8; ++j) input.values[j] = source[i * 8 + j];
-    }
-    const auto weight = bit_cast<Octet>(__ldg(reinterpret_cast<const uint4*>(weights) + i));
-    gathered[i] = input;
-    float part = 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j)
-      part = fma(to_float(input.values[j]), to_float(weight.values[j]), part);
-    sum += part;
-  }
-  return sum;
-}
-
 // Gathers each row's hidden states, and finds its target's logit on the way. One warp takes one
 // row. The first GEMM also reads some rows past the last, and stores nothing of them that is used.
 GRPOJIT_KERNEL(anchor_rows, ScoreRowArgs) {
   const int row = team.block() * kScoreRowsPerBlock + warp_index();
   if (row >= args.rows.count()) return;
-  const Token token = args.batch.tokens[args.rows.token(row)];
-  const int target = token.readable_target();
-  const auto* source =
-      reinterpret_cast<const BFloat16*>(args.hidden_states.at(token.sequence, token.position));
-  auto* gathered = reinterpret_cast<Octet*>(args.inputs.row(row));
-  const auto* weights = reinterpret_cast<const Octet*>(args.weight.row(target));
-  float logit = is_whole_run(source, kRun)
-                    ? gather_and_dot<true>(source, gathered, weights, args.hidden)
-                    : gather_and_dot<false>(source, gathered, weights, args.hidden);
-  logit = warp_sum(logit);
-  if (lane_index() != 0) return;
-  if (args.bias != nullptr) logit += args.bias[target];
-  logit = capped<spec::kSoftcap>(logit, args.transform);
-  const float exponent = row_transform(args.transform, token).exponent;
-  // Below this floor, whole numbers would be too far apart in a float.
-  const float anchor = larger(::floorf(logit * exponent), -0x1p22F);
-  args.anchors[row] = {token.target, anchor, token.target == kForeign ? -infinity() : logit,
-                       exponent};
-}
-
-GRPOJIT_INLINE BlockSums merge(BlockSums a, BlockSums b) {
-  const bool a_leads = !(b.anchor > a.anchor);
-  const BlockSums high = a_leads ? a : b;
-  const BlockSums low = a_leads ? b : a;
-  const float drop = low.anchor - high.anchor;
-  const float factor = fast_exp2(drop);
-  return {high.anchor, fma(factor, low.sum, high.sum),
-          fma(factor, fma(drop, low.sum, low.weighted), high.weighted),
-          at_least(a.maximum, b.maximum)};
-}
-
-GRPOJIT_INLINE RowStatistics statistics_of(const RowAnchor& row, const BlockSums& others) {
-  return add_target(others.anchor, others.sum, others.weighted,
-                    fma(row.target_logit, row.exponent, -others.anchor));
+  const RowAnchor anchor = anchor_row(args, row);
+  if (lane_index() == 0) args.anchors[row] = anchor;
 }
 
 // Adds up each row's blocks, and finishes its stored scores.
 GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
-  constexpr int kParts = spec::kThreads / kScoreRowsPerBlock;
-  __shared__ BlockSums parts[kParts][kScoreRowsPerBlock];
+  __shared__ BlockSums parts[kRowParts][kScoreRowsPerBlock];
   __shared__ BlockSums totals[kScoreRowsPerBlock];
   const int first_row = team.block() * kScoreRowsPerBlock;
   const int rows = smaller(args.rows.count() - first_row, kScoreRowsPerBlock);
@@ -139,14 +77,14 @@ GRPOJIT_KERNEL(finish_rows, ScoreRowArgs) {
   BlockSums total{anchor.anchor, 0, 0, -kLargestFloat};
   const int blocks = ceil_div(args.vocab, kScoreBlockColumns);
 #pragma unroll 8
-  for (int block = team.rank() / kScoreRowsPerBlock; block < blocks; block += kParts) {
+  for (int block = team.rank() / kScoreRowsPerBlock; block < blocks; block += kRowParts) {
     total = merge(total, sums_of(row, block));
   }
   parts[team.rank() / kScoreRowsPerBlock][slot] = total;
   team.sync();
   if (team.rank() < rows) {
 #pragma unroll 4
-    for (int part = 1; part < kParts; ++part) total = merge(total, parts[part][slot]);
+    for (int part = 1; part < kRowParts; ++part) total = merge(total, parts[part][slot]);
     totals[slot] = total;
     const int index = args.rows.token(row);
     publish_statistics(args.batch, args.outputs, index, args.batch.tokens[index],

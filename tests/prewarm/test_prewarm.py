@@ -22,7 +22,7 @@ def test_a_second_prewarm_finds_everything(cold):
     second = cold(*arguments, "--json")
     assert json.loads(second.stdout)["cached"] == first["compiled"]
     assert f"[{first['compiled']}/{first['compiled']}]" in second.stderr
-    for part in ["Vocab=100", "Vocab=101", "Objective=clip", "Objective=cispo"]:
+    for part in ["Vocab=100", "Vocab=101", "Objective=clip", "Objective=cispo", "sampler "]:
         assert part in labels(cold)
 
 

@@ -10,6 +10,9 @@ import grpojit
 
 # Several blocks of columns, the last of them part empty. The tests share it, and so their kernels.
 VOCAB = 3001
+# Long enough for many thread blocks to share a row.
+LONG_VOCAB = 17003
+each_vocab = pytest.mark.parametrize("vocab", [VOCAB, LONG_VOCAB])
 FILTERS = [
     {},
     {"top_k": 7},
@@ -72,17 +75,20 @@ def assert_describes(drawn, want, tolerance=1e-4):
 
 @on_each_device
 @each_filter
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_filters_are_exact_and_ties_go_to_the_lower_id(device, filters, dtype):
-    logits = randn(12, VOCAB) * torch.logspace(-2, 1, 12)[:, None]
+@pytest.mark.parametrize(
+    ("dtype", "vocab"),
+    [(torch.float32, VOCAB), (torch.bfloat16, VOCAB), (torch.float32, LONG_VOCAB)],
+)
+def test_the_filters_are_exact_and_ties_go_to_the_lower_id(device, filters, dtype, vocab):
+    logits = randn(12, vocab) * torch.logspace(-2, 1, 12)[:, None]
     logits[0] = 0
     logits[0, ::2] = -0.0
     logits[1] = logits[8].round()
     logits[2] += 1000
     logits[3] -= 1000
     logits[4, 5:] = -math.inf
-    logits = logits.to(device, dtype).reshape(3, 4, VOCAB)
-    for length in (9, VOCAB):
+    logits = logits.to(device, dtype).reshape(3, 4, vocab)
+    for length in (9, 600, vocab):
         drawn = grpojit.sample(
             logits, seeds_for(logits), max_support=length, top_logprobs=12, **filters
         )
@@ -163,8 +169,9 @@ def test_the_noise_is_that_of_philox():
 
 
 @on_each_device
-def test_one_call_serves_mixed_requests_as_each_alone(device):
-    logits = 3 * randn(len(FILTERS) + 1, VOCAB, device=device)
+@each_vocab
+def test_one_call_serves_mixed_requests_as_each_alone(device, vocab):
+    logits = 3 * randn(len(FILTERS) + 1, vocab, device=device)
     requests = [*FILTERS, {"temperature": 0.0}]
     neutral = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0}
     by_row = {
@@ -177,7 +184,7 @@ def test_one_call_serves_mixed_requests_as_each_alone(device):
     for row, filters in enumerate(requests):
         alone = grpojit.sample(logits[row : row + 1], seeds[row : row + 1], **filters)
         assert alone.token_ids == mixed.token_ids[row]
-        torch.testing.assert_close(alone.logprobs[0], mixed.logprobs[row])
+        assert alone.logprobs == mixed.logprobs[row]
     assert grpojit.counters()["compiles"] == compiles
     assert mixed.token_ids[-1] == logits[-1].argmax()
     assert mixed.logprobs[-1] == mixed.entropy[-1] == 0
@@ -187,12 +194,12 @@ def test_one_call_serves_mixed_requests_as_each_alone(device):
 @pytest.mark.parametrize("filters", [{}, {"top_k": 30}, {"top_p": 0.5}], ids=str)
 @pytest.mark.parametrize("linear", [False, True])
 def test_the_mask_and_the_transform_come_before_the_filters(device, filters, linear):
-    hidden, weight = make_head(6, device)
-    bias = randn(VOCAB, device=device, seed=2)
+    hidden, weight = make_head(6, device, LONG_VOCAB)
+    bias = randn(LONG_VOCAB, device=device, seed=2)
     logits = hidden.double() @ weight.double().T + bias
-    allowed = randn(6, VOCAB, device=device, seed=3) > 1
+    allowed = randn(6, LONG_VOCAB, device=device, seed=3) > 1
     allowed[0] = True
-    allowed[1, :2900] = False
+    allowed[1, :-100] = False
     keywords = {"allowed": pack(allowed), "logit_scale": 0.5, "logit_softcap": 8.0, **filters}
     if linear:
         drawn = grpojit.linear_sample(
@@ -294,6 +301,17 @@ def test_neither_the_batch_nor_the_memory_limit_changes_a_draw(device, route):
 
 
 @on_each_device
+def test_rows_of_logits_go_in_chunks_under_a_memory_limit(device):
+    logits = 3 * randn(1, LONG_VOCAB, device=device).expand(600, -1)
+    keywords = {"top_p": (seeds_for(logits) % 3 + 8) / 10, "max_support": 20}
+    whole = grpojit.sample(logits, seeds_for(logits), **keywords)
+    chunked = grpojit.sample(logits, seeds_for(logits), workspace_limit=10 << 20, **keywords)
+    assert all(map(torch.equal, chunked[:5], whole[:5]))
+    with pytest.raises(Exception, match="workspace_limit is 100 bytes, but sample of 600 tokens"):
+        grpojit.sample(logits, seeds_for(logits), workspace_limit=100)
+
+
+@on_each_device
 @pytest.mark.parametrize("linear", [False, True])
 @pytest.mark.parametrize("fault", ["NaN", "no id is allowed", "top_p", "temperature"])
 def test_a_faulty_row_is_reported_and_spoils_no_other(device, linear, fault):
@@ -381,8 +399,56 @@ def test_a_cuda_graph_replays_with_new_seeds_and_settings():
 
 
 @on_each_device
-@pytest.mark.parametrize("filters", [{}, {"top_k": 50, "top_p": 0.9}, {"top_k": 5000}], ids=str)
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_p": 0.95}, {"top_k": 50, "top_p": 0.9}, {"top_k": 5000}], ids=str
+)
 def test_a_real_vocabulary(device, filters):
     logits = (randn(4, 151936) * torch.tensor([[1], [2], [4], [8]])).to(device, torch.bfloat16)
     drawn = grpojit.sample(logits, seeds_for(logits), max_support=128, **filters)
     assert_describes(drawn, filtered(logits, **filters))
+
+
+@on_each_device
+@pytest.mark.parametrize("filters", [{"top_p": 0.7}, {"top_k": 300}, {"top_k": 9000}], ids=str)
+def test_a_cut_among_a_crowd_of_close_or_equal_logits(device, filters):
+    logits = randn(6, 151936)
+    logits[0] = 0
+    logits[1] = logits[1].round()
+    logits[2] = 1000 + 4 * logits[2]
+    logits[3, 4000:] -= 9  # The best ids are in a few blocks, as in a real vocabulary.
+    logits[4] = logits[4].round() * 2**-30
+    logits[5, ::3] = -1e9
+    logits = logits.to(device, torch.bfloat16)
+    for length in (100, 2500):
+        drawn = grpojit.sample(logits, seeds_for(logits), max_support=length, **filters)
+        assert_describes(drawn, filtered(logits, **filters))
+
+
+@on_each_device
+@pytest.mark.parametrize("filters", [{"top_p": 0.9}, {"min_p": 1e-3}], ids=str)
+def test_a_long_row_replays_whether_its_support_is_short_or_long(device, filters):
+    logits = randn(8, LONG_VOCAB, device=device) * torch.arange(1, 9, device=device)[:, None]
+    seeds = seeds_for(logits)
+    drawn = grpojit.sample(logits, seeds, max_support=LONG_VOCAB, **filters)
+    again = grpojit.logprobs(logits, drawn.token_ids, support_ids=drawn.support_ids)
+    assert torch.equal(again[0], drawn.logprobs)
+    unlisted = grpojit.sample(logits, seeds, **filters)
+    assert torch.equal(unlisted.token_ids, drawn.token_ids)
+    assert_describes(unlisted, filtered(logits, **filters), 1e-5)
+    whole = grpojit.sample(logits, seeds)
+    assert torch.equal(grpojit.logprobs(logits, whole.token_ids)[0], whole.logprobs)
+
+
+@on_each_device
+@pytest.mark.parametrize("shift", [0, -2000, 2000])
+def test_extreme_temperatures_and_a_bias_that_masks_whole_blocks(device, shift):
+    hidden, weight = make_head(6, device)
+    bias = torch.full((VOCAB,), float(shift), device=device)
+    bias[200:1100] = -1e9
+    bias[1500:2100] = -math.inf
+    logits = hidden.double() @ weight.double().T + bias
+    keywords = {"bias": bias, "temperature": 1e-4, "min_p": 0.5, "validate": True}
+    drawn = grpojit.linear_sample(hidden, weight, seeds_for(hidden), **keywords)
+    assert torch.equal(drawn.token_ids, logits.argmax(-1))
+    drawn = grpojit.linear_sample(hidden, weight, seeds_for(hidden), bias=bias, validate=True)
+    assert_describes(drawn, filtered(logits), 2e-3 if shift else 1e-4)

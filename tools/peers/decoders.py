@@ -54,14 +54,17 @@ def _draw(logits: Tensor) -> tuple[Tensor, Tensor]:
     return every.gather(-1, ids), ids
 
 
-def _plain(hidden: Tensor, weight: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
-    logits = hidden @ weight.T
+def sample_plainly(logits: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
     if top_p == 1:
         return _draw(logits.float())
     ordered, order = logits.sort(descending=True)
     shares = ordered.float().softmax(-1)
     logprobs, places = _draw(ordered.float().where(shares.cumsum(-1) - shares < top_p, -torch.inf))
     return logprobs, order.gather(-1, places)
+
+
+def _plain(hidden: Tensor, weight: Tensor, top_p: float) -> tuple[Tensor, Tensor]:
+    return sample_plainly(hidden @ weight.T, top_p)
 
 
 @functools.cache

@@ -21,18 +21,25 @@ GRPOJIT_INLINE float highest_of(Team team, ForEach for_each) {
   return team.reduce(maximum, [](float a, float b) { return at_least(a, b); });
 }
 
-template <typename ForEach>
-GRPOJIT_INLINE PartialSums sum_exactly(Team team, float maximum, const Transform& transform,
-                                       ForEach for_each) {
+// A thread's part of `PartialSums`.
+struct ExactSums {
   double sum = 0;
   double weighted = 0;
-  for_each([&](float y) {
-    const float exponent = (y - maximum) * transform.exponent;
+
+  GRPOJIT_INLINE void add(float exponent) {
     const float power = fast_exp2(exponent);
     sum += exactly_addable(power);
     weighted += exactly_addable(power * at_least(exponent, kExponentFloor));
-  });
-  return {maximum, static_cast<float>(team.sum(sum)), static_cast<float>(team.sum(weighted))};
+  }
+};
+
+template <typename ForEach>
+GRPOJIT_INLINE PartialSums sum_exactly(Team team, float maximum, const Transform& transform,
+                                       ForEach for_each) {
+  ExactSums own;
+  for_each([&](float y) { own.add((y - maximum) * transform.exponent); });
+  return {maximum, static_cast<float>(team.sum(own.sum)),
+          static_cast<float>(team.sum(own.weighted))};
 }
 
 }  // namespace grpojit::kernel

@@ -1,154 +1,59 @@
-// The sampler's kernels over rows of logits. Each block of columns gets a maximum and a mass. A
-// draw picks a block by its mass and then an id within it, and the maxima spare the filters the
-// blocks that cannot matter.
+// Draws a token for each row, and writes all the outputs that need no other kernel.
 #pragma once
 
 #include "templates/common/sampler/filters.h"
-// The order matters: on the CPU, softmax.h must first see the vector overloads.
-#include "templates/common/entries/exact_sums.h"
-#include "templates/common/sampler/philox.h"
+#include "templates/common/sampler/gumbel.h"
+#include "templates/common/sampler/whole_row.h"
 #include "templates/common/team_algorithms.h"
 
 namespace grpojit::kernel {
 
-// Kernels before the draw do this, so that it can report to the word.
-GRPOJIT_INLINE void clear_status(const DrawArgs& args, Team team) {
-  if (args.status != nullptr && args.first_row == 0 && team.block() == 0 && team.rank() == 0)
-    *args.status = 0;
-}
-
-// Readies the GEMM's operands, and the batch that the fused route's kernels read. One block takes
-// one row.
-GRPOJIT_KERNEL(stage_head, DrawArgs) {
-  clear_status(args, team);
-  const int index = args.first_row + team.block();
-  const bool is_padding = team.block() >= args.rows;
-  const Token token = is_padding ? Token{} : token_at(args, index);
+// Puts the best `count` of the short list in order in `ranks`.
+GRPOJIT_INLINE void sort_best(Team team, ShortList& list, int count, Rank* ranks) {
+  // Counting the lower ranks takes more steps than a sort, but no barriers.
+  constexpr int kMostCounted = 512;
+  const int length = list.length;
+  if (length > kMostCounted) sort(team, list.ranks, length);
 #pragma unroll 1
-  for (int column = team.rank() * kRun; column < args.hidden_size; column += Team::kSize * kRun) {
-    const int left = args.hidden_size - column;
-    float values[kRun] = {};
-    if (!is_padding)
-      load_run(args.hidden.at(token.sequence, token.position), args.hidden.element, column, left,
-               values);
-    store_run(args.staged_hidden.row(team.block()), args.staged_hidden.element, column, left,
-              values);
-  }
-  if (args.bias.data != nullptr && args.first_row == 0) {
-#pragma unroll 1
-    for (i64 id = i64{team.block()} * Team::kSize + team.rank(); id < spec::kVocab;
-         id += i64{args.staged_rows} * Team::kSize)
-      args.staged_bias[id] =
-          read_float(args.bias.data + id * element_bytes(args.bias.element), args.bias.element);
-  }
-  if (team.rank() != 0 || is_padding) return;
-  args.batch.tokens[index] = token;
-  args.batch.live[index] = index;
-  if (index == 0) *args.batch.summary = {.live_bounds = {0, args.batch.token_count}};
-}
-
-GRPOJIT_INLINE void weigh_block(const SampledRow& row, int block) {
-  float logits[kRunsPerThread * kRun];
-  float maximum = -kLargestFloat;
-  for (int run = 0; run < kRunsPerThread; ++run) {
-    const SampledRow::Loaded loaded = row.load(row.run_column(block, run));
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      logits[run * kRun + i] = row.value(loaded, i);
-      maximum = at_least(logits[run * kRun + i], maximum);
-    }
-  }
-  maximum = group_max(maximum);
-  ThreadSum sum = 0;
-  for (const float y : logits) sum += row.power(y, maximum);
-  const float mass = group_sum(sum);
-  if (row.leads_group()) row.masses[block] = {maximum, mass};
-}
-
-GRPOJIT_KERNEL(weigh_blocks, DrawArgs) {
-  constexpr int kTeams = ceil_div(kColumnBlocks, kBlocksPerWeighing);
-  clear_status(args, team);
-  const SampledRow row(args, team, team.block() / kTeams);
-  const int first = team.block() % kTeams * kBlocksPerWeighing;
-#pragma unroll 1
-  for (int block = first + row.group(); block < smaller(first + kBlocksPerWeighing, kColumnBlocks);
-       block += kGroups) {
-    // The fused GEMM's mass stands unless the mask changes it.
-    const int column = row.run_column(block, 0);
-    if (!args.fused || group_any(row.permitted(column) != row.existing(column)))
-      weigh_block(row, block);
-  }
-}
-
-GRPOJIT_INLINE bool forbids_any(const SampledRow& row) {
-  if (row.allowed == nullptr) return false;
-  int forbidden = 0;
+  for (int i = team.rank(); i < length; i += Team::kSize) {
+    const Rank own = list.ranks[i];
+    int place = i;
+    if (length <= kMostCounted) {
+      place = 0;
 #pragma unroll 8
-  for (int column = row.team.rank() * kRun; column < spec::kVocab; column += Team::kSize * kRun)
-    forbidden |= row.permitted(column) != row.existing(column) ? 1 : 0;
-  return row.team.sum(forbidden) != 0;
-}
-
-// By the Gumbel-max trick, twice. Unlike a search of the cumulative sum, it keeps its choice when
-// the logits change in their last bits.
-GRPOJIT_INLINE int draw_id(const SampledRow& row, const Noise& noise, float best, Rank cut) {
-  Rank winner = ~Rank{0};
-  const auto enter = [&](Noise::Of what, int index, float y, float log2_mass) {
-    const float score = (y - best) * row.transform.exponent + log2_mass + noise.gumbel(what, index);
-    winner = smaller(winner, rank_of(score, index));
-  };
-  row.for_each_kept_block(cut, [&](int block, BlockMass of) {
-    enter(Noise::kBlock, block, of.maximum, log2(of.mass));
-  });
-  const int block = id_of(row.team.minimum(winner));
-  winner = ~Rank{0};
-  best = row.masses[block].maximum;
-  row.for_each_kept_in(block, cut, [&](int id, float y) { enter(Noise::kId, id, y, 0); });
-  return id_of(row.team.minimum(winner));
-}
-
-// As `logprobs` computes them when it is given the ids up to the cut as the support.
-GRPOJIT_INLINE RowStatistics support_statistics(const SampledRow& row, Rank cut, int target) {
-  const int own_block = target / kScoreBlockColumns;
-  const float maximum = highest_of(row.team, [&](auto visit) {
-    row.for_each_kept_block(cut, [&](int block, BlockMass of) {
-      if (block != own_block) visit(of.maximum);
-    });
-    row.for_each_kept_in(own_block, cut, [&](int id, float y) {
-      if (id != target) visit(y);
-    });
-  });
-  const PartialSums others = sum_exactly(row.team, maximum, row.transform, [&](auto visit) {
-    row.for_each_kept(cut, [&](Rank rank, float y) {
-      if (id_of(rank) != target) visit(y);
-    });
-  });
-  return finish_statistics(others, row.at(target), row.transform);
-}
-
-// Puts the `count` ids up to the cut in order.
-GRPOJIT_INLINE void list_ranks(const SampledRow& row, SelectRoom& room, Rank cut, int count,
-                               Rank* ranks) {
-  const Team team = row.team;
-  Rank* sorted = count <= kBins ? room.bins : ranks;
-  team.sync();
-  if (team.rank() == 0) room.count = 0;
-  team.sync();
-  row.for_each_kept(cut,
-                    [&](Rank rank, float /*y*/) { sorted[atomic_add(&room.count, 1)] = rank; });
-  team.sync();
-  sort(team, sorted, count);
-  for (int i = team.rank(); i < count; i += Team::kSize) ranks[i] = sorted[i];
+      for (int j = 0; j < length; ++j) place += list.ranks[j] < own ? 1 : 0;
+    }
+    if (place < count) ranks[place] = own;
+  }
   team.sync();
 }
 
-// Writes the lists, which hold the first `drawn.listed` of `ranks`, and all else but the
-// statistics.
-GRPOJIT_INLINE void publish_ids(const DrawArgs& args, const SampledRow& row, DrawnRow drawn,
-                                int size, const Rank* ranks, float log2_mass) {
+// Puts the best `count` of the `size` kept ids in order in `ranks`. With `has_them`, they are in
+// the short list.
+GRPOJIT_INLINE void list_best(const SampledRow& row, SelectRoom& room, Kept kept, int size,
+                              int count, bool has_them, Rank* ranks) {
+  if (!has_them) {
+    if (count < size) kept.cut = smaller(kept.cut, bound_by_maxima(row, room, count));
+    has_them = gather(row, kept.range(), room.list);
+  }
+  if (has_them) return sort_best(row.team, room.list, count, ranks);
+  kept.cut = search_row(row, room, {kept.range(), static_cast<u64>(count)});
+  gather(row, kept.range(), ranks, count, room.list.length);
+  sort(row.team, ranks, count);
+}
+
+GRPOJIT_INLINE Rank* listed_ranks(const DrawArgs& args, const SampledRow& row) {
+  return args.room.ranks + i64{row.index} * args.listed_ids;
+}
+
+// Writes the outputs, except for statistics that a later kernel computes.
+GRPOJIT_INLINE void publish_ids(const DrawArgs& args, const SampledRow& row, int target,
+                                DrawnRow drawn, int size, float log2_mass) {
+  const Rank* ranks = listed_ranks(args, row);
   const Team team = row.team;
   const SampleOutputs& out = args.samples;
-  const Token& token = row.token;
+  Token token = row.token;
+  token.target = target;
   const auto write_ids = [&](const ListOutput& list) {
 #pragma unroll 1
     for (int i = team.rank(); i < list.width; i += Team::kSize)
@@ -172,72 +77,88 @@ GRPOJIT_INLINE void publish_ids(const DrawArgs& args, const SampledRow& row, Dra
   if (out.support_sizes.data != nullptr)
     write_index(out.support_sizes.at(token.sequence, token.position), out.support_sizes.element,
                 size);
-  args.batch.tokens[args.first_row + team.block()] = token;
-  args.room.draws[team.block()] = drawn;
-  if (!args.has_head()) publish_draw(args, token, drawn.place, drawn.statistics);
+  args.batch.tokens[args.first_row + row.index] = token;
+  args.room.draws[row.index] = drawn;
+  if (drawn.scoring == Scoring::kKnown) publish_draw(args, token, drawn.place, drawn.statistics);
 }
 
-// A faulty row gets the id 0, and NaN from whichever kernel computes its statistics.
-GRPOJIT_INLINE void refuse_row(const DrawArgs& args, SampledRow row, Fault fault) {
-  if (row.team.rank() == 0) report_fault(args.status, fault, args.first_row + row.team.block());
-  row.token.inverse_temperature = not_a_number();
-  publish_ids(args, row, {{not_a_number(), not_a_number()}, Scoring::kKnown, 0, -1}, 0, nullptr, 0);
+// A faulty row gets the id 0 and NaN.
+GRPOJIT_INLINE void refuse_row(const DrawArgs& args, const SampledRow& row, Fault fault) {
+  if (row.team.rank() == 0) report_fault(args.status, fault, args.first_row + row.index);
+  publish_ids(args, row, 0, {{not_a_number(), not_a_number()}, Scoring::kKnown, 0, -1}, 0, 0);
+}
+
+// For a row that keeps one id, the best of the block that `top` names.
+GRPOJIT_INLINE void take_best(const DrawArgs& args, const SampledRow& row, Rank top) {
+  const float best = logit_of(top);
+  Rank own = kNoRank;
+  row.for_each_kept_in(id_of(top) / kScoreBlockColumns, cut_at(best),
+                       [&](int id, float y) { own = smaller(own, rank_of(y, id)); });
+  own = lowest_rank(row.team, own);
+  const int listed = smaller(args.listed_ids, 1);
+  // Only this thread reads it.
+  if (row.team.rank() < listed) *listed_ranks(args, row) = own;
+  publish_ids(args, row, id_of(own),
+              {finish_statistics({}, best, row.transform), Scoring::kKnown, listed, 0}, 1, 0);
+}
+
+// Takes the target's terms out of sums that are measured from the best id.
+GRPOJIT_INLINE PartialSums without_target(PartialSums all, float logit, float exponent) {
+  const float v = at_least((logit - all.maximum) * exponent, kExponentFloor);
+  const float power = fast_exp2(v);
+  return {all.maximum, larger(all.sum - power, 0.0F), smaller(all.weighted - v * power, 0.0F)};
 }
 
 // One block takes one row.
 GRPOJIT_KERNEL(draw_tokens, DrawArgs) {
   GRPOJIT_TEAM_SHARED SelectRoom room;
-  SampledRow row(args, team, team.block());
-  Token& token = row.token;
-  const RowFilters filters(args.filters, token);
-  const Noise noise{
-      read<u64>(args.seeds.at(token.sequence, token.position)),
-      args.positions.data == nullptr
-          ? 0
-          : static_cast<u64>(read_index(args.positions.at(token.sequence, token.position),
-                                        args.positions.element))};
+  const SampledRow row(args, team, team.block());
+  const RowFilters filters(args.filters, row.token);
+  const Noise noise = noise_of(args, row.token);
+  const SweptRow* swept = args.swept ? args.room.swept + row.index : nullptr;
+  const Survey survey = args.swept ? swept->survey : survey_row(row, filters);
+  if (const Fault fault = fault_of(survey, filters); fault != Fault::kNone)
+    return refuse_row(args, row, fault);
+  if (keeps_only_best(survey, filters)) return take_best(args, row, survey.top);
 
-  constexpr Rank kEveryRank = ~Rank{0};
-  const float best = highest_of(team, [&](auto visit) {
-    row.for_each_kept_block(kEveryRank, [&](int /*block*/, BlockMass of) { visit(of.maximum); });
-  });
-  double mass = kept_mass(row, best, kEveryRank);
-  const Fault fault = !filters.valid       ? Fault::kSamplingSetting
-                      : mass != mass       ? Fault::kLogitNotFinite
-                      : best < kLeastLogit ? Fault::kNothingToDraw
-                                           : Fault::kNone;
-  if (fault != Fault::kNone) return refuse_row(args, row, fault);
-
-  const Rank cut = apply_filters(row, room, filters, best, cut_at(kLeastLogit), mass);
-  const bool needs_size =
-      filters.any() || args.listed_ids > 0 || args.samples.support_sizes.data != nullptr;
-  const int size = needs_size ? count_kept(row, cut, filters.any()) : spec::kVocab;
-  token.target = draw_id(row, noise, best, cut);
-
-  DrawnRow drawn{{}, Scoring::kKnown, smaller(size, args.listed_ids), -1};
-  Rank* ranks = args.room.ranks + i64{team.block()} * args.listed_ids;
-  if (drawn.listed > 0) {
-    list_ranks(row, room,
-               drawn.listed < size ? cut_to_count(row, room, best, cut, drawn.listed) : cut,
-               drawn.listed, ranks);
-    const Rank own = rank_of(row.at(token.target), token.target);
-    const int place = partition_point(drawn.listed, [&](int i) { return ranks[i] >= own; });
-    if (place < drawn.listed) drawn.place = place;
-    mass = kept_mass(row, best, cut);
-  }
-
-  const bool returns_support = size <= args.samples.support_ids.width;
-  if (returns_support && args.has_head()) {
-    drawn.scoring = Scoring::kByDots;
-  } else if (returns_support || filters.any() || forbids_any(row)) {
-    drawn.statistics = support_statistics(row, cut, token.target);
-  } else if (args.fused) {
-    drawn.scoring = Scoring::kByScores;
+  Kept kept{logit_of(survey.top)};
+  KeptSums sums{{}, spec::kVocab};
+  int leaders = 0;
+  const bool settled = args.swept && is_settled(*swept);
+  if (settled) {
+    sums = finish_sweeps(args, row, *swept, room, kept);
+    leaders = load_leaders(args, row, *swept, room.list, kept);
   } else {
-    drawn.statistics =
-        sum_row({.transform = args.transform}, {.token = token, .logits = row.logits});
+    apply_filters(row, room, filters, kept, survey.mass);
   }
-  publish_ids(args, row, drawn, size, ranks, log2(static_cast<float>(mass)));
+  const int target = draw_id(row, noise, kept, filters.any());
+  const float logit = row.at(target);
+
+  // The sweeps' sums serve for a long support that is not returned, and so cannot be replayed.
+  const int width = args.samples.support_ids.width;
+  if (settled && !kept.is_short && sums.size > width) {
+    sums.others = without_target(sums.others, logit, row.transform.exponent);
+  } else if (needs_sums(args, survey)) {
+    sums = sum_kept(row, room.list, kept, target, highest_other(row, kept, target));
+  }
+  DrawnRow drawn{finish_statistics(sums.others, logit, row.transform), Scoring::kKnown,
+                 smaller(sums.size, args.listed_ids), -1};
+  const float log2_mass = drawn.statistics.log2_sum;
+  if (const int listed = drawn.listed; listed > 0) {
+    Rank* ranks = listed_ranks(args, row);
+    list_best(row, room, kept, sums.size, listed, kept.is_short || leaders >= listed, ranks);
+    if (const Rank own = rank_of(logit, target); own <= ranks[listed - 1])
+      drawn.place = partition_point(listed, [&](int i) { return ranks[i] >= own; });
+  }
+
+  if (sums.size <= width) {
+    if (args.has_head()) drawn.scoring = Scoring::kByDots;
+  } else if (!survey.is_cut && args.fused) {
+    drawn.scoring = Scoring::kByScores;
+  } else if (!survey.is_cut) {
+    drawn.statistics = whole_row_statistics(args, row, target);
+  }
+  publish_ids(args, row, target, drawn, sums.size, log2_mass);
 }
 
 }  // namespace grpojit::kernel

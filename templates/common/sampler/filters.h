@@ -1,98 +1,81 @@
 // From a row's filters to its cut: the last rank that may be drawn.
 #pragma once
 
-#include "templates/common/sampler/row.h"
-#include "templates/common/sampler/select.h"
+#include "templates/common/sampler/kept.h"
+#include "templates/common/sampler/slices.h"
 
 namespace grpojit::kernel {
 
-// What the row's best id weighs. A whole row of such ids weighs at most 2^62.
-constexpr float best_weight() {
-  float weight = 0x1p62F;
-  for (int ids = 1; ids < spec::kVocab; ids *= 2) weight /= 2;
-  return weight;
-}
-inline constexpr float kBestWeight = best_weight();
-
-// The mass of the ids up to the cut, where the best id's is 1. The blocks' masses must be theirs.
-GRPOJIT_INLINE double kept_mass(const SampledRow& row, float best, Rank cut) {
-  double mass = 0;
-  row.for_each_kept_block(cut, [&](int /*block*/, BlockMass block) {
-    mass += block.mass * row.power(block.maximum, best);
-  });
-  return row.team.sum(mass);
+// Ends `kept` where the search does.
+GRPOJIT_INLINE void cut_by_search(const SampledRow& row, SelectRoom& room, Kept& kept,
+                                  const Search& search) {
+  kept.cut = smaller(search.range.last, kept.is_short ? search_short_list(row.team, room, search)
+                                                      : search_row(row, room, search));
 }
 
-// Counts the ids up to the cut. With `reweigh`, it takes the others out of the blocks' masses.
-GRPOJIT_INLINE int count_kept(const SampledRow& row, Rank cut, bool reweigh) {
-  int count = 0;
-  ThreadSum sum = 0;
-  row.for_each_kept(
-      cut,
-      [&](int block, Rank /*rank*/, float y) {
-        ++count;
-        sum += row.power(y, row.masses[block].maximum);
-      },
-      [&](int block) {
-        const float mass = group_sum(sum);
-        if (reweigh && row.leads_group()) row.masses[block].mass = mass;
-        sum = 0;
-      });
-  return row.team.sum(count);
-}
-
-// Narrows the cut to at most `count` ids.
-GRPOJIT_INLINE Rank cut_to_count(const SampledRow& row, SelectRoom& room, float best, Rank cut,
-                                 int count) {
-  const Rank first = rank_of(best, 0);
-  // The best `count` blocks hold that many ids, so none of a lower block is needed.
-  if (count <= kColumnBlocks) {
-    const Rank of_blocks =
-        find_cut(row.team, room, first, cut, count, [&](RankRange range, auto visit) {
-          row.for_each_kept_block(range.last, [&](int block, BlockMass /*mass*/) {
-            if (range.holds(row.best_rank(block))) visit(row.best_rank(block), 1);
-          });
-        });
-    cut = smaller(cut, rank_of(logit_of(of_blocks), -1));
+// For a row that was not swept. `mass` is that of the whole row.
+GRPOJIT_INLINE void apply_filters(const SampledRow& row, SelectRoom& room,
+                                  const RowFilters& filters, Kept& kept, double mass) {
+  if (filters.top_k > 0) {
+    if (const Rank bound = bound_by_maxima(row, room, filters.top_k); bound < kept.cut) {
+      kept.cut = bound;
+      kept.is_short = gather(row, kept.range(), room.list);
+    }
+    cut_by_search(row, room, kept, {kept.range(), static_cast<u64>(filters.top_k)});
+    if (filters.top_p < 1)
+      mass = sum_kept(row, room.list, kept, /*target=*/-1, kept.best).others.sum;
   }
-  return find_cut(row.team, room, first, cut, count, [&](RankRange range, auto visit) {
-    row.for_each_kept(range, [&](Rank rank, float /*y*/) { visit(rank, 1); });
-  });
+  // Its cut depends on neither of the others, so taking it early only spares top-p some work.
+  if (filters.min_p > 0) kept.cut = cut_to_ratio(row, kept, filters.min_p);
+  if (filters.top_p < 1)
+    cut_by_search(row, room, kept, search_for_share(row, kept, filters.top_p, mass));
 }
 
-// Keeps the ids that are at least `ratio` times as probable as the best.
-GRPOJIT_INLINE Rank cut_to_ratio(const SampledRow& row, float best, Rank cut, float ratio) {
-  return smaller(cut, cut_at(best + static_cast<double>(log2(ratio)) / row.transform.exponent));
+// Whether the sweeps took the row, and had room for its boundary.
+GRPOJIT_INLINE bool is_settled(const SweptRow& swept) {
+  return swept.sweep != Sweep::kNone && swept.boundary_count <= kShortList;
 }
 
-// Keeps the fewest ids that have `share` of `mass`.
-GRPOJIT_INLINE Rank cut_to_share(const SampledRow& row, SelectRoom& room, float best, Rank cut,
-                                 float share, double mass) {
-  // All the ids below this ratio together have less than the share that is left out.
-  cut = cut_to_ratio(row, best, cut, static_cast<float>((1 - share) * mass / (2.0 * spec::kVocab)));
-  // The float nearest to 0.8 is above it, and must still keep 8 of 10 equal ids.
-  const auto goal = static_cast<u64>(share * (1 - 0x1p-24) * mass * kBestWeight) + 1;
-  return find_cut(row.team, room, rank_of(best, 0), cut, goal, [&](RankRange range, auto visit) {
-    row.for_each_kept(range, [&](Rank rank, float y) {
-      visit(rank, static_cast<u64>(row.power(y, best) * kBestWeight));
-    });
-  });
-}
-
-// `mass` is that of all the ids up to `cut`.
-GRPOJIT_INLINE Rank apply_filters(const SampledRow& row, SelectRoom& room,
-                                  const RowFilters& filters, float best, Rank cut, double mass) {
-  if (filters.top_k > 0) cut = cut_to_count(row, room, best, cut, filters.top_k);
-  if (filters.top_k > 0 && filters.top_p < 1) {
-    u64 weight = 0;
-    row.for_each_kept(cut, [&](Rank /*rank*/, float y) {
-      weight += static_cast<u64>(row.power(y, best) * kBestWeight);
-    });
-    mass = static_cast<double>(row.team.sum(weight)) / kBestWeight;
+// Finds the cut of a settled row, and gives the sums over all the ids that it keeps.
+GRPOJIT_INLINE KeptSums finish_sweeps(const DrawArgs& args, const SampledRow& row,
+                                      const SweptRow& swept, SelectRoom& room, Kept& kept) {
+  const Team team = row.team;
+  ExactSums own;
+  int size = 0;
+  constexpr int kShares = kSlices * kGroups;
+#pragma unroll 1
+  for (int i = team.rank(); i < kShares; i += Team::kSize) {
+    const SweptSums share = args.room.swept_sums[i64{row.index} * kShares + i];
+    own.sum += exactly_addable(share.sum);
+    own.weighted += exactly_addable(share.weighted);
+    size += share.count;
   }
-  // Its cut depends on neither of the others, so taking it first only spares top-p some work.
-  if (filters.min_p > 0) cut = cut_to_ratio(row, best, cut, filters.min_p);
-  return filters.top_p < 1 ? cut_to_share(row, room, best, cut, filters.top_p, mass) : cut;
+  Search search = swept.search;
+  kept.cut = search.range.last;
+  if (swept.boundary_goal > 0) {
+    const Rank* boundary = args.room.swept_lists[row.index].boundary;
+    room.list.fill(team, swept.boundary_count, [&](int i) { return boundary[i]; });
+    search.range = swept.boundary;
+    search.goal = swept.boundary_goal;
+    kept.cut = smaller(search.range.last, search_short_list(team, room, search));
+    room.list.for_each_in(team, kept.range(), [&](Rank rank) {
+      own.add((logit_of(rank) - kept.best) * row.transform.exponent);
+      ++size;
+    });
+  }
+  return add_shares(team, kept.best, own, size);
+}
+
+// Puts a settled row's leaders in the short list, if they are of use. Gives how many of the row's
+// best ids it then holds.
+GRPOJIT_INLINE int load_leaders(const DrawArgs& args, const SampledRow& row, const SweptRow& swept,
+                                ShortList& list, Kept& kept) {
+  if (swept.boundary_goal == 0 || swept.leader_count > kMostLeaders) return 0;
+  kept.is_short = kept.cut <= swept.last_leader;
+  if (!kept.is_short && args.listed_ids == 0) return 0;
+  const Rank* leaders = args.room.swept_lists[row.index].leaders;
+  list.fill(row.team, swept.leader_count, [&](int i) { return leaders[i]; });
+  return swept.leader_count;
 }
 
 }  // namespace grpojit::kernel

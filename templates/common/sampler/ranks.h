@@ -6,37 +6,36 @@
 
 namespace grpojit::kernel {
 
-// It is its own inverse.
-GRPOJIT_INLINE u32 flip_to_descending(u32 bits) {
-  return bits >> 31 != 0 ? bits : bits ^ 0x7fffffffU;
-}
-
+// A rank's upper half counts down through the floats, with -0 and 0 as one.
 GRPOJIT_INLINE Rank rank_of(float y, int id) {
-  // Adding 0 makes -0 tie with 0.
-  return u64{flip_to_descending(bit_cast<u32>(y + 0.0F))} << 32 | static_cast<u32>(id);
+  const auto bits = bit_cast<u32>(y);
+  return u64{bits >> 31 != 0 ? bits - 1 : bits ^ 0x7fffffffU} << 32 | static_cast<u32>(id);
 }
 GRPOJIT_INLINE int id_of(Rank rank) { return static_cast<int>(static_cast<u32>(rank)); }
 GRPOJIT_INLINE float logit_of(Rank rank) {
-  return bit_cast<float>(flip_to_descending(static_cast<u32>(rank >> 32)));
+  const auto key = static_cast<u32>(rank >> 32);
+  return bit_cast<float>(key >> 31 != 0 ? key + 1 : key ^ 0x7fffffffU);
 }
 
-struct RankRange {
-  Rank first;
-  Rank last;
+// A rank taken apart, so that a loop over logits can compare with it and need not build theirs.
+struct Edge {
+  float logit;
+  u32 id;
 
-  RankRange(Rank from, Rank to) : first(from), last(to) {}
-  RankRange(Rank cut) : first(rank_of(infinity(), 0)), last(cut) {}  // NOLINT: all up to a cut.
+  explicit Edge(Rank rank) : logit(logit_of(rank)), id(static_cast<u32>(rank)) {}
 
-  bool holds(Rank rank) const { return rank >= first && rank <= last; }
-  // Quicker, and as good unless the logit ties with an end's.
-  bool may_hold(float y) const { return y <= logit_of(first) && y >= logit_of(last); }
+  // Whether that id's rank is at most this one.
+  bool reaches(int other, float y) const {
+    return y > logit || (y == logit && static_cast<u32>(other) <= id);
+  }
 };
 
-// The cut that keeps the logits of `least` and more.
-GRPOJIT_INLINE Rank cut_at(double least) {
-  const auto rounded = static_cast<float>(least);
-  const Rank cut = rank_of(rounded, -1);
-  return rounded < least ? cut - (u64{1} << 32) : cut;
+// The cuts that keep the logits from `y` up, with it and without.
+GRPOJIT_INLINE Rank cut_at(float y) { return rank_of(y, -1); }
+GRPOJIT_INLINE Rank cut_above(float y) { return rank_of(y, 0) - 1; }
+
+GRPOJIT_INLINE float power_of_two_below(float x) {
+  return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000U);
 }
 
 // A lower logit is one that a caller has masked, and counts as -inf.

@@ -3,29 +3,12 @@
 
 #include "templates/common/rows.h"
 #include "templates/common/runs.h"
+#include "templates/common/sampler/groups.h"
 #include "templates/common/sampler/ranks.h"
 
 namespace grpojit::kernel {
 
 inline constexpr int kColumnBlocks = ceil_div(spec::kVocab, kScoreBlockColumns);
-
-// A group takes one block of columns at a time: a warp on a GPU, and the one thread on the CPU.
-#ifdef __CUDA_ARCH__
-inline constexpr int kGroupSize = kWarpSize;
-inline constexpr int kBlocksInFlight = 4;
-using ThreadSum = float;
-GRPOJIT_INLINE float group_max(float value) { return warp_max(value); }
-GRPOJIT_INLINE float group_sum(float value) { return warp_sum(value); }
-GRPOJIT_INLINE bool group_any(bool value) { return __any_sync(kAllLanes, value); }
-#else
-inline constexpr int kGroupSize = 1;
-inline constexpr int kBlocksInFlight = 1;
-using ThreadSum = double;  // Of a whole block, over which a float's errors would add up.
-GRPOJIT_INLINE float group_max(float value) { return value; }
-GRPOJIT_INLINE float group_sum(double value) { return static_cast<float>(value); }
-GRPOJIT_INLINE bool group_any(bool value) { return value; }
-#endif
-inline constexpr int kGroups = Team::kSize / kGroupSize;
 inline constexpr int kRunsPerThread = kScoreBlockColumns / kRun / kGroupSize;
 
 GRPOJIT_INLINE Token token_at(const DrawArgs& args, int index) {
@@ -57,8 +40,39 @@ struct RowFilters {
   bool any() const { return top_k > 0 || top_p < 1 || min_p > 0; }
 };
 
+// The first column of one of a thread's runs in a block.
+GRPOJIT_INLINE int run_column(int block, int run, int lane) {
+  return block * kScoreBlockColumns + (run * kGroupSize + lane) * kRun;
+}
+
+// A thread's share of a block of columns. An id that cannot be drawn has -inf.
+struct BlockLogits {
+  float values[kRunsPerThread][kRun];
+  int first_id;
+
+  int id(int run, int i) const { return first_id + run_column(0, run, 0) + i; }
+
+  // For an `i` that is not a constant, by which registers cannot be indexed.
+  GRPOJIT_INLINE Rank rank(int run, int i) const {
+    float y = 0;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) y = j == i ? values[run][j] : y;
+    return rank_of(y, id(run, i));
+  }
+
+  // Calls `visit(id, y)`.
+  template <typename Visit>
+  GRPOJIT_INLINE void for_each(Visit visit) const {
+    for (int run = 0; run < kRunsPerThread; ++run) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) visit(id(run, i), values[run][i]);
+    }
+  }
+};
+
 struct SampledRow {
   Team team;
+  int index;  // In the chunk.
   Token token;
   Transform transform;
   const Logit* logits;
@@ -68,6 +82,7 @@ struct SampledRow {
 
   SampledRow(const DrawArgs& args, Team its_team, int row)
       : team(its_team),
+        index(row),
         token(token_at(args, args.first_row + row)),
         transform(row_transform(args.transform, token)),
         logits(reinterpret_cast<const Logit*>(
@@ -80,14 +95,9 @@ struct SampledRow {
       allowed = reinterpret_cast<const unsigned char*>(mask.at(token.sequence, token.position));
   }
 
-  int group() const { return team.rank() / kGroupSize; }
-  bool leads_group() const { return team.rank() % kGroupSize == 0; }
-  int run_column(int block, int run) const {
-    return block * kScoreBlockColumns + (run * kGroupSize + team.rank() % kGroupSize) * kRun;
-  }
-
   // A bit for each column of the run at `column`.
   static u32 existing(int column) {
+    if constexpr (spec::kVocab % kRun == 0) return column < spec::kVocab ? 0xff : 0;
     return (1U << smaller(larger(spec::kVocab - column, 0), kRun)) - 1;
   }
   u32 permitted(int column) const {
@@ -111,83 +121,98 @@ struct SampledRow {
     return rank_of(masses[block].maximum, block * kScoreBlockColumns);
   }
 
+  // A thread's share of a block as it is in memory, so that its loads can stay in flight.
   struct Loaded {
-    Run<Logit> run;
-    u32 permitted;
+    Run<Logit> runs[kRunsPerThread];
+    u32 permitted[kRunsPerThread];
+    int block;
   };
 
-  GRPOJIT_INLINE Loaded load(int column) const {
-    Loaded loaded{{}, permitted(column)};
-    if (spec::kAligned && column + kRun <= spec::kVocab) {
-      loaded.run = *reinterpret_cast<const Run<Logit>*>(logits + column);
-    } else {
+  GRPOJIT_INLINE Loaded load(int block) const {
+    Loaded loaded;
+    loaded.block = block;
+    for (int run = 0; run < kRunsPerThread; ++run) {
+      const int column = run_column(block, run, lane_of(team));
+      loaded.permitted[run] = permitted(column);
+      if (spec::kAligned && (spec::kVocab % kRun == 0 || column + kRun <= spec::kVocab)) {
+        loaded.runs[run] =
+            *reinterpret_cast<const Run<Logit>*>(logits + smaller(column, spec::kVocab - kRun));
+      } else {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        loaded.run.values[i] = logits[smaller(column + i, spec::kVocab - 1)];
+        for (int i = 0; i < kRun; ++i)
+          loaded.runs[run].values[i] = logits[smaller(column + i, spec::kVocab - 1)];
+      }
     }
     return loaded;
   }
 
-  GRPOJIT_INLINE float value(const Loaded& loaded, int i) const {
-    return (loaded.permitted >> i & 1) != 0 ? capped_logit(loaded.run.values[i]) : -infinity();
+  GRPOJIT_INLINE BlockLogits unpack(const Loaded& loaded) const {
+    BlockLogits block;
+    block.first_id = run_column(loaded.block, 0, lane_of(team));
+    for (int run = 0; run < kRunsPerThread; ++run) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        block.values[run][i] = capped_logit(loaded.runs[run].values[i]);
+      if (group_ballot(loaded.permitted[run] != 0xff) == 0) continue;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        if ((loaded.permitted[run] >> i & 1) == 0) block.values[run][i] = -infinity();
+      }
+    }
+    return block;
   }
 
-  // Calls `visit(block, rank, y)` for each id in the range, and reads only the blocks that may
-  // hold one. After each of those its whole group calls `finish(block)`.
-  template <typename Visit, typename Finish>
-  GRPOJIT_INLINE void for_each_kept(RankRange range, Visit visit, Finish finish) const {
+  // Calls `visit(logits)` for each block that may hold an id up to the cut. A group takes one while
+  // its next loads. Neighbours go to different groups, since the likely ids often lie together.
+  template <typename Visit>
+  GRPOJIT_INLINE void read_blocks(Rank cut, Visit visit) const {
 #pragma unroll 1
-    for (int first = group(); first < kColumnBlocks; first += kGroups * kBlocksInFlight) {
-      u32 wanted = 0;
-#pragma unroll
-      for (int i = 0; i < kBlocksInFlight; ++i) {
-        const int block = first + i * kGroups;
-        if (block < kColumnBlocks && best_rank(block) <= range.last) wanted |= 1U << i;
-      }
+    for (int first = group_of(team); first < kColumnBlocks; first += Team::kSize) {
+      const int own = first + lane_of(team) * kGroups;
+      u32 wanted = group_ballot(own < kColumnBlocks && best_rank(own) <= cut);
+      if (wanted == 0) continue;
+      Loaded next = load(first + lowest_bit(wanted) * kGroups);
 #pragma unroll 1
-      for (int run = 0; run < kRunsPerThread && wanted != 0; ++run) {
-        Loaded loaded[kBlocksInFlight] = {};
-#pragma unroll
-        for (int i = 0; i < kBlocksInFlight; ++i) {
-          if ((wanted >> i & 1) != 0) loaded[i] = load(run_column(first + i * kGroups, run));
-        }
-        // The loads move up a queue, since registers cannot be indexed and unrolling takes long to
-        // compile.
-#pragma unroll 1
-        for (int i = 0; i < kBlocksInFlight; ++i) {
-          const Loaded current = loaded[0];
-#pragma unroll
-          for (int j = 1; j < kBlocksInFlight; ++j) loaded[j - 1] = loaded[j];
-          if ((wanted >> i & 1) == 0) continue;
-          const int block = first + i * kGroups;
-#pragma unroll
-          for (int j = 0; j < kRun; ++j) {
-            const float y = value(current, j);
-            if (!range.may_hold(y)) continue;
-            const Rank rank = rank_of(y, run_column(block, run) + j);
-            if (range.holds(rank)) visit(block, rank, y);
-          }
-          if (run == kRunsPerThread - 1) finish(block);
-        }
+      while (wanted != 0) {
+        const BlockLogits current = unpack(next);
+        wanted &= wanted - 1;
+        if (wanted != 0) next = load(first + lowest_bit(wanted) * kGroups);
+        visit(current);
       }
     }
   }
 
+  // Calls `visit(rank)` for each id in the range. It is quick if they are a small part of the row.
   template <typename Visit>
-  GRPOJIT_INLINE void for_each_kept(RankRange range, Visit visit) const {
-    for_each_kept(
-        range, [&](int /*block*/, Rank rank, float y) { visit(rank, y); }, [](int /*block*/) {});
+  GRPOJIT_INLINE void for_each_in(RankRange range, Visit visit) const {
+    const float high = logit_of(range.first);
+    const float low = logit_of(range.last);
+    read_blocks(range.last, [&](const BlockLogits& block) {
+      for (int run = 0; run < kRunsPerThread; ++run) {
+        u32 near = 0;
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          if (block.values[run][i] >= low && block.values[run][i] <= high) near |= 1U << i;
+        }
+#pragma unroll 1
+        for (; near != 0; near &= near - 1) {
+          if (const Rank rank = block.rank(run, lowest_bit(near)); range.holds(rank)) visit(rank);
+        }
+      }
+    });
   }
 
-  // Calls `visit(block, mass)` for each block that has an id up to the cut.
+  // The team calls `visit(block, mass)` for every block that has an id up to the cut.
   template <typename Visit>
   GRPOJIT_INLINE void for_each_kept_block(Rank cut, Visit visit) const {
-#pragma unroll 1
+#pragma unroll 2
     for (int block = team.rank(); block < kColumnBlocks; block += Team::kSize) {
-      if (best_rank(block) <= cut && masses[block].mass != 0) visit(block, masses[block]);
+      const BlockMass of = masses[block];
+      if (rank_of(of.maximum, block * kScoreBlockColumns) <= cut && of.mass != 0) visit(block, of);
     }
   }
 
+  // The team calls `visit(id, y)` for every id of the block up to the cut.
   template <typename Visit>
   GRPOJIT_INLINE void for_each_kept_in(int block, Rank cut, Visit visit) const {
 #pragma unroll 1

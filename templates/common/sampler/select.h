@@ -1,143 +1,117 @@
-// Finds the rank at which a running sum of weights reaches a goal, with no sort: a radix select.
-// Weights are whole numbers, so the order in which threads add them changes nothing.
+// How one team finds the rank at which a running sum of weights reaches a goal, with no sort: a
+// radix select. Histograms of the row narrow the range until its ids fit a short list, which is
+// then searched likewise.
 #pragma once
 
-#include "templates/common/sampler/ranks.h"
-#include "templates/common/team.h"
+#include "templates/common/sampler/histogram.h"
+#include "templates/common/sampler/row.h"
 
 namespace grpojit::kernel {
 
-inline constexpr int kBinBits = 11;
-inline constexpr int kBins = 1 << kBinBits;
-// So few candidates are compared with each other directly.
-inline constexpr int kShortList = larger(Team::kSize, 128);
-
-struct SelectRoom {
-  u64 bins[kBins];
+// Ranks in no order.
+struct ShortList {
   Rank ranks[kShortList];
-  u64 weights[kShortList];
-  int count;
-  int bin;
-  u64 before_bin;
-};
+  int length;
 
-// In two halves, since shared memory has no fast 64-bit addition.
-GRPOJIT_INLINE void add_to_bin(u64& bin, u64 weight) {
-  auto* halves = reinterpret_cast<int*>(&bin);
-  const auto low = static_cast<u32>(weight);
-  const auto old = static_cast<u32>(atomic_add(halves, static_cast<int>(low)));
-  const u32 high = static_cast<u32>(weight >> 32) + (old + low < low ? 1 : 0);
-  if (high != 0) atomic_add(halves + 1, static_cast<int>(high));
-}
-
-// Of values below 2^63, in pieces that a team can add as ints.
-GRPOJIT_INLINE u64 sum_before(Team team, u64 value) {
-  constexpr int kBits = 21;
-  u64 sum = 0;
+  // The team calls `visit(rank)` for those in the range.
+  template <typename Visit>
+  GRPOJIT_INLINE void for_each_in(Team team, RankRange range, Visit visit) const {
 #pragma unroll 1
-  for (int shift = 0; shift < 63; shift += kBits) {
-    int total = 0;
-    sum += static_cast<u64>(
-               team.exclusive_sum(static_cast<int>(value >> shift & ((1 << kBits) - 1)), total))
-           << shift;
-  }
-  return sum;
-}
-
-// Cuts the ranks [first, last] into at most kBins bins. Even steps of the rank always narrow the
-// range, but near a logit of 0 they waste most bins, so the first pass tries even steps of the
-// logit.
-struct Bins {
-  Rank first;
-  Rank last;
-  int shift = 0;
-  float per_logit = 0;  // A power of two, so that the edges are exact. 0 for steps of the rank.
-  float top = 0;
-
-  Bins(Rank from, Rank to, bool by_logit) : first(from), last(to) {
-    const float high = logit_of(first);
-    const float low = logit_of(last);
-    const float scale = bit_cast<float>(bit_cast<u32>((kBins - 2) / (high - low)) & 0x7f800000U);
-    if (by_logit && scale >= 1 && larger(abs(high), abs(low)) * scale < 0x1p22F) {
-      per_logit = scale;
-      top = GRPOJIT_MATH(floorf)(high * scale);
-      return;
+    for (int i = team.rank(); i < length; i += Team::kSize) {
+      if (range.holds(ranks[i])) visit(ranks[i]);
     }
-    while ((last - first) >> shift >= kBins) ++shift;
   }
 
-  int of(Rank rank) const {
-    if (per_logit == 0) return static_cast<int>((rank - first) >> shift);
-    return static_cast<int>(top - GRPOJIT_MATH(floorf)(logit_of(rank) * per_logit));
-  }
-  Rank last_of(int bin) const {
-    return smaller(last, per_logit == 0 ? first + (static_cast<u64>(bin + 1) << shift) - 1
-                                        : rank_of((top - static_cast<float>(bin)) / per_logit, -1));
-  }
-  Bins within(int bin) const {
-    return {bin == 0 ? first : last_of(bin - 1) + 1, last_of(bin), false};
-  }
-};
-
-GRPOJIT_INLINE Rank cut_in_short_list(Team team, const SelectRoom& room, u64 goal, Rank otherwise) {
-  Rank found = otherwise;
-#pragma unroll 1
-  for (int i = team.rank(); i < room.count; i += Team::kSize) {
-    const Rank own = room.ranks[i];
-    u64 reached = 0;
+  // With `rank(i)` for each i below `count`, which is at most kShortList.
+  template <typename Source>
+  GRPOJIT_INLINE void fill(Team team, int count, Source rank) {
+    team.sync();
 #pragma unroll 4
-    for (int j = 0; j < room.count; ++j) reached += room.ranks[j] <= own ? room.weights[j] : 0;
-    if (reached >= goal) found = smaller(found, own);
+    for (int i = team.rank(); i < count; i += Team::kSize) ranks[i] = rank(i);
+    if (team.rank() == 0) length = count;
+    team.sync();
   }
-  return team.minimum(found);
+};
+
+// In shared memory.
+struct SelectRoom {
+  Histogram histogram;
+  ShortList list;
+};
+
+// Copies the row's ranks in the range to `ranks`, and counts them in `count`, which is in shared
+// memory. Gives whether they fit.
+GRPOJIT_OUTLINE bool gather(SampledRow row, RankRange range, Rank* ranks, int capacity,
+                            int& count) {
+  row.team.sync();
+  if (row.team.rank() == 0) count = 0;
+  row.team.sync();
+  row.for_each_in(range, [&](Rank rank) {
+    if (const int place = atomic_add(&count, 1); place < capacity) ranks[place] = rank;
+  });
+  row.team.sync();
+  return count <= capacity;
 }
 
-// Leaves in `room` the bin in which the sum reaches the goal, if it does.
-GRPOJIT_INLINE void find_bin(Team team, SelectRoom& room, u64 goal) {
-  constexpr int kEach = kBins / Team::kSize;
-  const int begin = team.rank() * kEach;
-  u64 own = 0;
-  for (int bin = begin; bin < begin + kEach; ++bin) own += room.bins[bin];
-  u64 before = sum_before(team, own);
-  for (int bin = begin; bin < begin + kEach && before < goal; before += room.bins[bin++]) {
-    if (before + room.bins[bin] < goal) continue;
-    room.bin = bin;
-    room.before_bin = before;
-  }
-  team.sync();
+GRPOJIT_INLINE bool gather(const SampledRow& row, RankRange range, ShortList& list) {
+  return gather(row, range, list.ranks, kShortList, list.length);
 }
 
-// The lowest rank from `first` on at which the weights add up to `goal`, which is above 0; or
-// `last` if they never do. `for_each(range, visit)` calls `visit(rank, weight)` for each rank in
-// the range.
+// Narrows the search to the bin in which the weights reach the goal, if they do.
+// `for_each(visit)` calls `visit(rank)` for each rank in its range.
 template <typename ForEach>
-GRPOJIT_INLINE Rank find_cut(Team team, SelectRoom& room, Rank first, Rank last, u64 goal,
-                             ForEach for_each) {
+GRPOJIT_INLINE bool narrow(Team team, Histogram& histogram, Search& search, bool try_logits,
+                           ForEach for_each) {
+  const Bins bins(search.range, try_logits);
+  histogram.clear(team);
+  for_each([&](Rank rank) {
+    const float y = logit_of(rank);
+    const int bin = bins.by_logit() ? bins.of_logit(y) : bins.of_rank(rank);
+    histogram.add_high(bin, histogram.add_low(bin, weight_of(search, y)));
+  });
+  team.sync();
+  const Crossing crossing =
+      find_crossing(team, search.goal, [&](int bin) { return histogram.at(bin); });
+  if (crossing.bin < 0) return false;
+  search.range = bins.range_of(crossing.bin);
+  search.goal = crossing.rest;
+  return true;
+}
+
+// The rank in the short list that reaches the goal, or else kNoRank. Some of the list is in the
+// range.
+GRPOJIT_OUTLINE Rank search_short_list(Team team, SelectRoom& room, Search search) {
+  const auto for_each = [&](auto visit) { room.list.for_each_in(team, search.range, visit); };
 #pragma unroll 1
-  for (Bins bins(first, last, true);; bins = bins.within(room.bin)) {
-    team.sync();
-    for (int bin = team.rank(); bin < kBins; bin += Team::kSize) room.bins[bin] = 0;
-    if (team.rank() == 0) {
-      room.count = 0;
-      room.bin = -1;
-    }
-    team.sync();
-    bool is_short = true;
-    for_each(RankRange(bins.first, bins.last), [&](Rank rank, u64 weight) {
-      add_to_bin(room.bins[bins.of(rank)], weight);
-      if (!is_short) return;
-      const int slot = atomic_add(&room.count, 1);
-      is_short = slot < kShortList;
-      if (!is_short) return;
-      room.ranks[slot] = rank;
-      room.weights[slot] = weight;
-    });
-    team.sync();
-    if (room.count <= kShortList) return cut_in_short_list(team, room, goal, last);
-    find_bin(team, room, goal);
-    if (room.bin < 0) return last;
-    goal -= room.before_bin;
+  for (bool reached = false;; reached = true) {
+    // Fitting the range to the ranks that occur saves rounds, above all among equal logits.
+    RankRange fitted{kNoRank, 0};
+    for_each([&](Rank rank) { fitted = {smaller(fitted.first, rank), larger(fitted.last, rank)}; });
+    search.range = {lowest_rank(team, fitted.first), ~lowest_rank(team, ~fitted.last)};
+    if (reached && search.range.first == search.range.last) return search.range.last;
+    if (!narrow(team, room.histogram, search, /*try_logits=*/false, for_each)) return kNoRank;
   }
+}
+
+// The rank of the row that reaches the goal, or else kNoRank.
+GRPOJIT_OUTLINE Rank search_row(SampledRow row, SelectRoom& room, Search search) {
+#pragma unroll 1
+  for (bool is_first = true; is_first || !gather(row, search.range, room.list); is_first = false) {
+    if (!narrow(row.team, room.histogram, search, /*try_logits=*/is_first,
+                [&](auto visit) { row.for_each_in(search.range, visit); }))
+      return kNoRank;
+  }
+  return search_short_list(row.team, room, search);
+}
+
+// A cut that keeps at least the best `count` ids, and usually not many more. Each block's maximum
+// is an id, so none below the best `count` maxima is needed.
+GRPOJIT_INLINE Rank bound_by_maxima(const SampledRow& row, SelectRoom& room, int count) {
+  constexpr int kMaxima = smaller(kColumnBlocks, kShortList);
+  if (count > kMaxima) return kNoRank;
+  room.list.fill(row.team, kMaxima, [&](int block) { return row.best_rank(block); });
+  return cut_at(
+      logit_of(search_short_list(row.team, room, {{0, kNoRank}, static_cast<u64>(count)})));
 }
 
 }  // namespace grpojit::kernel

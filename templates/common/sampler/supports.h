@@ -9,14 +9,14 @@
 namespace grpojit::kernel {
 
 GRPOJIT_KERNEL(dot_supports, DrawArgs) {
-  const int row = team.block() / kTeamsPerSampledSupport;
+  const int row = team.block() / args.teams_per_support;
   const DrawnRow drawn = args.room.draws[row];
   if (drawn.scoring != Scoring::kByDots) return;
   const Token token = args.batch.tokens[args.first_row + row];
   const i64 first = i64{row} * args.listed_ids;
 #pragma unroll 1
-  for (int i = team.block() % kTeamsPerSampledSupport; i < drawn.listed;
-       i += kTeamsPerSampledSupport) {
+  for (int i = team.block() % args.teams_per_support; i < drawn.listed;
+       i += args.teams_per_support) {
     const float logit =
         dot_logit(team, args.hidden.at(token.sequence, token.position), args.hidden.element,
                   args.weight, args.bias, id_of(args.room.ranks[first + i]), args.hidden_size);
@@ -26,25 +26,22 @@ GRPOJIT_KERNEL(dot_supports, DrawArgs) {
 }
 
 // One block takes one row.
-GRPOJIT_KERNEL(publish_draws, DrawArgs) {
-  const int index = args.first_row + team.block();
-  const Token token = args.batch.tokens[index];
-  DrawnRow drawn = args.room.draws[team.block()];
-  if (drawn.scoring == Scoring::kByScores) drawn.statistics = args.batch.statistics[index];
-  if (drawn.scoring == Scoring::kByDots) {
-    const float* logits = args.room.dots + i64{team.block()} * args.listed_ids;
-    const auto for_each_other = [&](auto visit) {
+GRPOJIT_KERNEL(score_by_dots, DrawArgs) {
+  const DrawnRow drawn = args.room.draws[team.block()];
+  if (drawn.scoring != Scoring::kByDots) return;
+  const Token token = args.batch.tokens[args.first_row + team.block()];
+  const float* logits = args.room.dots + i64{team.block()} * args.listed_ids;
+  const auto for_each_other = [&](auto visit) {
 #pragma unroll 1
-      for (int i = team.rank(); i < drawn.listed; i += Team::kSize) {
-        if (i != drawn.place) visit(logits[i]);
-      }
-    };
-    const Transform transform = row_transform(args.transform, token);
-    drawn.statistics = finish_statistics(
-        sum_exactly(team, highest_of(team, for_each_other), transform, for_each_other),
-        logits[drawn.place], transform);
-  }
-  if (team.rank() == 0) publish_draw(args, token, drawn.place, drawn.statistics);
+    for (int i = team.rank(); i < drawn.listed; i += Team::kSize) {
+      if (i != drawn.place) visit(logits[i]);
+    }
+  };
+  const Transform transform = row_transform(args.transform, token);
+  const RowStatistics statistics = finish_statistics(
+      sum_exactly(team, highest_of(team, for_each_other), transform, for_each_other),
+      logits[drawn.place], transform);
+  if (team.rank() == 0) publish_draw(args, token, drawn.place, statistics);
 }
 
 }  // namespace grpojit::kernel

@@ -29,6 +29,17 @@ struct LogitsProduct {
     }
   }
 
+  // Over the tile's columns of one of the thread's rows.
+  template <typename Fragment>
+  GRPOJIT_INLINE static float row_maximum(Fragment& fragment, int r) {
+    float maxima[4] = {kImpossible, kImpossible, kImpossible, kImpossible};
+#pragma unroll
+    for (int i = 0; i < Fragment::kPerRow; ++i)
+      maxima[i % 4] = at_least(maxima[i % 4], fragment.at(r, i));
+    return warp_max<Fragment::kLanesPerRow>(
+        at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3])));
+  }
+
   // Adds the bias to a thread's columns [begin, end), and caps them.
   template <typename Fragment>
   GRPOJIT_INLINE static void to_logits(const ProductArgs& args, Fragment& fragment, int begin,

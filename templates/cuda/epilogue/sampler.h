@@ -1,8 +1,9 @@
-// The sampler's epilogue. It stores the capped logits in fp32 to `destination`, and each block's
-// maximum and mass to `partial`.
+// The sampler's epilogue. It stores the capped logits in fp32 to `destination`, each block's
+// maximum and mass to `partial`, and the trainer's sums, from each block's own anchor, to `sums`.
 #pragma once
 
 #include "templates/abi/sampler.h"
+#include "templates/cuda/block_sums.h"
 #include "templates/cuda/epilogue/logits.h"
 
 namespace grpojit::kernel {
@@ -31,24 +32,36 @@ struct SamplerEpilogue : LogitsProduct {
       const bool exists = fragment.row(r) < extent.m;
       float* logits =
           reinterpret_cast<float*>(args.destination.row(fragment.row(r))) + fragment.first_column();
-      float maxima[2] = {kImpossible, kImpossible};
+      BlockAdder adder(row_maximum(fragment, r), exponents[r]);
 #pragma unroll
       for (int i = 0; i < Fragment::kPerRow; i += 2) {
         const float2 pair{fragment.at(r, i), fragment.at(r, i + 1)};
         if (exists) *reinterpret_cast<float2*>(logits + Fragment::column_offset(i)) = pair;
-        maxima[0] = at_least(maxima[0], pair.x);
-        maxima[1] = at_least(maxima[1], pair.y);
+        adder.add(pair.x, i);
+        adder.add(pair.y, i + 1);
       }
-      const float maximum = warp_max<Fragment::kLanesPerRow>(at_least(maxima[0], maxima[1]));
-      float masses[2] = {};
+      const BlockSums sums = adder.total();
+      const float mass = block_mass(fragment, r, sums);
+      if (!exists || !fragment.leads_row()) continue;
+      const int block = fragment.tile_column / kScoreBlockColumns;
+      args.sums[i64{block} * args.rows.limit + fragment.row(r)] = sums;
+      reinterpret_cast<BlockMass*>(args.partial.row(fragment.row(r)))[block] = {sums.maximum, mass};
+    }
+  }
+
+  // The trainer's sum, measured from the maximum. At an extreme logit or temperature the anchor may
+  // be too far from that, and the sum is taken again.
+  GRPOJIT_INLINE float block_mass(Fragment& fragment, int r, const BlockSums& sums) const {
+    const float top = fma(sums.maximum, exponents[r], -sums.anchor);
+    const bool is_near = abs(top) <= 2;
+    float mass = 0;
+    if (!__all_sync(kAllLanes, is_near)) {
 #pragma unroll
       for (int i = 0; i < Fragment::kPerRow; ++i)
-        masses[i % 2] += fast_exp2((fragment.at(r, i) - maximum) * exponents[r]);
-      const float mass = warp_sum<Fragment::kLanesPerRow>(masses[0] + masses[1]);
-      if (exists && fragment.leads_row())
-        reinterpret_cast<BlockMass*>(args.partial.row(
-            fragment.row(r)))[fragment.tile_column / kScoreBlockColumns] = {maximum, mass};
+        mass += fast_exp2((fragment.at(r, i) - sums.maximum) * exponents[r]);
+      mass = warp_sum<Fragment::kLanesPerRow>(mass);
     }
+    return is_near ? sums.sum / fast_exp2(top) : mass;
   }
 };
 

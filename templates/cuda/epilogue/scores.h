@@ -1,15 +1,13 @@
 // The first product's epilogue. It sums each row's exponentials, leaving out the target, and may
-// store them. They are measured from an anchor near the target's logit, which is known beforehand.
+// store them. Both come out measured from an anchor near the target's logit, which is known
+// beforehand.
 #pragma once
 
 #include "templates/common/top_contest.h"
+#include "templates/cuda/block_sums.h"
 #include "templates/cuda/epilogue/logits.h"
 
 namespace grpojit::kernel {
-
-// A block that rises further than this above the anchor, as under a very improbable target, takes
-// its own maximum instead. Anchors are whole numbers, so moving between them is exact.
-inline constexpr float kAnchorHeadroom = 32;
 
 template <typename Fragment>
 struct ScoresEpilogue : LogitsProduct {
@@ -37,23 +35,17 @@ struct ScoresEpilogue : LogitsProduct {
     if constexpr (spec::kMeanLogits) sum_logits(extent, fragment, logit_sums);
     fill_padding(extent, fragment, kImpossible);
     drop_targets(args, extent, fragment);
-    float highest[kRows];
+    BlockAdder adders[kRows];
+    AnchorShift shifts[kRows];
+    float factors[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      float maxima[4] = {kImpossible, kImpossible, kImpossible, kImpossible};
-#pragma unroll
-      for (int i = 0; i < Fragment::kPerRow; ++i)
-        maxima[i % 4] = at_least(maxima[i % 4], fragment.at(r, i));
-      const float maximum =
-          at_least(at_least(maxima[0], maxima[1]), at_least(maxima[2], maxima[3]));
-      highest[r] = warp_max<Fragment::kLanesPerRow>(maximum);
-      if (highest[r] * exponents[r] > anchors[r] + kAnchorHeadroom)
-        anchors[r] = ::ceilf(highest[r] * exponents[r]);
+      adders[r] = {row_maximum(fragment, r), exponents[r]};
+      shifts[r] = {adders[r].maximum, exponents[r], anchors[r]};
+      factors[r] = shifts[r].factor;
     }
 
     const bool stores = args.store && fragment.tile_column < args.stored_columns;
-    float sums[kRows][2] = {};
-    float weighted[kRows][2] = {};
     float squares[kRows][2] = {};
 #pragma unroll
     for (int box = 0; box < Fragment::kBoxes; ++box) {
@@ -61,28 +53,25 @@ struct ScoresEpilogue : LogitsProduct {
       for (int i = box * Fragment::kPerBox; i < (box + 1) * Fragment::kPerBox; ++i) {
 #pragma unroll
         for (int r = 0; r < kRows; ++r) {
-          const float v = fma(fragment.at(r, i), exponents[r], -anchors[r]);
-          const float power = fast_exp2(v);
-          sums[r][i % 2] += power;
-          weighted[r][i % 2] = fma(power, v, weighted[r][i % 2]);
+          const float power = adders[r].add(fragment.at(r, i), i);
           if constexpr (spec::kSquares) squares[r][i % 2] = fma(power, power, squares[r][i % 2]);
           fragment.at(r, i) = power;
         }
       }
-      if (stores) fragment.store(args.out, box);
+      if (stores) fragment.store(args.out, box, factors);
     }
 
     const i64 block = i64{fragment.tile_column / kScoreBlockColumns} * args.rows.limit;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const BlockSums result{anchors[r], warp_sum<Fragment::kLanesPerRow>(sums[r][0] + sums[r][1]),
-                             warp_sum<Fragment::kLanesPerRow>(weighted[r][0] + weighted[r][1]),
-                             highest[r]};
+      const BlockSums result = shifts[r].applied_to(adders[r].total());
       const bool writes = fragment.leads_row() && fragment.row(r) < extent.m;
       if (writes) args.sums[block + fragment.row(r)] = result;
       if constexpr (spec::kSquares || spec::kMeanLogits) {
-        const BlockExtras extras{warp_sum<Fragment::kLanesPerRow>(squares[r][0] + squares[r][1]),
-                                 warp_sum<Fragment::kLanesPerRow>(logit_sums[r])};
+        const BlockExtras extras{
+            factors[r] * factors[r] *
+                warp_sum<Fragment::kLanesPerRow>(squares[r][0] + squares[r][1]),
+            warp_sum<Fragment::kLanesPerRow>(logit_sums[r])};
         if (writes) args.block_extras[block + fragment.row(r)] = extras;
       }
     }
