@@ -24,7 +24,8 @@ std::vector<Problem> problems() {
                    .bias = extras,
                    .grad_input = true,
                    .grad_weight = true,
-                   .objective = clip};
+                   .objective = clip,
+                   .has_tolerance = true};
   };
   return {
       {.op = &ops::kGroupAdvantages.kind},
