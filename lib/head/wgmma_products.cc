@@ -7,6 +7,8 @@ namespace {
 
 using abi::ceil_div;
 
+constexpr int kMostUnpacedRows = 2048;
+
 }  // namespace
 
 abi::ScoreRowArgs WgmmaProducts::row_args(const abi::RowList& rows) const {
@@ -81,6 +83,10 @@ void WgmmaProducts::launch(const kernels::Kernel<abi::ProductArgs>& kernel, int 
   args.group = config.group;
   // One stack of tiles shares nothing large.
   args.pace = m > config.tile_rows * cluster ? config.pace : 0;
+  // Clusters in step would all add their short tiles to the sums at once, and wait for memory.
+  if (kernel.family == kernels::Family::kWeightGradient && args.has_partial_out &&
+      args.rows.limit <= kMostUnpacedRows)
+    args.pace = 0;
   args.scheduler = &steps_.buffers.batch.summary->scheduler;
   const int most = steps_.device.info().multiprocessors / cluster;
   // Only the device knows how many rows there are, and so how the tiles will be split.

@@ -85,7 +85,7 @@ class Consumer {
     }
     for_each_tile([&](const Tile& tile, Fragment& fragment) {
       Epilogue epilogue(args_, extent_, fragment);
-      multiply(tile, fragment, [](int /*k*/) {});
+      multiply(tile, Stagger(extent_, tile), fragment, [](int /*k*/) {});
       if (Epilogue::kSplits && tile.splits > 1 &&
           !reduce_split_k(args_.split, tile, warp_, fragment))
         return;
@@ -99,7 +99,8 @@ class Consumer {
   GRPOJIT_INLINE void add_tiles_to_sums() {
     SumDrain drain(ring_.staging(warp_));
     for_each_tile([&](const Tile& tile, Fragment& fragment) {
-      multiply(tile, fragment, [&](int k) {
+      // The drain leaves too little of an epilogue to repay staggering.
+      multiply(tile, Stagger(), fragment, [&](int k) {
         drain.step(args_, extent_, fragment, ceil_div(tile.k_end - k, kBoxSide));
       });
       drain.take(args_, fragment);
@@ -133,8 +134,8 @@ class Consumer {
 
   // `meanwhile(k)` runs while the tensor cores work on that step.
   template <typename Meanwhile>
-  GRPOJIT_INLINE void multiply(const Tile& tile, Fragment& fragment, Meanwhile meanwhile) {
-    const Stagger stagger(extent_, tile);
+  GRPOJIT_INLINE void multiply(const Tile& tile, Stagger stagger, Fragment& fragment,
+                               Meanwhile meanwhile) {
     Barrier in_use{};
     pin_registers(fragment.values);
 #pragma unroll 1

@@ -11,6 +11,8 @@ namespace grpojit::kernel {
 
 class Stagger {
  public:
+  // The default does not stagger.
+  Stagger() = default;
   Stagger(const Extent& extent, const Tile& tile) {
     const int steps = ceil_div(tile.k_end - tile.k_begin, kBoxSide);
     const bool has_second = kRowBoxes > 1 && tile.row + kBoxSide < extent.m;

@@ -49,7 +49,7 @@ class SumDrain {
   // Five boxes are all that a thread has registers for. Two go straight to the warp's buffers.
   static constexpr int kHeld = smaller(Fragment::kFloatBoxes - 2, 5);
   static constexpr int kFirstHeld = Fragment::kFloatBoxes - kHeld;
-  static constexpr int kStepsPerBox = 2;
+  static constexpr int kStepsPerBox = 3;
   static constexpr int kPrefetchLead = 3;
 
   GRPOJIT_INLINE void send(const ProductArgs& args, int box, const float* values) const {
