@@ -4,7 +4,7 @@
 set -euo pipefail
 readonly binary=$1 logs=${2:-$(mktemp -d)}
 readonly TESTS=(Configs.EachIsRightOnASmallBatch Conformance.Worked Advantages.Nan Numbers.ABadId Numbers.Offsets
-  Staircase.Rounded)
+  Entries.ALossOverSupports FrozenHead.Saves Head.GradientsAdd Sampler.Mixed Staircase.Rounded Terms.Infinities)
 
 # Usage: check TOOL ROUTE
 check() {
@@ -24,7 +24,7 @@ check() {
 
 jobs=()
 for tool in memcheck racecheck; do
-  for route in direct portable portable_lean fused lean; do
+  for route in direct portable portable_lean fused lean sparse; do
     check "$tool" "$route" &
     jobs+=($!)
   done

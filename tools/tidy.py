@@ -23,6 +23,7 @@ TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
     "row_one_pass": HEAD,
     **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
+    **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], [*HEAD, "--with-tolerance"]),
     **dict.fromkeys(
         ["batch", "selection", "matrix", "objective", "row_statistics", "row_backward"],
         SEQUENCE_LEVEL,

@@ -39,22 +39,6 @@ void run_hidden_chunk(Steps& steps, Products& products, const abi::RowList& chun
   products.hidden_product(active, all, {});
 }
 
-template <typename Visit>
-void for_each_chunk(Steps& steps, Products& products, int rows, int count, Visit visit) {
-  int* starts = steps.buffers.chunk_starts;
-  if (starts == nullptr) return for_each_part(rows_to_multiply(steps, products), rows, visit);
-  steps.launch(kernels::kCutChunks, 1,
-               {.batch = steps.buffers.batch,
-                .chunk_starts = starts,
-                .chunk_count = count,
-                .chunk_rows = rows});
-  abi::RowList chunk = part_of(steps.live_rows(), 0, rows);
-  for (int i = 0; i < count; ++i) {
-    chunk.bounds = starts + i;
-    visit(products.narrow(chunk), Turn{.first = i == 0, .last = i + 1 == count});
-  }
-}
-
 }  // namespace
 
 std::optional<Schedule> plan_hidden_gradient_chunks(const Steps& steps, const LeanMemory& memory) {
@@ -85,10 +69,10 @@ void forward_with_hidden_gradient(Steps& steps, Products& products, const Schedu
   const Shape& shape = steps.call.shape;
   const Buffers planned = steps.buffers;
   move_chunk_buffers(hidden, steps.device.info().target, shape, chunks, room.data, steps.buffers);
-  for_each_chunk(steps, products, chunks.chunk_rows, chunk_count(hidden, shape, chunks),
-                 [&](const abi::RowList& chunk, Turn turn) {
-                   run_hidden_chunk(steps, products, chunk, turn);
-                 });
+  steps.cut_chunks(chunks);
+  for_each_chunk(steps, products, chunks, [&](const abi::RowList& chunk, Turn turn) {
+    run_hidden_chunk(steps, products, chunk, turn);
+  });
   steps.buffers = planned;
 }
 

@@ -36,21 +36,6 @@ void run_chunk(Steps& steps, Products& products, const abi::RowList& chunk, Turn
   parameter_gradients(steps, products, active, chunk, all, turn);
 }
 
-void run_chunks(Steps& steps, Products& products, Saved saved) {
-  const Schedule& schedule = steps.schedule;
-  const auto visit = [&](const abi::RowList& chunk, Turn turn) {
-    run_chunk(steps, products, chunk, turn, saved);
-  };
-  if (steps.buffers.chunk_starts == nullptr)
-    return for_each_part(rows_to_multiply(steps, products), schedule.chunk_rows, visit);
-  const int count = chunk_count(steps.problem, steps.call.shape, schedule);
-  abi::RowList chunk = part_of(steps.live_rows(), 0, schedule.chunk_rows);
-  for (int i = 0; i < count; ++i) {
-    chunk.bounds = steps.buffers.chunk_starts + i;
-    visit(products.narrow(chunk), Turn{.first = i == 0, .last = i + 1 == count});
-  }
-}
-
 }  // namespace
 
 void run_products(Steps& steps, Products& products, Saved saved) {
@@ -63,7 +48,9 @@ void run_products(Steps& steps, Products& products, Saved saved) {
   if (kernels::is_lean(route)) {
     run_lean_route(steps, products, saved);
   } else {
-    run_chunks(steps, products, saved);
+    for_each_chunk(steps, products, steps.schedule, [&](const abi::RowList& chunk, Turn turn) {
+      run_chunk(steps, products, chunk, turn, saved);
+    });
   }
   if (problem.grad_input && !steps.inactive_rows_are_clear) {
     steps.launch(kernels::kClearInactiveRows, call.shape.tokens,

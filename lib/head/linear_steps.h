@@ -30,6 +30,19 @@ inline abi::Field floats_at(float* data) { return {.data = reinterpret_cast<char
 // The live rows, counted on the host if the GEMMs need that and some may be missing.
 abi::RowList rows_to_multiply(Steps& steps, Products& products);
 
+// Calls `visit(chunk, turn)` for each chunk of the live rows, after `Steps::cut_chunks`.
+template <typename Visit>
+void for_each_chunk(Steps& steps, Products& products, const Schedule& chunks, Visit visit) {
+  if (steps.buffers.chunk_starts == nullptr)
+    return for_each_part(rows_to_multiply(steps, products), chunks.chunk_rows, visit);
+  const int count = chunk_count(steps.problem, steps.call.shape, chunks);
+  abi::RowList chunk = part_of(steps.live_rows(), 0, chunks.chunk_rows);
+  for (int i = 0; i < count; ++i) {
+    chunk.bounds = steps.buffers.chunk_starts + i;
+    visit(products.narrow(chunk), Turn{.first = i == 0, .last = i + 1 == count});
+  }
+}
+
 // The statistics and coefficients of all rows. It keeps the columns that `buffers.scores` has room
 // for on a fused route.
 void forward_all_rows(Steps& steps, Products& products);

@@ -44,12 +44,16 @@ void Steps::prepare_batch() {
           .columns = call.shard.columns});
   if (call.loss.normalisers.skips_empty_sequences)
     launch(kernels::kCountLiveSequences, 1, buffers.batch);
+  cut_chunks(schedule);
+}
+
+void Steps::cut_chunks(const Schedule& chunks) {
   if (buffers.chunk_starts == nullptr) return;
   launch(kernels::kCutChunks, 1,
          {.batch = buffers.batch,
           .chunk_starts = buffers.chunk_starts,
-          .chunk_count = chunk_count(problem, call.shape, schedule),
-          .chunk_rows = schedule.chunk_rows});
+          .chunk_count = chunk_count(problem, call.shape, chunks),
+          .chunk_rows = chunks.chunk_rows});
 }
 
 void Steps::load_upstream(float otherwise) {

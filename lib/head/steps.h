@@ -71,6 +71,8 @@ class Steps {
   abi::RowList live_rows() const;
 
   void prepare_batch();
+  // Finds where each chunk starts, if chunks must hold whole sequences.
+  void cut_chunks(const Schedule& chunks);
   // A log-prob with no upstream gradient takes `otherwise`.
   void load_upstream(float otherwise = 0);
   // Takes the statistics of `rows` to their coefficients. Those of a backward call are there. A

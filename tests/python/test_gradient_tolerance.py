@@ -1,43 +1,15 @@
-"""`gradient_tolerance` and `gradient_work`, in the functions and in the drop-ins."""
-
-import dataclasses
+"""`gradient_tolerance` and `gradient_work`, in the functions and the Liger and verl drop-ins."""
 
 import pytest
 import torch
-import transformers
-import trl
+from peaked_policy import TOLERANCE, peaked_batch, unwritten
 from support import assert_near, make_batch, on_each_device
-from trl_runs import history, make_trainer
-from trl_support import SIZES, enabled, numbered_tokenizer, tiny_model
 
 import grpojit
 import grpojit.liger
-import grpojit.trl
 import grpojit.verl
 
-TOLERANCE = 1e-2
-VOCAB = 4096
 each_linear = pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
-
-
-def rank_logits():
-    """A policy that follows Zipf's law, steeply, over ids in no order."""
-    return -4 * torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0)).log1p()
-
-
-def peaked_batch(device="cpu"):
-    batch = make_batch(device, shape=(4, 160), vocab=VOCAB)
-    with torch.no_grad():
-        batch.hidden[..., 0], batch.weight[:, 0] = 64, rank_logits() / 64
-        every = (batch.hidden.float() @ batch.weight.float().T).log_softmax(-1)
-    torch.manual_seed(0)
-    ids = every.exp().flatten(0, 1).multinomial(1).view_as(batch.token_ids)
-    old_logprobs = every.gather(-1, ids[..., None])[..., 0]
-    return dataclasses.replace(batch, token_ids=ids, old_logprobs=old_logprobs)
-
-
-def unwritten(device="cpu"):
-    return torch.full((2,), torch.nan, device=device)
 
 
 def assert_within_tolerance(got, want, leaves):
@@ -149,27 +121,6 @@ def test_verls_heads_take_one(monkeypatch, head):
     assert work[0] < 0.8
 
 
-def test_trl_trains_with_one():
-    def steps(kind, **keywords):
-        # Phi's head has a bias, which makes its policy peaked.
-        model = tiny_model(transformers.PhiConfig(**SIZES | {"vocab_size": VOCAB}))
-        with torch.no_grad():
-            model.lm_head.bias.copy_(rank_logits().clamp(max=-8))
-            model.lm_head.weight.mul_(0.2)
-        settings = {"max_steps": 1, "max_completion_length": 32}
-        return history(make_trainer(kind, model, numbered_tokenizer(VOCAB), settings, **keywords))
-
-    works = unwritten(), unwritten()
-    (stock,) = steps(trl.GRPOTrainer)
-    with enabled(gradient_tolerance=TOLERANCE, gradient_work=works[0]):
-        (first,) = steps(trl.GRPOTrainer)
-    (second,) = steps(grpojit.trl.GRPOTrainer, gradient_tolerance=TOLERANCE, gradient_work=works[1])
-    assert stock["grad_norm"] > 0
-    assert first == second == pytest.approx(stock, rel=TOLERANCE, abs=1e-5)
-    assert all(work[0] < 0.8 for work in works)
-
-
-def test_the_drop_ins_refuse_a_wrong_one_at_once():
-    for take in [grpojit.trl.enable, grpojit.liger.LigerFusedLinearGRPOLoss]:
-        with pytest.raises(ValueError, match="gradient_tolerance is 2"):
-            take(gradient_tolerance=2)
+def test_ligers_loss_refuses_a_wrong_one_at_once():
+    with pytest.raises(ValueError, match="gradient_tolerance is 2"):
+        grpojit.liger.LigerFusedLinearGRPOLoss(gradient_tolerance=2)

@@ -9,25 +9,13 @@ import transformers
 from safetensors.torch import save_file
 from support import assert_near, on_each_device
 from trl_runs import numbered_tokenizer
+from trl_support import SIZES, VOCAB
 
 from grpojit.tolerance.__main__ import main
 from grpojit.tolerance.rollout import Rollout
 from grpojit.tolerance.sampling import Sampler
 
-VOCAB = 96
 END_IDS = [1, 20, 30, 40]
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.5,
-    "pad_token_id": 0,
-    "bos_token_id": 2,
-    "eos_token_id": 1,
-}
 
 
 def saved_model(directory, config):

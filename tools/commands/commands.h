@@ -66,6 +66,7 @@ struct EmitOptions {
   std::string route = "auto";
   std::vector<std::string> settings;
   bool bias = false;
+  bool with_tolerance = false;
   std::string family;
   std::string config;
   std::string format = "summary";

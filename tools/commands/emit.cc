@@ -46,6 +46,7 @@ absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   problem.bias = problem.is_linear() && options.bias;
   problem.grad_input = problem.is_loss() || problem.is_backward();
   problem.grad_weight = problem.grad_input && problem.is_linear();
+  problem.has_tolerance = problem.grad_weight && options.with_tolerance;
   if (problem.is_loss()) {
     GRPOJIT_ASSIGN_OR_RETURN(problem.objective, form_of(objective, objective.beta != 0));
   }
