@@ -113,7 +113,8 @@ void add_emit(CLI::App& app, Action& action) {
       ->check(up_to(kMaxColumns));
   parser->add_option("--dtype", options->dtype, "bf16, fp16 or fp32")->capture_default_str();
   parser->add_flag("--bias", options->bias, "The head has a bias");
-  parser->add_flag("--with-tolerance", options->with_tolerance, "The call has a gradient_tolerance");
+  parser->add_flag("--with-tolerance", options->with_tolerance,
+                   "The call has a gradient_tolerance");
   parser->add_option("--arch", options->arch, "sm_80 or later, or host")->capture_default_str();
   add_settings(*parser, options->settings);
   add_route(*parser, options->route);

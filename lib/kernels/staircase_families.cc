@@ -21,6 +21,14 @@ Specialisation specialise_staircase(Family family, const Problem& problem, const
   return std::move(source).finish();
 }
 
+// Two blocks on a multiprocessor leave a thread 64 registers, in which some of these kernels spill
+// on sm_80 and sm_100. One block still has enough loads in flight.
+std::vector<Config> staircase_configs(Family /*family*/, const Problem& /*problem*/,
+                                      const Target& target) {
+  if (!target.is_gpu) return {Config{}};
+  return {{.threads = abi::kStairThreads, .blocks = target.has_wgmma ? 2 : 1}};
+}
+
 // The tuner's random inputs leave nothing out, so it could not tell configs apart.
 std::vector<Config> stair_product_configs(Family family, const Problem& problem,
                                           const Target& target) {

@@ -6,6 +6,7 @@
 namespace grpojit::kernels {
 
 decltype(specialise) specialise_staircase;
+decltype(configs_of) staircase_configs;
 decltype(configs_of) stair_product_configs;
 
 }  // namespace grpojit::kernels
