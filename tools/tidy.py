@@ -19,11 +19,12 @@ ROOT = Path(__file__).resolve().parent.parent
 HEAD = ["--op", "linear_grpo_loss", "--vocab", "1000", "--hidden", "64"]
 SEQUENCE_LEVEL = [*HEAD, "--set", "loss_type=geo_mean", "--set", "logit_softcap=30"]
 SAMPLE = ["--op", "linear_sample", "--vocab", "20000", "--hidden", "8"]
+WITH_TOLERANCE = [*HEAD, "--with-tolerance"]
 TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
     "row_one_pass": HEAD,
     **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
-    **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], [*HEAD, "--with-tolerance"]),
+    **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], WITH_TOLERANCE),
     **dict.fromkeys(
         ["batch", "selection", "matrix", "objective", "row_statistics", "row_backward"],
         SEQUENCE_LEVEL,
