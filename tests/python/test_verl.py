@@ -22,7 +22,9 @@ def assert_same_with_gradients(got, want, leaves, tolerance=1e-4):
     for ours, theirs in zip(got, want, strict=True):
         assert ours.dtype == theirs.dtype
         assert_near(ours, theirs, tolerance)
-    gradients = (torch.autograd.grad(sum(outputs).sum(), leaves) for outputs in (got, want))
+    # verl's Triton head refuses the broadcast gradient that a sum would give it.
+    upstream = [torch.ones_like(output) for output in want]
+    gradients = (torch.autograd.grad(outputs, leaves, upstream) for outputs in (got, want))
     for ours, theirs in zip(*gradients, strict=True):
         assert_near(ours, theirs, tolerance)
 

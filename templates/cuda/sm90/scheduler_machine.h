@@ -69,6 +69,8 @@ class SchedulerMachine {
   }
 
   void release() const {
+    // One lane arrives for all, and a shuffle does not order the others' reads before that.
+    if constexpr (kWholeWarp) __syncwarp();
     if (!kWholeWarp || lane_index() == 0) empty().arrive_in_block(0);
   }
 
