@@ -1,5 +1,7 @@
 #include "lib/head/lean_route.h"
 
+#include <algorithm>
+
 #include "lib/head/entries.h"
 #include "lib/head/lean_forward.h"
 #include "lib/head/lean_memory.h"
@@ -63,7 +65,8 @@ class LeanBackward {
       if (problem_.grad_input) products_.hidden_product(rows, slab, turn);
       if (slab.first < lent_from) parameter_gradients(steps_, products_, rows, rows, slab, {});
     };
-    const Slab kept{.columns = has_scores ? buffers_.kept_columns : 0};
+    // A forward cannot know what its backward will lend, and may have kept scores beyond that.
+    const Slab kept{.columns = has_scores ? std::min(buffers_.kept_columns, lent_from) : 0};
     if (kept.columns > 0) {
       buffers_.backward_scores = buffers_.scores;
       products_.pack_gradient(rows, steps_.live_rows(), {});

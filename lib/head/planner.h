@@ -15,6 +15,8 @@ struct Budget {
   size_t workspace = SIZE_MAX;
   size_t saved = SIZE_MAX;
   bool may_fuse = true;
+  // Whether a backward finds scores from its forward, whose memory is outside `limit`.
+  bool has_kept_scores = false;
 
   bool operator==(const Budget&) const = default;
 };

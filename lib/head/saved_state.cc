@@ -61,6 +61,7 @@ void settle_saved_state(Call& call, const jit::DeviceInfo& device, Budget& budge
                                     : kept_in(call, nullptr).position_stride;
   const auto held = static_cast<size_t>(each * call.shape.tokens);
   if (held < budget.limit) budget.limit -= held;
+  budget.has_kept_scores = !has_gradient && held > 0;
   if (!call.problem.saved) budget.saved = SIZE_MAX;
 }
 

@@ -96,11 +96,13 @@ std::optional<Schedule> ScheduleSearch::lean(Route route, bool may_keep) const {
     grow_slab(*best);
     if (cost(keeping) < cost(*best)) best = keeping;
   }
+  // Kept scores need all rows at once, and then leave their memory to the slabs.
+  const bool is_settled = best && budget_.has_kept_scores;
   if (auto by_rows = if_fits({.route = route,
                               .chunk_rows = least_rows_,
                               .slab_rows = least_rows_,
                               .slab_columns = least_columns});
-      by_rows && least_rows_ < shape_.tokens) {
+      by_rows && !is_settled && least_rows_ < shape_.tokens) {
     grow_square(*by_rows);
     if (!best || cost(*by_rows) < cost(*best)) best = by_rows;
   }

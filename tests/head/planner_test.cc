@@ -211,6 +211,19 @@ TEST(Planner, KeepsAsManyScoresAsFit) {
   }
 }
 
+TEST(Planner, ABackwardTakesAllRowsAtOnceBesideItsKeptScores) {
+  Problem backward = dense_loss();
+  backward.op = &ops::kLinearLogprobsBackward.kind;
+  backward.saved = true;
+  const auto slab_rows = [&](size_t limit, bool has_kept_scores) {
+    const head::Budget budget{.limit = limit, .has_kept_scores = has_kept_scores};
+    return must(ops::choose_schedule(backward, hopper(), kDense, budget, Route::kLean)).slab_rows;
+  };
+  EXPECT_LT(slab_rows(200 * kMiB, false), kDense.tokens);
+  EXPECT_EQ(slab_rows(200 * kMiB, true), kDense.tokens);
+  EXPECT_LT(slab_rows(100 * kMiB, true), kDense.tokens);
+}
+
 TEST(Planner, TheLeanRouteTakesNoMoreThanHelps) {
   const head::Schedule schedule =
       must(ops::choose_schedule(dense_loss(), hopper(), kDense, {16000 * kMiB}, Route::kLean));

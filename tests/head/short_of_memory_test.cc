@@ -129,6 +129,33 @@ TEST_P(Lean, AnyShareOfTheScoresMayBeKept) {
   }
 }
 
+// The less room the backward has, the more of the weight gradient it borrows: here up to half,
+// which includes the rows of columns whose scores were kept.
+TEST_P(Lean, ABackwardMayHaveAnyRoomBesideTheKeptScores) {
+  if (!is_wgmma()) GTEST_SKIP() << "only the wgmma route keeps scores";
+  const Case source = many_tokens(
+      fitted({.sequences = 5, .positions = 131, .hidden = 256, .vocab = 4100, .bias = true}), 14);
+  Arrays expected = reference::logprobs(source);
+  std::erase_if(expected, [](const auto& item) { return !item.first.starts_with("grad_"); });
+  PlanOptions plan{{GetParam().device}};
+  plan.workspace_limit = forward_plan(source, plan, false).saved_bytes();
+  const Plan first = forward_plan(source, plan, false);
+  ASSERT_EQ(first.route(), GetParam().route);
+  for (const size_t spare_kib : {400, 700, 1000, 1300, 2000}) {
+    SCOPED_TRACE(spare_kib);
+    Stage stage(device());
+    StagedCase staged(source, stage);
+    SavedState saved{.buffer = stage.scratch("saved", first.saved_bytes())};
+    LinearLogprobsArgs forward = staged.linear_logprobs();
+    LinearLogprobsBackwardArgs backward = staged.linear_logprobs_backward();
+    forward.saved = backward.saved = &saved;
+    ASSERT_OK(shared_engine().run(forward, plan, {}, device()));
+    const PlanOptions tighter = options(first.saved_bytes() + (spare_kib << 10));
+    ASSERT_OK(shared_engine().run(backward, tighter, {}, device()));
+    expect_close(must(collect_results(stage)), expected, source.rows().dtype);
+  }
+}
+
 // The weight gradient is many times the workspace, so slabs and sums go there.
 TEST_P(Lean, BorrowsOnlyAWeightGradientThatItOverwrites) {
   const Case source = many_tokens(
