@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED CONFIG)
 include(GoogleTest)
 
-add_library(grpojit_test_support STATIC support/venue.cc support/policies.cc fuzz/targets.cc)
+add_library(grpojit_test_support STATIC support/venue.cc fuzz/targets.cc)
 target_compile_options(grpojit_test_support PUBLIC -O0)
 target_link_libraries(grpojit_test_support PUBLIC grpojit_reference GTest::gmock)
 

@@ -3,8 +3,8 @@
 #include <barrier>
 #include <future>
 
-#include "tests/support/policies.h"
 #include "tests/support/venue.h"
+#include "tools/reference/policies.h"
 
 namespace grpojit::test {
 namespace {
@@ -174,7 +174,8 @@ TEST_P(Shards, EachLossMatchesTheWholeAndOnlyStatisticsAndTheHiddenGradientCross
 
 TEST_P(Shards, EachRankSavesWorkUnderAGradientTolerance) {
   if (!is_linear() || is_lean()) GTEST_SKIP() << "this route leaves no work out";
-  Case source = policy_case(Policy::kPeaked, {.positions = 66, .dtype = DType::kBFloat16}, 1);
+  Case source = reference::policy_case(reference::Policy::kPeaked,
+                                       {.positions = 66, .dtype = DType::kBFloat16}, 1);
   const Arrays expected = reference::loss(source);
   source.gradient_tolerance = 2e-3;
   check(source, expected, {2400, 2104},

@@ -2,11 +2,15 @@
 
 #include <cmath>
 
-#include "tests/support/policies.h"
 #include "tests/support/venue.h"
+#include "tools/reference/policies.h"
 
 namespace grpojit::test {
 namespace {
+
+using reference::Policy;
+using reference::policy_case;
+using reference::with_upstream;
 
 double norm_of(const Array& array, const Array* less, int64_t first, int64_t count) {
   double sum = 0;

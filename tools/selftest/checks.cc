@@ -2,6 +2,7 @@
 
 #include "tools/case/compare.h"
 #include "tools/case/staged_case.h"
+#include "tools/reference/policies.h"
 #include "tools/reference/random_case.h"
 #include "tools/reference/reference.h"
 #include "tools/selftest/sampler_check.h"
@@ -239,6 +240,16 @@ absl::Status check_token_stats(Route route, const RuntimeOptions& runtime, jit::
   return check_close(results, reference::logprobs(source), DType::kBFloat16);
 }
 
+absl::Status check_tolerance(Route route, const RuntimeOptions& runtime, jit::Device& device) {
+  Case source = reference::policy_case(reference::Policy::kPeaked,
+                                       {.positions = 66, .dtype = DType::kBFloat16}, 5);
+  source.gradient_tolerance = 2e-3;
+  Stage stage(device);
+  Engine engine(runtime);
+  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, {.route = route}, stage));
+  return check_close(run.results, reference::loss(source), DType::kBFloat16);
+}
+
 std::vector<NamedCheck> named(const std::vector<SelfCheck>& checks) {
   std::vector<NamedCheck> result(checks.size());
   std::ranges::transform(checks, result.begin(), [](const SelfCheck& check) {
@@ -260,8 +271,11 @@ std::vector<NamedCheck> open_checks(const Target& target) {
                       std::bind_front(check_token_stats, route)});
   }
   for (const Route route : {Route::kDirect, Route::kPortable, Route::kFused}) {
-    if (route != Route::kFused || target.has_fused_gradients)
-      checks.push_back({concat(name_of(route), " sampler"), std::bind_front(check_sampler, route)});
+    if (route == Route::kFused && !target.has_fused_gradients) continue;
+    checks.push_back({concat(name_of(route), " sampler"), std::bind_front(check_sampler, route)});
+    if (route == Route::kDirect) continue;
+    checks.push_back({concat(name_of(route), " with a gradient tolerance"),
+                      std::bind_front(check_tolerance, route)});
   }
   return checks;
 }

@@ -1,11 +1,11 @@
-#include "tests/support/policies.h"
+#include "tools/reference/policies.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
 
-namespace grpojit::test {
+namespace grpojit::reference {
 namespace {
 
 using tools::Array;
@@ -99,4 +99,4 @@ tools::Case with_upstream(tools::Case source, double scale) {
   return source;
 }
 
-}  // namespace grpojit::test
+}  // namespace grpojit::reference

@@ -3,7 +3,7 @@
 
 #include "tools/case/case_file.h"
 
-namespace grpojit::test {
+namespace grpojit::reference {
 
 enum class Policy : uint8_t {
   kPeaked,
@@ -28,4 +28,4 @@ tools::Case policy_case(Policy policy, const PolicyShape& shape, unsigned seed);
 // The same tokens for the log-probs' backward, with `scale` times the advantages upstream.
 tools::Case with_upstream(tools::Case source, double scale = 1);
 
-}  // namespace grpojit::test
+}  // namespace grpojit::reference
