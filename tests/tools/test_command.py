@@ -117,8 +117,8 @@ def test_the_demo_learns_and_then_finds_its_kernels(cold):
     before, after = map(float, re.search(r"went from (\S+) to (\S+)\.\n", first).groups())
     assert before < 0.1
     assert after > 0.7
-    assert re.search(r"[1-9] compiled, 0 from the cache", first)
-    assert re.search(r" 0 compiled, [1-9] from the cache", cold("demo", "--steps", 1).stdout)
+    assert re.search(r"[1-9]\d* compiled, 0 from the cache", first)
+    assert re.search(r" 0 compiled, [1-9]\d* from the cache", cold("demo", "--steps", 1).stdout)
 
 
 def test_emit_gives_source_ptx_and_cubin_without_a_gpu(grpojit, tmp_path):
