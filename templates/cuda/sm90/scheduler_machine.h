@@ -55,28 +55,28 @@ class SchedulerMachine {
 
   Tile read(int parity) const {
     full().wait(parity);
-    const auto load_word = [&](int i) {
-      int value;
-      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(word(i)) : "memory");
-      return value;
-    };
+    // The lane that will arrive reads alone, since an arrival orders only its own thread's reads.
+    int words[kWords]{};
+    if (is_reader()) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i)
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[i]) : "r"(word(i)) : "memory");
+    }
     // A shuffle tells the compiler that the warp agrees, and keeps any lane from missing the phase.
-    const int own = kWholeWarp ? load_word(lane_index() % kWords) : 0;
     const auto get = [&](int i) {
-      return kWholeWarp ? __shfl_sync(kAllLanes, own, i) : load_word(i);
+      return kWholeWarp ? __shfl_sync(kAllLanes, words[i], 0) : words[i];
     };
     return {get(0), get(1), get(2), get(3), get(4), get(5), get(6)};
   }
 
   void release() const {
-    // One lane arrives for all, and a shuffle does not order the others' reads before that.
-    if constexpr (kWholeWarp) __syncwarp();
-    if (!kWholeWarp || lane_index() == 0) empty().arrive_in_block(0);
+    if (is_reader()) empty().arrive_in_block(0);
   }
 
  private:
   static constexpr int kWords = sizeof(Tile) / sizeof(int);
 
+  static bool is_reader() { return !kWholeWarp || lane_index() == 0; }
   Barrier full() const { return {base_}; }
   Barrier empty() const { return {base_ + 8}; }
   u32 word(int i) const { return base_ + 16 + 4 * i; }
