@@ -22,6 +22,45 @@ class CapturingDevice final : public jit::ForwardingDevice {
   bool is_capturing(jit::Stream /*stream*/) override { return true; }
 };
 
+// Its clock moves only with each GEMM of the matrix library, of which the portable route has one
+// more. So the fused route is the faster, however busy the card is.
+class SlowLibraryDevice final : public jit::ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
+
+  absl::Status multiply(const jit::Product& product, jit::Stream stream) override {
+    ++products_;
+    return inner_.multiply(product, stream);
+  }
+  std::unique_ptr<jit::Stopwatch> stopwatch(jit::Stream /*stream*/) override {
+    return std::make_unique<ProductCounter>(products_);
+  }
+
+ private:
+  class ProductCounter final : public jit::Stopwatch {
+   public:
+    explicit ProductCounter(const int& products) : products_(products) {}
+
+    absl::Status mark() override {
+      marks_.push_back(products_);
+      return absl::OkStatus();
+    }
+    bool finished() override { return true; }
+    absl::StatusOr<std::vector<double>> laps() override {
+      std::vector<double> seconds;
+      for (size_t i = 1; i < marks_.size(); ++i)
+        seconds.push_back(1e-6 + (marks_[i] - marks_[i - 1]));
+      return seconds;
+    }
+
+   private:
+    const int& products_;
+    std::vector<int> marks_;
+  };
+
+  int products_ = 0;
+};
+
 class Gate : public VenueTest {
  protected:
   static tools::RehearsalDevice& rehearsed() {
@@ -43,8 +82,9 @@ class Gate : public VenueTest {
                                   .tokens = {Tensor(nullptr, DType::kInt32, {2, 1024})},
                                   .rollout = {Tensor(nullptr, DType::kFloat32, {2})},
                                   .gradients = {hidden, weight}};
+    static auto* const kDevice = new SlowLibraryDevice(rehearsed());
     const absl::StatusOr<Plan> plan =
-        Engine(own_cache(autotune)).plan(args, {.route = wanted}, rehearsed());
+        Engine(own_cache(autotune)).plan(args, {.route = wanted}, *kDevice);
     return plan.ok() ? std::string(name_of(plan->route())) : message_of(plan.status());
   }
 
@@ -62,7 +102,6 @@ TEST_P(Gate, OpensOnlyAfterAPassAndThenTheTunerDecides) {
   EXPECT_EQ(outcome(Route::kFused, Autotune::kOff), "fused");
   EXPECT_THAT(outcome(Route::kLean, Autotune::kOff), HasSubstr("cannot run"));
   EXPECT_EQ(outcome(Route::kAuto, Autotune::kCached), "portable");
-  // So narrow a head is bound by memory, of which the portable route moves several times as much.
   EXPECT_EQ(outcome(Route::kAuto, Autotune::kOn), "fused");
   EXPECT_EQ(outcome(Route::kAuto, Autotune::kCached), "fused");
   EXPECT_EQ(outcome(Route::kAuto, Autotune::kOff), "portable");
