@@ -26,6 +26,13 @@ def test_a_second_prewarm_finds_everything(cold):
         assert part in labels(cold)
 
 
+def test_a_thousands_separator_gets_a_note(grpojit):
+    # The bad dtype stops it before it compiles.
+    notes = grpojit("prewarm", "--vocab=151,936", "--hidden=4,096", "--dtype=?", code=2).stderr
+    assert "--vocab gives 2 sizes, 151 and 936" in notes
+    assert "--hidden gives 2 sizes, 4 and 96" in notes
+
+
 def test_a_prewarm_that_cannot_be_stored_fails(cold):
     cold.cache.write_text("a file")
     assert cold.json("prewarm", "--vocab", 10, *HOST, code=1)["failed"] > 0
