@@ -89,9 +89,15 @@ GRPOJIT_INLINE u64 dropped_elements(int first, int target) {
   return dropped;
 }
 
-template <bool kOverread>
+// Each step gives a copy of its observer the capped logits and their exponentials.
+struct NoObserver {
+  void see(int /*pack*/, float /*y*/, float /*power*/) {}
+  void finish(int /*first_column*/, float /*maximum*/) {}
+};
+
+template <bool kOverread, typename Observer>
 GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
-                                    const Transform& transform) {
+                                    const Transform& transform, Observer observer) {
   Pack packs[kPacksPerLane];
   load_step<kOverread>(row, first, packs);
   drop_target(packs, first, target);
@@ -123,24 +129,26 @@ GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
       const float power = fast_exp2(exponent);
       sums[j % 2] += power;
       weighted[j % 2] = fma(power, at_least(exponent, kExponentFloor), weighted[j % 2]);
+      observer.see(i, y, power);
     }
   }
+  observer.finish(first, maximum);
   return {maximum, warp_sum(sums[0] + sums[1]), warp_sum(weighted[0] + weighted[1])};
 }
 
 // Called by a warp. `row[c]` must be column c throughout the span.
-template <bool kOverread>
-GRPOJIT_INLINE SpanSums sum_span(const Logit* row, int span, int target,
-                                 const Transform& transform) {
+template <bool kOverread, typename Observer = NoObserver>
+GRPOJIT_INLINE SpanSums sum_span(const Logit* row, int span, int target, const Transform& transform,
+                                 Observer observer = {}) {
   const int begin = span * kSpanColumns;
   PartialSums total;
   if constexpr (kSpanColumns == kStepColumns) {
-    total = sum_step<kOverread>(row, begin, target, transform);
+    total = sum_step<kOverread>(row, begin, target, transform, observer);
   } else {
     const int end = smaller(begin + kSpanColumns, spec::kVocab);
 #pragma unroll 1
     for (int first = begin; first < end; first += kStepColumns) {
-      const PartialSums step = sum_step<kOverread>(row, first, target, transform);
+      const PartialSums step = sum_step<kOverread>(row, first, target, transform, observer);
       PartialSums merged{at_least(total.maximum, step.maximum)};
       absorb(merged, total, transform.exponent);
       absorb(merged, step, transform.exponent);

@@ -55,6 +55,24 @@ GRPOJIT_INLINE float warp_max(float value) {
   return warp_reduce<kLanes>(value, [](float a, float b) { return at_least(a, b); });
 }
 
+// Reduces kCount values over each group of kCount lanes, whose lane i gets the result of value i.
+// At each step a lane hands over half of its values, so all take fewer shuffles than three would
+// alone.
+template <int kCount, typename Combine>
+GRPOJIT_INLINE float reduce_scatter(float (&values)[kCount], Combine combine) {
+#pragma unroll
+  for (int half = kCount / 2; half > 0; half /= 2) {
+    const bool upper = (lane_index() & half) != 0;
+#pragma unroll
+    for (int i = 0; i < half; ++i) {
+      const float kept = upper ? values[half + i] : values[i];
+      values[i] =
+          combine(kept, __shfl_xor_sync(kAllLanes, upper ? values[i] : values[half + i], half));
+    }
+  }
+  return values[0];
+}
+
 // The collectives must be called by the whole team, and combine in a fixed order.
 struct Team {
   static constexpr int kSize = spec::kThreads;

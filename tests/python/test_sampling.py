@@ -440,6 +440,30 @@ def test_a_long_row_replays_whether_its_support_is_short_or_long(device, filters
 
 
 @on_each_device
+@pytest.mark.parametrize(
+    ("dtype", "vocab", "transform"),
+    [
+        (torch.bfloat16, 151936, {}),
+        (torch.float32, LONG_VOCAB, {}),
+        (torch.float32, VOCAB, {"logit_scale": 0.5, "logit_softcap": 8.0}),
+    ],
+)
+def test_a_mask_that_allows_every_id_changes_no_draw(device, dtype, vocab, transform):
+    # Without a mask, a GPU weighs each block against the best of its neighbours.
+    logits = randn(64, vocab) * torch.logspace(-1, 2, 64)[:, None]
+    logits[::3, 256:512] -= 1000
+    logits[::4, 1000:2100] = -math.inf
+    logits = logits.to(device, dtype)
+    allowed = pack(torch.ones_like(logits, dtype=torch.bool))
+    keywords = {"max_support": 4, "validate": True, **transform}
+    drawn = grpojit.sample(logits, seeds_for(logits), **keywords)
+    masked = grpojit.sample(logits, seeds_for(logits), allowed=allowed, **keywords)
+    torch.testing.assert_close(drawn, masked, atol=0, rtol=0)
+    if not transform:
+        assert_describes(drawn, filtered(logits))
+
+
+@on_each_device
 @pytest.mark.parametrize("shift", [0, -2000, 2000])
 def test_extreme_temperatures_and_a_bias_that_masks_whole_blocks(device, shift):
     hidden, weight = make_head(6, device)

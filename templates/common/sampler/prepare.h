@@ -42,10 +42,8 @@ GRPOJIT_KERNEL(stage_head, DrawArgs) {
   if (index == 0) *args.batch.summary = {.live_bounds = {0, args.batch.token_count}};
 }
 
-// One block takes one slice of a row.
-GRPOJIT_KERNEL(weigh_blocks, DrawArgs) {
-  clear_status(args, team);
-  const SampledRow row(args, team, row_of_slice(team));
+GRPOJIT_INLINE void weigh_slice(const DrawArgs& args, const SampledRow& row) {
+  const Team team = row.team;
   // The fused GEMM's masses stand unless the mask changes them.
   bool is_stale = !args.fused;
   for (int i = 0; args.fused && i < kBlocksPerGroup; ++i) {
@@ -63,7 +61,15 @@ GRPOJIT_KERNEL(weigh_blocks, DrawArgs) {
     if (lane_of(team) == 0 && block < kColumnBlocks)
       row.masses[block] = {maximum, static_cast<float>(sum)};
   });
-  if (!args.fused && !RowFilters(args.filters, row.token).any()) sum_spans_of_slice(args, row);
+}
+
+// One block takes one slice of a row.
+GRPOJIT_KERNEL(weigh_blocks, DrawArgs) {
+  clear_status(args, team);
+  const SampledRow row(args, team, row_of_slice(team));
+  const bool needs_spans = !args.fused && !RowFilters(args.filters, row.token).any();
+  if (!needs_spans || !spans_weigh_blocks(row)) weigh_slice(args, row);
+  if (needs_spans) sum_spans_of_slice(args, row);
 }
 
 }  // namespace grpojit::kernel

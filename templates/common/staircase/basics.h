@@ -32,19 +32,10 @@ struct Subteam {
   static int maximum(int value) {
     return warp_reduce<kSize>(value, [](int a, int b) { return larger(a, b); });
   }
-  // Stores the first `count` sums. At each step a lane hands over half of its values, so all of
-  // them take fewer shuffles than three would alone.
+  // Stores the first `count` sums.
   GRPOJIT_INLINE void store_sums(float (&values)[kMost], float* sums, int count) const {
-#pragma unroll
-    for (int half = kMost / 2; half > 0; half /= 2) {
-      const bool upper = (rank & half) != 0;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        const float kept = upper ? values[half + i] : values[i];
-        values[i] = kept + __shfl_xor_sync(kAllLanes, upper ? values[i] : values[half + i], half);
-      }
-    }
-    if (rank < count) sums[rank] = values[0];
+    const float own = reduce_scatter(values, [](float a, float b) { return a + b; });
+    if (rank < count) sums[rank] = own;
   }
 #else
   template <typename T>
