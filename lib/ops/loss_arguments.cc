@@ -10,7 +10,10 @@ using abi::Loss;
 
 abi::Settings launch_settings(const Objective& objective) {
   abi::Settings settings = passed_settings(objective);
-  if (!objective.delta) settings.delta = to_float(info_of(objective.loss_type).default_delta);
+  const LossTypeInfo& type = info_of(objective.loss_type);
+  settings.epsilon_low = to_float(objective.epsilon_low.value_or(type.epsilon_low));
+  settings.epsilon_high = to_float(objective.epsilon_high.value_or(type.epsilon_high));
+  settings.delta = to_float(objective.delta.value_or(type.delta));
   constexpr float kNoBound = std::numeric_limits<float>::infinity();
   if (!objective.off_policy_mask_threshold) settings.off_policy_mask_threshold = kNoBound;
   if (!objective.sampler_ratio_max) settings.sampler_ratio_max = kNoBound;
@@ -32,7 +35,7 @@ void take_operands(CallChecker& checker) {
   checker.args.tensors.ids().for_each([&](tensor::Id id) {
     if (kTensors[id].operand >= 0) operands[kTensors[id].operand].field = checker.call[id];
   });
-  operands[Loss::kImportanceWeight].otherwise = 1;
+  operands[Loss::kImportanceWeight].otherwise = operands[Loss::kNumSequences].otherwise = 1;
   operands[Loss::kLossScale].otherwise = to_float(objective.loss_scale.value);
   if (objective.num_items_in_batch)
     operands[Loss::kNumItems].otherwise = to_float(objective.num_items_in_batch->value);
@@ -40,27 +43,68 @@ void take_operands(CallChecker& checker) {
     operands[Loss::kNumSequences].otherwise = to_float(objective.num_sequences->value);
 }
 
+// Settings that would leave the algorithm doing something else than its name says.
+absl::Status check_bounds(const Objective& objective) {
+  if (objective.loss_type == LossType::kCispo && !objective.surrogate &&
+      objective.epsilon_high.value_or(1) < 1) {
+    return invalid("epsilon_high is ", *objective.epsilon_high,
+                   ", but under cispo it is the bound of the weight itself, which is 1 on policy; "
+                   "pass ",
+                   1 + *objective.epsilon_high, ", or leave it out for 5");
+  }
+  const bool bounded = objective.sampler_ratio_min || objective.sampler_ratio_max;
+  if (bounded == (objective.sampler_correction != SamplerCorrection::kNone))
+    return absl::OkStatus();
+  if (bounded) {
+    return invalid(objective.sampler_ratio_max ? "sampler_ratio_max" : "sampler_ratio_min",
+                   " bounds nothing without a sampler_correction; set that to truncate or mask");
+  }
+  return invalid("sampler_correction is ", name_of(objective.sampler_correction),
+                 ", so it needs sampler_ratio_max or sampler_ratio_min; a usual maximum is 2, and "
+                 "inf bounds nothing");
+}
+
 void take_normalisers(CallChecker& checker) {
   const Arguments& args = checker.args;
   const Objective& objective = *args.objective;
   const LossTypeInfo& type = info_of(objective.loss_type);
-  const auto take = [&](std::optional<Aggregation> chosen, Aggregation implied) {
-    if (chosen.value_or(implied) == Aggregation::kFixedLength && !objective.max_completion_length)
-      checker.fail(invalid(chosen ? "fixed_length" : type.name, " needs max_completion_length"));
-    return static_cast<abi::Aggregation>(chosen.value_or(implied));
-  };
-  const abi::Aggregation aggregation = args.has(tensor::kTokenWeights)
-                                           ? abi::Aggregation::kTokenWeights
-                                           : take(objective.aggregation, type.aggregation);
+  const bool has_num_items = objective.num_items_in_batch || args.has(tensor::kNumItemsInBatch);
   const bool has_num_sequences = objective.num_sequences || args.has(tensor::kNumSequences);
+  const bool is_part = has_num_items || has_num_sequences || objective.world_size != 1;
+
+  // A part that fell back on its own count would not add up with the others.
+  const auto take = [&](const char* term, Aggregation aggregation, bool is_used) {
+    if (aggregation == Aggregation::kFixedLength && !objective.max_completion_length) {
+      checker.fail(invalid(aggregation == type.aggregation ? type.name : "fixed_length",
+                           " needs max_completion_length"));
+    }
+    const bool by_tokens = aggregation == Aggregation::kTokenMean;
+    if (is_part && is_used && aggregation < Aggregation::kTokenSum &&
+        !(by_tokens ? has_num_items : has_num_sequences)) {
+      checker.fail(invalid(has_num_items ? "num_items_in_batch"
+                                         : (has_num_sequences ? "num_sequences" : "world_size"),
+                           " makes this call a part of a larger batch, and ", term, " is a ",
+                           name_of(aggregation), ", so pass the whole batch's ",
+                           by_tokens ? "num_items_in_batch" : "num_sequences", " too"));
+    }
+    return static_cast<abi::Aggregation>(aggregation);
+  };
+  const abi::Aggregation aggregation =
+      args.has(tensor::kTokenWeights)
+          ? abi::Aggregation::kTokenWeights
+          : take("the loss", objective.aggregation.value_or(type.aggregation), true);
+  const bool adds_up = is_part && aggregation < abi::Aggregation::kMicroBatchTokenMean;
+  const Aggregation of_entropy = objective.entropy_aggregation.value_or(
+      adds_up ? Aggregation::kTokenMean : type.entropy_aggregation);
   checker.call.loss.normalisers = {
       .world_size = to_float(objective.world_size),
       .max_completion_length = to_float(objective.max_completion_length.value_or(1)),
       .aggregation = aggregation,
-      .kl_aggregation = objective.kl_aggregation ? take(objective.kl_aggregation, {}) : aggregation,
-      .entropy_aggregation = take(objective.entropy_aggregation, type.entropy_aggregation),
-      .has_num_items = (objective.num_items_in_batch || args.has(tensor::kNumItemsInBatch)) &&
-                       objective.loss_type != LossType::kBnpo,
+      .kl_aggregation = objective.kl_aggregation
+                            ? take("the KL term", *objective.kl_aggregation, objective.beta != 0)
+                            : aggregation,
+      .entropy_aggregation = take("the entropy term", of_entropy, objective.entropy_coef != 0),
+      .has_num_items = has_num_items,
       .has_num_sequences = has_num_sequences,
       .skips_empty_sequences = !objective.count_empty_sequences && !has_num_sequences};
 }
@@ -83,6 +127,7 @@ void take_loss(CallChecker& checker) {
     checker.fail(invalid("sampler_correction is ", name_of(objective.sampler_correction),
                          ", so sampling_logprobs is needed"));
   }
+  checker.fail(check_bounds(objective));
   if (form->surrogate_reads("surrogate_input") && !checker.args.has(tensor::kSurrogateInput))
     checker.fail(invalid("the surrogate reads surrogate_input, so it needs that tensor"));
   call.problem.objective = *std::move(form);

@@ -1,5 +1,7 @@
 #include "lib/schema/names.h"
 
+#include <llvm/ADT/StringExtras.h>
+
 #include "lib/schema/surrogates.h"
 
 namespace grpojit {
@@ -70,24 +72,38 @@ Names names_of(Autotune /*type*/) {
 
 std::string_view route_name(Route route) { return name_of(route); }
 
+namespace {
+
+// The nearest name would be another algorithm's, so the error lists them all and guesses none.
+template <typename Enum>
+absl::StatusOr<Enum> parse_algorithm(std::string_view what, std::string_view text,
+                                     std::string_view advice = "") {
+  const Names names = names_of(Enum{});
+  if (const auto index = find_name(what, text, names); index.ok()) return static_cast<Enum>(*index);
+  constexpr size_t kLongestShown = 80;
+  return invalid("unknown ", what, " '", text.substr(0, kLongestShown), "'; the choices are ",
+                 llvm::join(names, ", "), advice);
+}
+
+}  // namespace
+
 template <>
 absl::StatusOr<LossType> parse_name<LossType>(std::string_view what, std::string_view text) {
-  // The nearest name, grpo, would train another objective without a word.
-  if (normalise_name(text) == "gspo") {
-    return invalid("unknown ", what, " '", text,
-                   "'; GSPO is loss_type grpo with importance_sampling_level sequence");
-  }
-  GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name(what, text, names_of(LossType{})));
-  return static_cast<LossType>(index);
+  return parse_algorithm<LossType>(what, text,
+                                   ". Plain cross-entropy is reinforce with advantages of 1, or in "
+                                   "Python cross_entropy and linear_cross_entropy");
+}
+
+template <>
+absl::StatusOr<KlEstimator> parse_name<KlEstimator>(std::string_view what, std::string_view text) {
+  return parse_algorithm<KlEstimator>(what, text);
 }
 
 template <>
 absl::StatusOr<AdvantageEstimator> parse_name<AdvantageEstimator>(std::string_view what,
                                                                   std::string_view text) {
   if (normalise_name(text) == "rloo") return AdvantageEstimator::kLeaveOneOut;
-  GRPOJIT_ASSIGN_OR_RETURN(const size_t index,
-                           find_name(what, text, names_of(AdvantageEstimator{})));
-  return static_cast<AdvantageEstimator>(index);
+  return parse_algorithm<AdvantageEstimator>(what, text);
 }
 
 absl::StatusOr<DType> parse_model_dtype(std::string_view what, std::string_view text) {

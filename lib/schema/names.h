@@ -26,6 +26,9 @@ template <>
 absl::StatusOr<LossType> parse_name<LossType>(std::string_view what, std::string_view text);
 
 template <>
+absl::StatusOr<KlEstimator> parse_name<KlEstimator>(std::string_view what, std::string_view text);
+
+template <>
 absl::StatusOr<AdvantageEstimator> parse_name<AdvantageEstimator>(std::string_view what,
                                                                   std::string_view text);
 

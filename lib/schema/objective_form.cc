@@ -46,14 +46,15 @@ absl::StatusOr<ObjectiveForm> form_of(const Objective& objective, bool has_ref_l
     return invalid("sampler_ratio_min is ", *objective.sampler_ratio_min,
                    ", which is above sampler_ratio_max, ", *objective.sampler_ratio_max);
   }
+  const LossTypeInfo& type = info_of(objective.loss_type);
   ObjectiveForm form;
   if (objective.surrogate) {
     GRPOJIT_RETURN_IF_ERROR(take_user_surrogate(*objective.surrogate, has_ref_logprobs, form));
   } else {
-    form.surrogate = info_of(objective.loss_type).surrogate;
+    form.surrogate = type.surrogate;
     form.needs_sequence = form.surrogate->needs_sequence;
   }
-  form.level = objective.importance_sampling_level;
+  form.level = objective.importance_sampling_level.value_or(type.level);
   form.kl = has_ref_logprobs;
   if (form.kl) {
     form.kl_estimator = objective.kl_estimator;

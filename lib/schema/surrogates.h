@@ -17,25 +17,37 @@ struct SurrogateInfo {
   bool operator==(const SurrogateInfo&) const = default;
 };
 
+// A loss type's surrogate, and the defaults that its name stands for.
 struct LossTypeInfo {
   LossType id;
   std::string_view name;
   SurrogateInfo surrogate{.name = "clip", .type = "Clip"};
   Aggregation aggregation = Aggregation::kTokenMean;
+  // Of a call that is a whole batch. In a part of one, the entropy is a mean over all its tokens.
   Aggregation entropy_aggregation = Aggregation::kMicroBatchTokenMean;
-  double default_delta = std::numeric_limits<double>::infinity();
+  ImportanceSamplingLevel level = ImportanceSamplingLevel::kToken;
+  double epsilon_low = 0.2;
+  double epsilon_high = 0.2;
+  double delta = std::numeric_limits<double>::infinity();
 };
+
+inline constexpr SurrogateInfo kGeoMeanSurrogate{
+    .name = "geo_mean", .type = "GeoMean", .needs_sequence = true};
 
 inline constexpr LossTypeInfo kLossTypes[] = {
     {.id = LossType::kDapo, .name = "dapo", .entropy_aggregation = Aggregation::kTokenMean},
-    {.id = LossType::kBnpo, .name = "bnpo"},
+    {.id = LossType::kBnpo, .name = "bnpo", .aggregation = Aggregation::kMicroBatchTokenMean},
     {.id = LossType::kGrpo, .name = "grpo", .aggregation = Aggregation::kSequenceMean},
     {.id = LossType::kDrGrpo, .name = "dr_grpo", .aggregation = Aggregation::kFixedLength},
-    {.id = LossType::kLuspo, .name = "luspo", .aggregation = Aggregation::kSequenceSum},
+    {.id = LossType::kLuspo,
+     .name = "luspo",
+     .aggregation = Aggregation::kSequenceSum,
+     .level = ImportanceSamplingLevel::kSequence},
     {.id = LossType::kCispo,
      .name = "cispo",
      .surrogate = {.name = "cispo", .type = "Cispo"},
-     .entropy_aggregation = Aggregation::kTokenMean},
+     .entropy_aggregation = Aggregation::kTokenMean,
+     .epsilon_high = 5},
     {.id = LossType::kVespo,
      .name = "vespo",
      .surrogate = {.name = "vespo", .type = "Vespo", .needs_sequence = true},
@@ -43,7 +55,7 @@ inline constexpr LossTypeInfo kLossTypes[] = {
     {.id = LossType::kDppo,
      .name = "dppo",
      .surrogate = {.name = "dppo", .type = "Dppo"},
-     .default_delta = 20},
+     .delta = 20},
     {.id = LossType::kReinforce,
      .name = "reinforce",
      .surrogate = {.name = "reinforce", .type = "Reinforce"}},
@@ -53,8 +65,21 @@ inline constexpr LossTypeInfo kLossTypes[] = {
      .aggregation = Aggregation::kSequenceMean},
     {.id = LossType::kGeoMean,
      .name = "geo_mean",
-     .surrogate = {.name = "geo_mean", .type = "GeoMean", .needs_sequence = true},
+     .surrogate = kGeoMeanSurrogate,
      .aggregation = Aggregation::kSequenceMean},
+    {.id = LossType::kGspo,
+     .name = "gspo",
+     .aggregation = Aggregation::kSequenceMean,
+     .level = ImportanceSamplingLevel::kSequence,
+     .epsilon_low = 3e-4,
+     .epsilon_high = 4e-4},
+    {.id = LossType::kGmpo,
+     .name = "gmpo",
+     .surrogate = kGeoMeanSurrogate,
+     .aggregation = Aggregation::kSequenceMean,
+     .epsilon_low = 0.4,
+     .epsilon_high = 0.4},
+    {.id = LossType::kPpo, .name = "ppo"},
 };
 
 // `type` is in templates/objective/kl.h.

@@ -31,6 +31,7 @@ std::vector<Settings> every_objective() {
   for (const char* term : {"kl_aggregation", "entropy_aggregation"}) {
     each(term, names_of(Aggregation{}),
          {{"max_completion_length", "99"},
+          {"num_sequences", "24"},
           {"num_items_in_batch", "900"},
           {"world_size", "3"},
           {"beta", "0.1"},
@@ -121,9 +122,11 @@ TEST_P(Objectives, TheSamplersCorrectionAndItsMetricsMatchTheReference) {
         const bool geometric = static_cast<SamplerLevel>(level) == SamplerLevel::kGeometric;
         source.objective = {.loss_type = type,
                             .sampler_correction = correction,
-                            .sampler_level = static_cast<SamplerLevel>(level),
-                            .sampler_ratio_min = geometric ? 0.99 : 0.72,
-                            .sampler_ratio_max = geometric ? 1.01 : 1.32};
+                            .sampler_level = static_cast<SamplerLevel>(level)};
+        if (correction != SamplerCorrection::kNone) {
+          source.objective.sampler_ratio_min = geometric ? 0.99 : 0.72;
+          source.objective.sampler_ratio_max = geometric ? 1.01 : 1.32;
+        }
         const Arrays results = run_loss(source, squeezed(source, 0.6));
         // vespo amplifies the log-probs' rounding: see VespoConditioning.
         expect_close(results,

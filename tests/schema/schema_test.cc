@@ -68,8 +68,14 @@ TEST(Options, NamesTakeAnyCaseAndDashes) {
 TEST(Options, AMistakeSuggestsTheNearestAndChangesNothing) {
   Case source;
   EXPECT_THAT(message_of(source.set("tempreature", "1")), HasSubstr("did you mean 'temperature'?"));
-  EXPECT_THAT(message_of(source.set("loss_type", "cisp")), HasSubstr("did you mean 'cispo'?"));
-  EXPECT_THAT(message_of(source.set("loss_type", "GSPO")), HasSubstr("importance_sampling_level"));
+  EXPECT_THAT(message_of(source.set("aggregation", "token_men")),
+              HasSubstr("did you mean 'token_mean'?"));
+  for (const auto& [option, typed] :
+       {std::pair("loss_type", "sft"), {"loss_type", "tr_grpo"}, {"kl_estimator", "kl"}}) {
+    EXPECT_THAT(
+        message_of(source.set(option, typed)),
+        ::testing::AllOf(HasSubstr("the choices are"), ::testing::Not(HasSubstr("did you mean"))));
+  }
   EXPECT_THAT(message_of(source.set("temperature", "0,7")),
               HasSubstr("temperature is '0,7'; wanted a number"));
   EXPECT_FALSE(source.set("temperature", "-1").ok());

@@ -9,6 +9,32 @@
 namespace grpojit::reference {
 namespace {
 
+// The objective with every default that its loss type stands for written out.
+Objective spelt_out(Objective o) {
+  const LossType type = o.loss_type;
+  const auto is = [&](auto... types) { return ((type == types) || ...); };
+  using enum LossType;
+  if (!o.aggregation) {
+    o.aggregation = Aggregation::kTokenMean;
+    if (is(kGrpo, kSapo, kGeoMean, kGspo, kGmpo)) o.aggregation = Aggregation::kSequenceMean;
+    if (is(kDrGrpo)) o.aggregation = Aggregation::kFixedLength;
+    if (is(kLuspo)) o.aggregation = Aggregation::kSequenceSum;
+    if (is(kBnpo)) o.aggregation = Aggregation::kMicroBatchTokenMean;
+  }
+  const bool adds_up = (o.num_items_in_batch || o.num_sequences) &&
+                       o.aggregation < Aggregation::kMicroBatchTokenMean;
+  o.entropy_aggregation = o.entropy_aggregation.value_or(adds_up || is(kDapo, kCispo, kVespo)
+                                                             ? Aggregation::kTokenMean
+                                                             : Aggregation::kMicroBatchTokenMean);
+  o.importance_sampling_level = o.importance_sampling_level.value_or(
+      is(kGspo, kLuspo) ? ImportanceSamplingLevel::kSequence : ImportanceSamplingLevel::kToken);
+  const double usual = is(kGmpo) ? 0.4 : 0.2;
+  o.epsilon_low = o.epsilon_low.value_or(is(kGspo) ? 3e-4 : usual);
+  o.epsilon_high = o.epsilon_high.value_or(is(kGspo) ? 4e-4 : (is(kCispo) ? 5 : usual));
+  if (is(kGmpo)) o.loss_type = kGeoMean;
+  return o;
+}
+
 struct Token {
   int64_t index;
   double logprob;  // As the stop-gradient sees it; the finite differences leave it alone.
@@ -67,7 +93,10 @@ struct Term {
 class SequenceTerms {
  public:
   SequenceTerms(const Objective& objective, const Sequence& tokens)
-      : o_(objective), tokens_(tokens) {
+      : o_(objective),
+        tokens_(tokens),
+        low_(objective.epsilon_low.value_or(0)),
+        high_(objective.epsilon_high.value_or(0)) {
     mean_d_ = mean_of(tokens, [](const Token& t) { return t.logprob - t.old; });
     mean_clipped_d_ = mean_of(tokens, [&](const Token& t) { return clipped_d(t, t.logprob); });
     mean_advantage_ = mean_of(tokens, [](const Token& t) { return t.advantage; });
@@ -147,8 +176,7 @@ class SequenceTerms {
 
   double clipped_d(const Token& token, double l) const {
     if (token.advantage == 0) return 0;
-    return token.advantage > 0 ? std::min(l - token.old, o_.epsilon_high)
-                               : std::max(l - token.old, -o_.epsilon_low);
+    return token.advantage > 0 ? std::min(l - token.old, high_) : std::max(l - token.old, -low_);
   }
 
   Term surrogate(const Token& token, double l, double r, double frozen_r,
@@ -156,8 +184,8 @@ class SequenceTerms {
     const double a = token.advantage;
     switch (o_.loss_type) {
       case LossType::kCispo:
-        return {-std::min(std::max(frozen_r, o_.cispo_floor), o_.epsilon_high) * a * l, 0, false,
-                r > o_.epsilon_high && a > 0};
+        return {-std::min(std::max(frozen_r, o_.cispo_floor), high_) * a * l, 0, false,
+                r > high_ && a > 0};
       case LossType::kSapo: {
         const double tau = a > 0 ? o_.sapo_temperature_pos : o_.sapo_temperature_neg;
         return {-4 / tau / (1 + std::exp(-tau * (r - 1))) * a};
@@ -168,20 +196,20 @@ class SequenceTerms {
         return {-std::exp(lambda + k * vespo_u_ - lambda * std::exp(vespo_u_)) * a * l};
       }
       case LossType::kGeoMean:
-        return {-mean_advantage_ * std::exp(mean_clipped_d), 0,
-                l - token.old < -o_.epsilon_low && a<0, l - token.old> o_.epsilon_high && a > 0};
+        return {-mean_advantage_ * std::exp(mean_clipped_d), 0, (l - token.old < -low_) && (a < 0),
+                (l - token.old > high_) && (a > 0)};
       case LossType::kDppo: {
         const double shift = std::exp(token.logprob) - std::exp(token.old);
-        const bool low = shift < -o_.epsilon_low && a <= 0;
-        const bool high = shift > o_.epsilon_high && a > 0;
+        const bool low = shift < -low_ && a <= 0;
+        const bool high = shift > high_ && a > 0;
         return {low || high ? 0 : -std::min(frozen_r, o_.delta.value_or(20)) * a * l, 0, low, high};
       }
       case LossType::kReinforce:
         return {-a * l};
       default:
         return {-std::min(std::min(r, o_.delta.value_or(r)) * a,
-                          std::clamp(r, 1 - o_.epsilon_low, 1 + o_.epsilon_high) * a),
-                0, r < 1 - o_.epsilon_low && a < 0, r > 1 + o_.epsilon_high && a > 0};
+                          std::clamp(r, 1 - low_, 1 + high_) * a),
+                0, r < 1 - low_ && a < 0, r > 1 + high_ && a > 0};
     }
   }
 
@@ -203,6 +231,7 @@ class SequenceTerms {
 
   const Objective& o_;
   const Sequence& tokens_;
+  double low_, high_;
   double mean_d_, mean_clipped_d_, mean_advantage_, geometric_weight_, drift_, vespo_u_;
 };
 
@@ -250,25 +279,9 @@ double entropy_threshold(const Model& model, double quantile) {
   return fraction < 1e-9 ? sorted[below] : std::lerp(sorted[below], sorted[below + 1], fraction);
 }
 
-Aggregation aggregation_of(const Objective& objective) {
-  if (objective.aggregation) return *objective.aggregation;
-  switch (objective.loss_type) {
-    case LossType::kGrpo:
-    case LossType::kSapo:
-    case LossType::kGeoMean:
-      return Aggregation::kSequenceMean;
-    case LossType::kDrGrpo:
-      return Aggregation::kFixedLength;
-    case LossType::kLuspo:
-      return Aggregation::kSequenceSum;
-    default:
-      return Aggregation::kTokenMean;
-  }
-}
-
 // Sets each token's weights, and whether the entropy mask keeps it. Returns the live tokens' count.
 double weigh(const tools::Case& source, const Model& model, std::vector<Sequence>& sequences) {
-  const Objective& o = source.objective;
+  const Objective o = spelt_out(source.objective);
   const double threshold = entropy_threshold(model, o.top_entropy_quantile);
   double live = 0;
   double kept = 0;
@@ -281,13 +294,9 @@ double weigh(const tools::Case& source, const Model& model, std::vector<Sequence
       kept += token.kept ? 1 : 0;
     }
   }
-  const bool global = o.num_items_in_batch && o.loss_type != LossType::kBnpo;
-  const double tokens = global ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
+  const double tokens =
+      o.num_items_in_batch ? std::max(o.num_items_in_batch->value, 1.0) / o.world_size : live;
   const double batch = o.num_sequences ? o.num_sequences->value / o.world_size : counted_sequences;
-  const bool entropy_by_tokens = o.loss_type == LossType::kDapo ||
-                                 o.loss_type == LossType::kCispo || o.loss_type == LossType::kVespo;
-  const Aggregation of_entropy = o.entropy_aggregation.value_or(
-      entropy_by_tokens ? Aggregation::kTokenMean : Aggregation::kMicroBatchTokenMean);
   const std::vector<double> given = values_of(source, "token_weights");
   for (Sequence& sequence : sequences) {
     const auto weight = [&](Aggregation aggregation, double covered) {
@@ -302,9 +311,11 @@ double weigh(const tools::Case& source, const Model& model, std::vector<Sequence
       return 1 / divisors[static_cast<int>(aggregation)];
     };
     for (Token& token : sequence) {
-      token.weight = given.empty() ? weight(aggregation_of(o), live) : given[token.index];
+      token.weight =
+          given.empty() ? weight(o.aggregation.value_or(Aggregation{}), live) : given[token.index];
       token.kl_weight = o.kl_aggregation ? weight(*o.kl_aggregation, live) : token.weight;
-      token.entropy_weight = token.kept ? weight(of_entropy, kept) : 0;
+      token.entropy_weight =
+          token.kept ? weight(o.entropy_aggregation.value_or(Aggregation{}), kept) : 0;
     }
   }
   return live;
@@ -329,7 +340,7 @@ void add_sampler_metrics(const std::vector<Sequence>& sequences,
 
 tools::Arrays evaluate_loss(const tools::Case& source, const Model& model,
                             const tools::Array& logprobs) {
-  const Objective& o = source.objective;
+  const Objective o = spelt_out(source.objective);
   std::vector<Sequence> sequences = live_sequences(source, model, logprobs);
   const double live = weigh(source, model, sequences);
 

@@ -17,8 +17,8 @@ struct SelfCheck {
 
   std::string text() const {
     return concat(name_of(route), " ", name_of(shape.dtype), " vocab=", shape.vocab,
-                  shape.transform.logit_softcap ? " softcap" : "",
-                  " level=", name_of(objective.importance_sampling_level),
+                  shape.transform.logit_softcap ? " softcap" : "", " level=",
+                  name_of(objective.importance_sampling_level.value_or(ImportanceSamplingLevel{})),
                   objective.top_entropy_quantile < 1 ? " entropy_quantile" : "",
                   objective.count_empty_sequences ? "" : " without empty sequences");
   }

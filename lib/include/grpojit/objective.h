@@ -35,6 +35,9 @@ enum class LossType : int32_t {
   kReinforce = 8,
   kSapo = 9,
   kGeoMean = 10,
+  kGspo = 11,
+  kGmpo = 12,
+  kPpo = 13,
 };
 
 enum class Aggregation : int32_t {
@@ -87,10 +90,11 @@ struct UserSurrogate {
 
 struct Objective {
   LossType loss_type = LossType::kDapo;
-  std::optional<Aggregation> aggregation;  // Overrides the one that `loss_type` implies.
-  ImportanceSamplingLevel importance_sampling_level = ImportanceSamplingLevel::kToken;
-  double epsilon_low = 0.2;
-  double epsilon_high = 0.2;
+  // Each of these five overrides what `loss_type` implies.
+  std::optional<Aggregation> aggregation;
+  std::optional<ImportanceSamplingLevel> importance_sampling_level;
+  std::optional<double> epsilon_low;
+  std::optional<double> epsilon_high;
   std::optional<double> delta;
 
   double beta = 0;
