@@ -6,6 +6,9 @@ namespace {
 static_assert(GRPOJIT_INT64 == static_cast<int>(DType::kInt64) &&
               std::size(grpojit_tensor{}.shape) == kMaxRank);
 
+static_assert(GRPOJIT_WHOLE_VOCABULARY == kWholeVocabulary &&
+              abi::kWholeVocabulary == kWholeVocabulary);
+
 ConstTensor view(const grpojit_tensor& tensor) {
   // Calls refuse a view with too many axes by its rank, and read none of them.
   const size_t rank = std::min<uint32_t>(tensor.rank, kMaxRank + 1);

@@ -29,17 +29,21 @@ abi::Batch take_batch(Arena& arena, const Problem& problem, const Shape& shape) 
           .sequence_count = shape.sequences};
 }
 
-void take_entries(Arena& arena, const Problem& problem, const Shape& shape, Route route,
-                  Buffers& buffers) {
+void take_entries(Arena& arena, const Problem& problem, const Shape& shape, Buffers& buffers) {
   const int64_t most = int64_t{shape.tokens} + shape.support_ids + shape.score_ids;
-  buffers.entries = {.offsets_ok = arena.take<int>(1),
-                     .ranges = arena.take<abi::EntryRange>(shape.tokens),
-                     .keys = arena.take<abi::u32>(most),
-                     .logits = arena.take<float>(most),
-                     .gradients = arena.take<float>(problem.has_gradient() ? most : 0)};
+  buffers.entries = {
+      .offsets_ok = arena.take<int>(1),
+      .ranges = arena.take<abi::EntryRange>(shape.tokens),
+      .is_whole = arena.take<bool>(shape.tokens),
+      .keys = arena.take<abi::u32>(most),
+      .logits = arena.take<float>(most),
+      .gradients = arena.take<float>(problem.has_gradient() ? most : 0),
+      .score_order = arena.take<abi::u64>(problem.has_gradient() ? shape.score_ids : 0)};
   if (problem.support) buffers.dense_statistics = arena.take<abi::RowStatistics>(shape.tokens);
   if (problem.scored && problem.sharded) buffers.score_sums = arena.take<float>(shape.score_ids);
-  if (route != Route::kSparse || !(problem.grad_weight || problem.grad_bias)) return;
+  if (!problem.may_have_sparse_rows()) return;
+  buffers.dense_rows = arena.take<int>(shape.tokens);
+  if (!problem.grad_weight && !problem.grad_bias) return;
   buffers.entries_by_column = {.counts = arena.take<int>(problem.vocab + 1),
                                .starts = arena.take<int>(problem.vocab),
                                .items = arena.take<abi::u64>(most)};
@@ -234,7 +238,7 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
   if (problem.saves_hidden_gradient)
     buffers.saved_hidden_gradient =
         saved_arena.matrix(shape.tokens, problem.hidden, DType::kFloat32);
-  if (problem.has_entries()) take_entries(workspace_arena, problem, shape, schedule.route, buffers);
+  if (problem.has_entries()) take_entries(workspace_arena, problem, shape, buffers);
   if (problem.is_sampler())
     buffers.sampler = take_sampler(workspace_arena, problem, shape, schedule);
   if (problem.extras.any()) {
@@ -242,19 +246,10 @@ Buffers lay_out(const Problem& problem, const Target& target, const Shape& shape
     buffers.extra_shares =
         workspace_arena.take<abi::RowExtras>(int64_t{shape.ranks} * shape.tokens);
   }
-  const auto take_head = [&](const Problem& dense, const Schedule& dense_schedule) {
-    if (dense_schedule.route != Route::kDirect)
-      HeadLayout(dense, target, shape, dense_schedule, workspace_arena, buffers)
-          .take_all(saved_arena);
-  };
-  if (schedule.route == Route::kSparse) {
-    take_head(problem.without_gradients(),
-              {.route = kernels::dense_route(problem, target, schedule.route),
-               .chunk_rows = schedule.chunk_rows,
-               .extra_scratch_bytes = schedule.extra_scratch_bytes});
-  } else {
-    take_head(problem, schedule);
-  }
+  Schedule dense = schedule;
+  dense.route = kernels::dense_route(problem, target, schedule.route);
+  if (dense.route != Route::kDirect)
+    HeadLayout(problem, target, shape, dense, workspace_arena, buffers).take_all(saved_arena);
   buffers.workspace_bytes = workspace_arena.peak();
   buffers.saved_bytes = saved_arena.peak();
   return buffers;

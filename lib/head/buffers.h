@@ -19,6 +19,8 @@ struct Schedule {
   int kept_columns = 0;  // Of each row's scores, which a lean forward keeps for its backward.
   int split_tiles = 0;   // The room for the hidden gradient's split-K partial sums.
   size_t extra_scratch_bytes = 0;  // For the matrix library, beyond the least that it needs.
+  // Under a support, a row with up to this many entries is sparse, and skips the gradient GEMMs.
+  int sparse_entries = 0;
   bool staircase = false;  // Whether there is room to sort a chunk for `gradient_tolerance`.
 };
 
@@ -30,6 +32,7 @@ struct Buffers {
   abi::Field hidden_term;  // This rank's term of the hidden gradient, in fp32.
   abi::Entries entries{};
   abi::EntriesByColumn entries_by_column{};
+  int* dense_rows = nullptr;
   float* score_sums = nullptr;
   abi::RowExtras* extras = nullptr;
   abi::RowExtras* extra_shares = nullptr;

@@ -56,6 +56,8 @@ struct Call {
   bool allow_tf32 = false;
   bool accumulate = false;
   bool frozen_head = false;
+  bool has_backward =
+      false;  // Whether this forward was given a state, even one that it leaves empty.
   SavedState* saved = nullptr;
 
   abi::Filters filters{};

@@ -5,6 +5,13 @@
 namespace grpojit::head {
 namespace {
 
+// Whether the logits of a dense row's entries are read from the fp32 logits of a portable route.
+// From hidden states they are otherwise dot products.
+bool reads_dense_rows(const Steps& steps) {
+  return steps.problem.support && steps.problem.is_linear() &&
+         !kernels::uses_wgmma(steps.dense_route);
+}
+
 abi::EntryArgs entry_args(const Steps& steps, const abi::RowList& rows = {}) {
   const Call& call = steps.call;
   const Problem& problem = steps.problem;
@@ -31,11 +38,12 @@ abi::EntryArgs entry_args(const Steps& steps, const abi::RowList& rows = {}) {
           .first_id = call.shard.first_id,
           .columns = call.shard.columns,
           .hidden = problem.hidden,
+          .sparse_entries = steps.schedule.sparse_entries,
           .has_support = problem.support,
+          .reads_dense_rows = reads_dense_rows(steps),
           .vocabulary_entropy = problem.vocabulary_entropy,
           .softcap = problem.softcap,
-          .scaled_anchors = kernels::uses_wgmma(steps.dense_route),
-          .accumulate = call.accumulate};
+          .scaled_anchors = kernels::uses_wgmma(steps.dense_route)};
 }
 
 // The contiguous buffer of a shard's score log-probs, addressed like the score ids.
@@ -52,10 +60,6 @@ abi::ListField score_sums_of(const Steps& steps) {
 
 }  // namespace
 
-bool reads_entry_logits(const Problem& problem, Route route) {
-  return problem.support && (route == Route::kPortable || route == Route::kPortableLean);
-}
-
 void list_entries(Steps& steps) {
   const Problem& problem = steps.problem;
   if (!problem.has_entries()) return;
@@ -63,19 +67,36 @@ void list_entries(Steps& steps) {
   const int64_t tokens = steps.call.shape.tokens;
   if (args.support.offsets.data != nullptr || args.scored.offsets.data != nullptr)
     steps.launch(kernels::kCheckListOffsets, 1, args);
+  if (args.by_column.counts != nullptr && args.sparse_entries > 0 && steps.ok()) {
+    steps.keep(steps.device.fill(args.by_column.counts, 0, (args.columns + size_t{1}) * sizeof(int),
+                                 steps.stream));
+  }
   steps.launch(kernels::kListEntries, tokens, args);
   if (!problem.is_linear()) {
     steps.launch(kernels::kReadEntryLogits, tokens, args);
-  } else if (!reads_entry_logits(problem, steps.schedule.route)) {
+  } else if (!args.reads_dense_rows || args.sparse_entries > 0) {
     steps.launch(kernels::kDotEntryLogits, tokens * abi::kBlocksPerDotRow, args);
   }
 }
 
 void read_entry_logits(Steps& steps, const abi::RowList& rows, const abi::Field& logits) {
-  if (!reads_entry_logits(steps.problem, steps.schedule.route)) return;
+  if (!reads_dense_rows(steps)) return;
   abi::EntryArgs args = entry_args(steps, rows);
   args.input = logits;
   steps.launch(kernels::kReadEntryLogits, rows.limit, args);
+}
+
+abi::RowList dense_rows(Steps& steps, Products& products, const abi::RowList& rows) {
+  if (steps.schedule.sparse_entries == 0 || steps.problem.needs_dense_statistics()) return rows;
+  const Buffers& buffers = steps.buffers;
+  int* bounds = buffers.batch.summary->dense_bounds;
+  steps.launch(kernels::kListDenseRows, 1,
+               {.rows = rows,
+                .ranges = buffers.entries.ranges,
+                .tokens = buffers.dense_rows,
+                .bounds = bounds});
+  return products.narrow(
+      {.tokens = buffers.dense_rows, .bounds = bounds, .total = bounds + 1, .limit = rows.limit});
 }
 
 void normalise_over_supports(Steps& steps, const abi::RowList& rows) {
@@ -100,13 +121,8 @@ void publish_score_logprobs(Steps& steps) {
 }
 
 void differentiate_entries(Steps& steps, const abi::RowList& rows) {
-  if (!steps.problem.has_entries()) return;
-  const abi::EntryArgs args = entry_args(steps, rows);
-  if (args.by_column.counts != nullptr && steps.ok()) {
-    steps.keep(steps.device.fill(args.by_column.counts, 0, (args.columns + size_t{1}) * sizeof(int),
-                                 steps.stream));
-  }
-  steps.launch(kernels::kDifferentiateEntries, rows.limit, args);
+  if (steps.problem.has_entries())
+    steps.launch(kernels::kDifferentiateEntries, rows.limit, entry_args(steps, rows));
 }
 
 void patch_entries(Steps& steps, const abi::RowList& rows, const abi::Field& gradient, Slab slab) {
@@ -122,8 +138,7 @@ void patch_entries(Steps& steps, const abi::RowList& rows, const abi::Field& gra
 
 void gather_gradients(Steps& steps) {
   const Problem& problem = steps.problem;
-  if (!problem.has_gradient()) return;
-  differentiate_entries(steps, steps.live_rows());
+  if (steps.schedule.sparse_entries == 0) return;
   const abi::EntryArgs args = entry_args(steps);
   const int64_t tokens = steps.call.shape.tokens;
   const int64_t blocks_a_row = abi::ceil_div(problem.hidden, abi::kSparseBlockColumns);

@@ -6,14 +6,13 @@
 
 namespace grpojit::head {
 
-// Whether the entries' logits are read from the fp32 logits of a portable route, which is the dense
-// way to take a support. From hidden states they are otherwise dot products.
-bool reads_entry_logits(const Problem& problem, Route route);
-
 // Once the batch is prepared. It also finds the entries' logits, unless a GEMM must come first.
 void list_entries(Steps& steps);
 // `logits` has a row for each of `rows`.
 void read_entry_logits(Steps& steps, const abi::RowList& rows, const abi::Field& logits);
+
+// Those of `rows` that the first GEMM must take.
+abi::RowList dense_rows(Steps& steps, Products& products, const abi::RowList& rows);
 
 // Once the dense statistics are whole: the statistics of the supports, and the outputs from them.
 void normalise_over_supports(Steps& steps, const abi::RowList& rows);
@@ -24,7 +23,7 @@ void publish_score_logprobs(Steps& steps);
 void differentiate_entries(Steps& steps, const abi::RowList& rows);
 // `gradient` has a row for each of `rows`, or is laid out like the batch if `rows` is empty.
 void patch_entries(Steps& steps, const abi::RowList& rows, const abi::Field& gradient, Slab slab);
-// The sparse route's backward, for all tokens.
+// The gradients of the sparse rows, after the GEMMs of all the others.
 void gather_gradients(Steps& steps);
 
 }  // namespace grpojit::head

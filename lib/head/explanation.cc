@@ -18,7 +18,7 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
   if (schedule.route == Route::kSparse) {
     return text + (problem.needs_dense_statistics()
                        ? ", with one dense GEMM for the statistics of the whole vocabulary"
-                       : ", with no dense GEMM");
+                       : ", with no dense GEMM but for supports that were cut");
   }
   const int chunks = chunk_count(problem, shape, schedule);
   if (is_lean(schedule.route)) {
@@ -30,9 +30,15 @@ std::string explain_schedule(const Problem& problem, const jit::DeviceInfo& devi
     text += concat(", in ", chunks, chunks == 1 ? " chunk" : " chunks", " of up to ",
                    schedule.chunk_rows, " rows");
   }
-  if (wants_staircase(problem))
-    text += schedule.staircase ? ", sorted for gradient_tolerance"
-                               : ", with no room to sort for gradient_tolerance";
+  if (schedule.sparse_entries > 0)
+    return concat(text, ", for the supports of more than ", schedule.sparse_entries, " ids");
+  if (schedule.staircase) {
+    text += ", sorted for gradient_tolerance";
+  } else if (wants_staircase(problem)) {
+    text += wanted != Route::kAuto || repays_sorting(problem, shape, device.target)
+                ? ", with no room to sort for gradient_tolerance"
+                : ", too small to repay sorting for gradient_tolerance";
+  }
   if (wanted != Route::kAuto) return text + ", as asked";
 
   if (problem.support)

@@ -139,7 +139,8 @@ void borrow_room_for_scores(const LeanMemory& memory, Buffers& buffers) {
 void run_lean_route(Steps& steps, Products& products, Saved saved) {
   const bool forwards = saved == Saved::kNothing;
   const bool differentiates = steps.problem.has_gradient();
-  if (forwards && differentiates) {
+  // Where most rows are sparse, scores are not worth keeping.
+  if (forwards && differentiates && steps.schedule.sparse_entries == 0) {
     const LeanMemory memory(steps, steps.call.shape.tokens);
     if (const std::optional<Schedule> chunks = plan_hidden_gradient_chunks(steps, memory)) {
       forward_with_hidden_gradient(steps, products, *chunks, memory.whole_weight_gradient());

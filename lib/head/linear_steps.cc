@@ -1,5 +1,7 @@
 #include "lib/head/linear_steps.h"
 
+#include "lib/head/entries.h"
+
 namespace grpojit::head {
 
 abi::RowList rows_to_multiply(Steps& steps, Products& products) {
@@ -11,8 +13,8 @@ void forward_all_rows(Steps& steps, Products& products) {
   Buffers& buffers = steps.buffers;
   const abi::Field scores = buffers.scores;
   const bool keeps = kernels::uses_wgmma(steps.dense_route) && scores.data != nullptr;
-  for_each_part(rows_to_multiply(steps, products), steps.schedule.chunk_rows,
-                [&](const abi::RowList& chunk, Turn /*turn*/) {
+  for_each_part(dense_rows(steps, products, rows_to_multiply(steps, products)),
+                steps.schedule.chunk_rows, [&](const abi::RowList& chunk, Turn /*turn*/) {
                   if (keeps) buffers.scores = from_row(scores, chunk.skip);
                   products.forward(chunk);
                 });

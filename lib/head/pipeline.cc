@@ -12,11 +12,11 @@ namespace grpojit::head {
 namespace {
 
 void run_logit_rows(Steps& steps) {
-  const abi::RowArgs args = steps.row_args(steps.call.input(), steps.grad_input);
+  abi::RowArgs args = steps.row_args(steps.call.input(), steps.grad_input);
   const int tokens = steps.call.shape.tokens;
   if (steps.problem.is_one_pass()) return steps.launch_rows(kernels::kRowOnePass, args, tokens);
-  if (steps.problem.needs_dense_statistics())
-    steps.launch_rows(kernels::kRowStatistics, args, tokens);
+  if (!steps.problem.needs_dense_statistics()) args.wanted = steps.buffers.entries.is_whole;
+  steps.launch_rows(kernels::kRowStatistics, args, tokens);
   sum_extras(steps, {}, args.logits);
   steps.apply_objective(steps.live_rows());
   if (!steps.problem.has_gradient()) return;
@@ -26,9 +26,7 @@ void run_logit_rows(Steps& steps) {
 }
 
 void run_linear(Steps& steps, Saved saved) {
-  if (steps.dense_route == Route::kDirect) {
-    steps.apply_objective(steps.live_rows());
-  } else if (!kernels::uses_library(steps.device.info().target, steps.dense_route)) {
+  if (!kernels::uses_library(steps.device.info().target, steps.dense_route)) {
     WgmmaProducts products(steps);
     run_products(steps, products, saved);
   } else if (steps.dense_route == Route::kFused) {
@@ -38,7 +36,7 @@ void run_linear(Steps& steps, Saved saved) {
     LibraryProducts products(steps);
     run_products(steps, products, saved);
   }
-  if (steps.schedule.route == Route::kSparse) gather_gradients(steps);
+  gather_gradients(steps);
 }
 
 void scale_saved_gradient(Steps& steps) {
@@ -47,6 +45,7 @@ void scale_saved_gradient(Steps& steps) {
                steps.matrix_args({}, steps.buffers.saved_hidden_gradient, steps.grad_input,
                                  steps.problem.hidden));
   steps.has_work_tally = true;  // The forward's.
+  steps.publish_loss();
   steps.publish_work();
 }
 
@@ -70,11 +69,9 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   };
   const Route dense = kernels::dense_route(problem, target, route);
   const bool wgmma = kernels::uses_wgmma(dense);
-  const bool sums_rows =
-      problem.is_linear() ? dense != Route::kDirect : problem.needs_dense_statistics();
-  const bool dense_gradient = problem.has_gradient() && route != Route::kSparse;
+  const bool dense_gradient = problem.has_gradient();
   const bool fused_gradients = dense_gradient && wgmma && !kernels::uses_library(target, dense);
-  const bool one_pass = !wgmma && !kernels::is_lean(route) && problem.is_one_pass();
+  const bool one_pass = !wgmma && !kernels::is_lean(dense) && problem.is_one_pass();
   const bool merged = merges_chunk_objective(problem, route);
   const bool selects = problem.is_linear() && dense_gradient && !merged;
   const bool cuts_chunks = merged && problem.objective.needs_sequence;
@@ -82,21 +79,20 @@ std::vector<kernels::Family> token_families(const Problem& problem, const Target
   add(Family::kMatrix, dense != Route::kDirect || (problem.sharded && problem.has_gradient()));
   add(Family::kShards, problem.sharded);
   add(Family::kEntries, problem.has_entries());
-  add(Family::kSparseProducts,
-      problem.has_entries() && problem.is_linear() && !reads_entry_logits(problem, route));
+  add(Family::kSparseProducts, problem.has_entries() && problem.is_linear());
   add(Family::kExtras, problem.extras.any());
   add(Family::kTerms, dense != Route::kDirect && may_multiply_by_terms(problem, target));
   add(Family::kObjective, problem.is_loss() && !one_pass && !merged);
   add(Family::kChunkObjective, merged);
   add(Family::kRowOnePass, one_pass);
-  add(Family::kRowStatistics, !wgmma && !one_pass && sums_rows);
+  add(Family::kRowStatistics, !wgmma && !one_pass);
   add(Family::kRowBackward, !wgmma && !one_pass && dense_gradient);
   add(Family::kScoreRows, wgmma);
   add(Family::kScores, wgmma);
-  add(Family::kSlabGradient, route == Route::kLean && dense_gradient);
+  add(Family::kSlabGradient, dense == Route::kLean && dense_gradient);
   add(Family::kHiddenGradient, fused_gradients && problem.grad_input);
   add(Family::kWeightGradient, fused_gradients && problem.grad_weight);
-  const bool stairs = wants_staircase(problem) && dense_gradient && !kernels::is_lean(route);
+  const bool stairs = wants_staircase(problem) && dense_gradient && !kernels::is_lean(dense);
   for (const Family family : {Family::kStairOrder, Family::kStairCopies, Family::kStairCuts})
     add(family, stairs);
   add(Family::kHiddenStairs, stairs && fused_gradients && problem.grad_input);
@@ -136,7 +132,8 @@ void run_tokens(Steps& steps) {
   steps.publish_loss();
   steps.publish_work();
 
-  if (problem.saved) write_saved(steps, held_after(steps));
+  if (problem.saved)
+    write_saved(call, steps.schedule.route, steps.buffers.kept_columns, held_after(steps));
 }
 
 }  // namespace grpojit::head

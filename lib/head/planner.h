@@ -17,6 +17,8 @@ struct Budget {
   bool may_fuse = true;
   // Whether a backward finds scores from its forward, whose memory is outside `limit`.
   bool has_kept_scores = false;
+  // Whether a backward that starts from the inputs may follow, and must fit `limit` too.
+  bool serves_backward = false;
 
   bool operator==(const Budget&) const = default;
 };

@@ -49,7 +49,9 @@ Schedule with_product_scratch(const Call& call, const jit::DeviceInfo& device, c
     Budget rest = budget;
     rest.limit -= share;
     rest.workspace -= share;
+    const int sparse_entries = schedule.sparse_entries;
     schedule = plan_linear(problem, device, call.shape, rest, schedule.route).value_or(schedule);
+    schedule.sparse_entries = sparse_entries;
   }
   schedule.extra_scratch_bytes = aligned_down(std::min(useful, spare()));
   return schedule;

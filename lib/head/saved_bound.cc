@@ -30,7 +30,14 @@ Shape with_tokens(Shape shape, int tokens) {
 
 absl::StatusOr<SavedBound> bound_saved_state(const Call& call, const jit::DeviceInfo& device,
                                              const Budget& budget, Route wanted) {
-  if (!call.problem.saved) return SavedBound{.max_tokens = kMaxTokens};
+  if (!call.problem.saved) {
+    // Its forward will come with no state, and so will not know that a backward follows.
+    Budget both = budget;
+    both.serves_backward = call.has_backward;
+    if (call.has_backward)
+      GRPOJIT_RETURN_IF_ERROR(plan_linear(call.problem, device, call.shape, both, wanted).status());
+    return SavedBound{.max_tokens = kMaxTokens};
+  }
   const auto saving_at = [&](int tokens) -> absl::StatusOr<Saving> {
     Call sized = call;
     sized.shape = with_tokens(call.shape, tokens);

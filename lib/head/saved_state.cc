@@ -48,6 +48,7 @@ std::optional<Route> saved_route(const Call& call) {
 }
 
 void settle_saved_state(Call& call, const jit::DeviceInfo& device, Budget& budget, Route wanted) {
+  budget.serves_backward = call.has_backward && !call.problem.saved;
   if (!call.problem.saved) return;
   const bool filled = saved_route(call).has_value();
   const bool has_gradient =
@@ -98,13 +99,12 @@ absl::StatusOr<Saved> read_saved(Steps& steps) {
   return held;
 }
 
-void write_saved(const Steps& steps, Saved held) {
-  const Route route = steps.schedule.route;
-  uint64_t* contents = steps.call.saved->contents;
+void write_saved(const Call& call, Route route, int kept_columns, Saved held) {
+  uint64_t* contents = call.saved->contents;
   contents[kHeld] = static_cast<uint64_t>(held);
   contents[kRoute] = static_cast<uint64_t>(route);
-  contents[kFingerprint] = fingerprint(steps.call);
-  contents[kKeptColumns] = route == Route::kLean ? steps.buffers.kept_columns : 0;
+  contents[kFingerprint] = fingerprint(call);
+  contents[kKeptColumns] = route == Route::kLean ? kept_columns : 0;
 }
 
 }  // namespace grpojit::head

@@ -21,6 +21,6 @@ void follow_saved_state(Call& call, const Problem& planned);
 // `steps.buffers` at the scores that a lean forward kept.
 absl::StatusOr<Saved> read_saved(Steps& steps);
 
-void write_saved(const Steps& steps, Saved held);
+void write_saved(const Call& call, Route route, int kept_columns, Saved held);
 
 }  // namespace grpojit::head

@@ -30,7 +30,8 @@ int even_part(int total, int most) {
   return abi::round_up(ceil_div(total, ceil_div(total, most / kTileSide * kTileSide)), kTileSide);
 }
 
-// A forward that saves its state must leave room for any backward, and both must take one route.
+}  // namespace
+
 Problem with_every_gradient(Problem problem) {
   problem.grad_input = problem.grad_weight = true;
   problem.grad_weight_fp32 = problem.dtype == DType::kFloat32;
@@ -39,8 +40,6 @@ Problem with_every_gradient(Problem problem) {
   return problem;
 }
 
-}  // namespace
-
 ScheduleSearch::ScheduleSearch(const Problem& problem, const jit::DeviceInfo& device,
                                const Shape& shape, const Budget& budget)
     : problem_(problem),
@@ -48,6 +47,7 @@ ScheduleSearch::ScheduleSearch(const Problem& problem, const jit::DeviceInfo& de
       shape_(shape),
       budget_(budget),
       least_rows_(std::min(shape.tokens, kLeastRows)) {
+  // A forward that saves its state must leave room for any backward, and both must take one route.
   if (problem.saves_scores()) backward_ = with_every_gradient(problem);
 }
 

@@ -11,6 +11,8 @@ namespace grpojit::head {
 // A GEMM with fewer rows is bound by reading its other operand, at about 250 operations a byte.
 inline constexpr double kBalancedRows = 256;
 
+Problem with_every_gradient(Problem problem);
+
 class ScheduleSearch {
  public:
   ScheduleSearch(const Problem& problem, const jit::DeviceInfo& device, const Shape& shape,

@@ -24,6 +24,26 @@ bool may_shrink_chunks(const Call& call, const Target& target, Route wanted,
 
 }  // namespace
 
+bool repays_sorting(const Problem& problem, const Shape& shape, const Target& target) {
+  const double rows = std::max(shape.tokens, 1);
+  const double logits = rows * problem.vocab;
+  // Costs are in a GEMM's multiply-adds for each logit. A peaked policy saves about this share.
+  constexpr double kShareSaved = 0.75;
+  const double saved =
+      kShareSaved * problem.hidden * ((problem.grad_input ? 1 : 0) + (problem.grad_weight ? 1 : 0));
+  if (!target.is_gpu) {
+    constexpr double kSortingOnCpu = 280;
+    // A trial of this size loses only milliseconds, and its user wants to see the effect.
+    constexpr double kTrialLogits = 1 << 23;
+    return saved > kSortingOnCpu || logits < kTrialLogits;
+  }
+  // As measured on Hopper.
+  constexpr double kSortingScores = 1100;
+  constexpr double kSortingEachWeight = 330;
+  constexpr double kLaunches = 2e10;
+  return saved > kSortingScores + kSortingEachWeight * problem.hidden / rows + kLaunches / logits;
+}
+
 StairBands stair_bands(const Problem& problem, const Target& target, Route route, int rows) {
   if (!kernels::uses_library(target, route))
     return {.rows = kStackRows, .groups = kStackRows / abi::kGroupColumns};
@@ -74,8 +94,8 @@ abi::StairRoom take_staircase(Arena& arena, const Problem& problem, const Target
 Schedule with_staircase(const Call& call, const jit::DeviceInfo& device, const Budget& budget,
                         Route wanted, const Schedule& exact) {
   const Target& target = device.target;
-  if (!wants_staircase(call.problem) || exact.route == Route::kSparse ||
-      exact.route == Route::kDirect)
+  if (!wants_staircase(call.problem) || exact.sparse_entries > 0 || exact.route == Route::kDirect ||
+      (wanted == Route::kAuto && !repays_sorting(call.problem, call.shape, target)))
     return exact;
   const auto fits = [&](const Schedule& schedule) {
     const Buffers sizes = lay_out(call.problem, target, call.shape, schedule);

@@ -10,6 +10,9 @@ inline bool wants_staircase(const Problem& problem) {
   return problem.has_tolerance && (problem.grad_input || problem.grad_weight);
 }
 
+// Whether a peaked policy would save more than the sorting costs, which is the same whatever H is.
+bool repays_sorting(const Problem& problem, const Shape& shape, const Target& target);
+
 // How finely the two GEMMs are cut: the rows, and the groups of columns, that share a cut.
 struct StairBands {
   int rows;

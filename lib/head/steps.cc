@@ -92,7 +92,7 @@ void Steps::merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outpu
 }
 
 void Steps::apply_objective(const abi::RowList& rows) {
-  if (problem.sharded && problem.needs_dense_statistics())
+  if (problem.sharded)
     merge_shards(buffers.dense_batch(), dense_outputs(), kernels::uses_wgmma(dense_route));
   normalise_over_supports(*this, rows);
   if (!problem.is_loss()) return;
@@ -125,19 +125,30 @@ abi::RowList Steps::select_active(const abi::RowList& rows) {
   return active_rows(rows);
 }
 
-abi::PublishArgs Steps::publish_args() const {
+void Steps::publish_loss() {
+  const abi::Gradients gradients{.rows = call.grad_input(),
+                                 .weight = call[tensor::kGradWeight],
+                                 .bias = call[tensor::kGradBias],
+                                 .vocab = call.shard.columns};
+  if (problem.is_backward()) {
+    launch(kernels::kSpoilGradients, 1,
+           {.batch = buffers.batch,
+            .upstream = problem.scored ? abi::Upstream{} : call.upstream(),
+            .gradients = gradients});
+  }
+  if (!problem.is_loss()) return;
   const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(call[id].data); };
   abi::PublishArgs args{.batch = buffers.batch,
                         .loss_scale = call.loss.operands[abi::Loss::kLossScale],
+                        .num_items = call.loss.operands[abi::Loss::kNumItems],
+                        .num_sequences = call.loss.operands[abi::Loss::kNumSequences],
                         .loss = number(tensor::kLoss),
-                        .has_sampler_terms = call.loss.has(abi::Loss::kSamplingLogprob)};
+                        .status = call.status(),
+                        .has_sampler_terms = call.loss.has(abi::Loss::kSamplingLogprob),
+                        .gradients = gradients};
   for (int metric = 0; metric < abi::metric::kCount; ++metric)
     args.metrics[metric] = number(tensor::of_metric(metric));
-  return args;
-}
-
-void Steps::publish_loss() {
-  if (problem.is_loss() && !loss_is_published_) launch(kernels::kPublishLoss, 1, publish_args());
+  launch(kernels::kPublishLoss, 1, args);
 }
 
 void Steps::publish_work() {
@@ -148,13 +159,10 @@ void Steps::publish_work() {
           .wanted = {problem.grad_input, problem.grad_weight}});
 }
 
-abi::RowList Steps::apply_objective_and_select(const abi::RowList& rows, bool last) {
+abi::RowList Steps::apply_objective_and_select(const abi::RowList& rows) {
   launch(kernels::kChunkObjective, call.shape.sequences,
          {.objective = {.batch = buffers.batch, .rows = rows, .loss = call.loss},
-          .select = select_args(rows),
-          .publish = publish_args(),
-          .publishes = last});
-  loss_is_published_ = last && call.shape.sequences > 0;
+          .select = select_args(rows)});
   return active_rows(rows);
 }
 

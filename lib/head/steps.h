@@ -80,11 +80,11 @@ class Steps {
   void apply_objective(const abi::RowList& rows);
   // The rows that have a gradient.
   abi::RowList select_active(const abi::RowList& rows);
+  // The two in one launch, where `merges_chunk_objective`.
+  abi::RowList apply_objective_and_select(const abi::RowList& rows);
+  // Once the gradients are written, since bad data must spoil them too. So a backward calls it.
   void publish_loss();
   void publish_work();
-  // The last three in one launch, where `merges_chunk_objective`. It publishes for the `last`
-  // chunk.
-  abi::RowList apply_objective_and_select(const abi::RowList& rows, bool last);
   // Takes this rank's statistics in `batch` to the whole vocabulary's.
   void merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outputs, bool scaled_anchors);
   void all_reduce(void* floats, size_t count);
@@ -106,10 +106,8 @@ class Steps {
  private:
   abi::SelectArgs select_args(const abi::RowList& rows) const;
   abi::RowList active_rows(const abi::RowList& rows) const;
-  abi::PublishArgs publish_args() const;
 
   absl::Status status_;
-  bool loss_is_published_ = false;
 };
 
 // Whether nothing else has to run between a chunk's objective and the selection of its rows.

@@ -33,7 +33,7 @@ struct FamilyInfo {
   std::string_view name;
   decltype(configs_of)* configs;
   // A small family is its headers, after the constants that `define` adds.
-  std::array<const char*, 5> headers;
+  std::array<const char*, 6> headers;
   void (*define)(SourceBuilder&, const Problem&);
   // A heavy one builds its source itself.
   decltype(kernels::specialise)* specialise;
@@ -44,7 +44,7 @@ constexpr FamilyInfo kFamilies[kFamilyCount] = {
      .name = "batch",
      .configs = one_config<1024>,
      .headers = {"common/prepare.h", "common/live_sequences.h", "common/upstream.h",
-                 "common/publish.h", "common/work_shares.h"}},
+                 "common/publish.h", "common/work_shares.h", "common/entries/dense_rows.h"}},
     {.id = Family::kSelection,
      .name = "selection",
      .configs = one_config<1024>,

@@ -19,6 +19,8 @@
   X(kCountLiveSequences, count_live_sequences, kBatch, Batch)                        \
   X(kLoadUpstream, load_upstream, kBatch, UpstreamArgs)                              \
   X(kPublishLoss, publish_loss, kBatch, PublishArgs)                                 \
+  X(kSpoilGradients, spoil_gradients, kBatch, SpoilArgs)                             \
+  X(kListDenseRows, list_dense_rows, kBatch, DenseRowArgs)                           \
   X(kPublishWork, publish_work, kBatch, WorkArgs)                                    \
   X(kFindEntropyThreshold, find_entropy_threshold, kSelection, EntropyThresholdArgs) \
   X(kSelectRows, select_rows, kSelection, SelectArgs)                                \

@@ -29,13 +29,12 @@ inline const char* wgmma_obstacle(const Problem& problem, const Target& target) 
   return nullptr;
 }
 
-// The route that does a call's dense work. The sparse one borrows the forward of another for the
-// statistics that need all logits, and gives kDirect if none does.
+// The route that does a call's GEMMs. The sparse one borrows a lean route for the rows that are
+// over the whole vocabulary, since only the device knows how many there are.
 inline Route dense_route(const Problem& problem, const Target& target, Route route) {
   if (route != Route::kSparse) return route;
-  if (!problem.needs_dense_statistics()) return Route::kDirect;
-  const bool fuses = wgmma_obstacle(problem, target) == nullptr && !target.fused_needs_proof;
-  return fuses ? Route::kFused : Route::kPortable;
+  const bool fuses = wgmma_obstacle(problem, target) == nullptr && target.has_fused_gradients;
+  return fuses ? Route::kLean : Route::kPortableLean;
 }
 
 // The dtype of a linear operation's logit gradient and gathered rows. The CPU's BLAS has only fp32.

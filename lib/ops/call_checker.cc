@@ -28,7 +28,8 @@ int32_t CallChecker::take_rows(tensor::Id rows, const char* columns_name) {
 void CallChecker::take_transform() {
   LogitTransform transform = *args.transform;
   // A greedy sampler keeps one id, whose log-prob is 0 at any temperature.
-  if (call.problem.is_sampler() && transform.temperature == 0) transform.temperature = 1;
+  if (call.problem.is_sampler() && abi::is_greedy(to_float(transform.temperature)))
+    transform.temperature = 1;
   fail(check_settings(transform));
   if (!ok()) return;
   call.problem.softcap = transform.logit_softcap.has_value();
@@ -250,6 +251,7 @@ void CallChecker::take_head_gradients() {
 void CallChecker::take_saved_state() {
   // Whether a backward under a support needs any scores is not known at its forward.
   call.saved = call.problem.support ? nullptr : args.saved;
+  call.has_backward = args.saved != nullptr && !call.problem.is_backward();
   call.frozen_head = args.frozen_head;
   call.problem.saved = call.saved != nullptr;
 }

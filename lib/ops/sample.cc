@@ -39,7 +39,8 @@ void take_filters(CallChecker& checker) {
     checker.fail(invalid("top_k is ", top_k, "; wanted a whole number"));
   if (!checker.ok()) return;
   call.filters = {
-      .temperature = operand(tensor::kTemperature, args.transform->temperature == 0 ? 0 : 1, 1),
+      .temperature = operand(tensor::kTemperature,
+                             abi::is_greedy(to_float(args.transform->temperature)) ? 0 : 1, 1),
       .top_k = call[tensor::kTopK],
       .every_top_k = top_k < call.problem.vocab ? static_cast<int>(top_k) : 0,
       .top_p = operand(tensor::kTopP, sampling.top_p.value, 1),
@@ -68,6 +69,8 @@ void check_sampler(CallChecker& checker) {
              .support_ids = take_list_output(checker, tensor::kSupportIds, tensor::kSupportIds),
              .top_ids = take_list_output(checker, tensor::kTopIds, tensor::kTopIds),
              .top_logprobs = take_list_output(checker, tensor::kTopLogprobs, tensor::kTopIds)};
+  if (checker.args.has(tensor::kSupportIds) && samples.support_ids.width == 0)
+    checker.fail(invalid("support_ids has no place for an id; give it 1 or more (max_support)"));
   call.shape.listed_ids = std::min(
       std::max({samples.support_ids.width, samples.top_ids.width, samples.top_logprobs.width}),
       call.problem.vocab);

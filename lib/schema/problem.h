@@ -72,7 +72,10 @@ struct Problem {
   bool has_gradient() const { return grad_input || grad_weight || grad_bias; }
   bool saves_scores() const { return saved && !saves_hidden_gradient; }
   bool has_entries() const { return support || scored; }
-  // Whether any result depends on all of a row's logits.
+  bool may_have_sparse_rows() const {
+    return is_linear() && support && !vocabulary_entropy_gradient;
+  }
+  // Whether every row has a result that depends on all of its logits.
   bool needs_dense_statistics() const { return !support || vocabulary_entropy || extras.any(); }
   // Whether one kernel can take a row of logits all the way to its gradient.
   bool is_one_pass() const {

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "lib/schema/setting_field.h"
+#include "templates/abi/rows.h"
 
 namespace grpojit {
 namespace {
@@ -24,7 +25,8 @@ constexpr SettingRange kWhole{0, 0x1p62, "a whole number, 0 or more"};
 constexpr SettingRange kWholeOrOff{-1, 0x1p62, "a whole number, or 0 or -1 for none"};
 constexpr SettingRange kPositive{1e-30, kFloatMax, "a finite number above 0"};
 constexpr SettingRange kCap{1e-30, kInfinity, "a number above 0"};
-constexpr SettingRange kScale{1e-4, 1e4, "a number above 0, from 1e-4 to 1e4"};
+constexpr SettingRange kScale{abi::kLeastTemperature, abi::kMostTemperature,
+                              "a number above 0, from 1e-4 to 1e4"};
 constexpr SettingRange kFraction{0, 1, "a number from 0 to 1"};
 
 // A row's name and field. The second form also passes the number to the objective, under that name.
@@ -44,9 +46,9 @@ constexpr SettingInfo kSettings[] = {
     {GRPOJIT_SETTING(Objective, loss_type), .compiled = Compiled::kValue},
     {GRPOJIT_SETTING(Objective, aggregation)},
     {GRPOJIT_SETTING(Objective, importance_sampling_level), .compiled = Compiled::kValue},
-    {GRPOJIT_PASSED(epsilon_low, kNotNegative)},
-    {GRPOJIT_PASSED(epsilon_high, kNotNegative)},
-    {GRPOJIT_PASSED(delta, kCap)},
+    {GRPOJIT_SETTING(Objective, epsilon_low), .range = kNotNegative},
+    {GRPOJIT_SETTING(Objective, epsilon_high), .range = kNotNegative},
+    {GRPOJIT_SETTING(Objective, delta), .range = kCap},
     {GRPOJIT_PASSED(beta, kFinite)},
     {GRPOJIT_SETTING(Objective, kl_estimator), .compiled = Compiled::kValue},
     {GRPOJIT_SETTING(Objective, use_bias_correction_kl), .compiled = Compiled::kValue},
@@ -169,11 +171,11 @@ auto* owner_in(Set& set, const SettingInfo& setting) {
   return owners[static_cast<size_t>(setting.field.group)];
 }
 
-// A set may be meant for a sampler, which takes a temperature of 0. Any other call refuses that.
+// A set may be meant for a sampler, which takes a greedy temperature. Any other call refuses that.
 absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue value) {
-  if (value != 0 || setting.name != "temperature")
+  if (setting.name != "temperature" || !abi::is_greedy(static_cast<float>(value.value_or(1))))
     return assign_setting(setting, owner_in(set, setting), value);
-  set.transform.temperature = 0;
+  set.transform.temperature = value.value_or(1);
   return absl::OkStatus();
 }
 

@@ -42,12 +42,18 @@ Status decode_status_word(int64_t word) {
       return at_live_position("score_ids holds an id of V or more");
     case abi::Fault::kSamplingSetting:
       return at_live_position(
-          "temperature is neither 0 nor from 1e-4 to 1e4, top_k is below -1, or top_p or min_p is "
-          "not from 0 to 1");
+          "temperature is not from 0 to 1e4, top_k is below -1, or top_p or min_p is not from 0 to "
+          "1");
     case abi::Fault::kNothingToDraw:
       return at_live_position("no id is allowed and has a logit above -inf");
     case abi::Fault::kLogitNotFinite:
       return at_live_position("a logit is NaN or +inf");
+    case abi::Fault::kLossScale:
+      return to_public(invalid("loss_scale is not a finite number"));
+    case abi::Fault::kNumItems:
+      return to_public(invalid("num_items_in_batch is not a finite number, 0 or more"));
+    case abi::Fault::kNumSequences:
+      return to_public(invalid("num_sequences is not a finite number above 0"));
   }
   return to_public(invalid(word, " is not a status word"));
 }

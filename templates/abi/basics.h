@@ -82,7 +82,10 @@ enum class Fault : int {
   kScoreId,
   kSamplingSetting,
   kNothingToDraw,
-  kLogitNotFinite
+  kLogitNotFinite,
+  kLossScale,
+  kNumItems,
+  kNumSequences
 };
 
 constexpr i64 status_word(Fault fault, int position) {

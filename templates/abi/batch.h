@@ -86,6 +86,7 @@ struct Summary {
   int live_sequences;   // Only after `count_live_sequences`.
   int finished_blocks;  // Of `chunk_objective`.
   WorkTally work;
+  int dense_bounds[2];  // Only after `list_dense_rows`.
 };
 
 struct Batch {
@@ -182,12 +183,30 @@ struct SelectArgs {
   float slope;
 };
 
+// The gradients that a call has written. Any may be absent.
+struct Gradients {
+  Field rows;  // Of the logits or the hidden states.
+  Field weight;
+  Field bias;
+  int vocab;  // The rows of `weight`.
+};
+
 struct PublishArgs {
   Batch batch;
   Operand loss_scale;
+  Operand num_items;
+  Operand num_sequences;
   float* loss;
+  i64* status;
   bool has_sampler_terms;
   float* metrics[metric::kCount];  // Null where one is not wanted.
+  Gradients gradients;
+};
+
+struct SpoilArgs {
+  Batch batch;
+  Upstream upstream;  // Absent if any token may have a gradient.
+  Gradients gradients;
 };
 
 }  // namespace grpojit::abi

@@ -6,6 +6,8 @@
 
 namespace grpojit::abi {
 
+inline constexpr int kWholeVocabulary = 0x7fffffff;  // As in the public header.
+
 // A list of values for each token: a row of a padded tensor, or a run of a flat one.
 struct ListField {
   Field rows;      // A flat tensor has no strides here.
@@ -23,15 +25,19 @@ struct EntryRange {
   int begin;
   int count;
   bool bad_support;
+  bool is_sparse;            // Its gradients are sums over its entries, and no GEMM's.
+  bool has_sparse_gradient;  // Once it is differentiated.
 };
 
 // A row's entries are distinct, and sorted by column.
 struct Entries {
   int* offsets_ok;  // Whether the offsets of the flat lists can be trusted.
   EntryRange* ranges;
+  bool* is_whole;    // For each token, whether its support is the whole vocabulary.
   u32* keys;         // Twice the column, plus 1 if it is only a score id.
   float* logits;     // After the bias, and before the cap.
   float* gradients;  // Of the loss, by those logits.
+  u64* score_order;  // Each row's score ids, sorted: the column above the place in the list.
 };
 
 // The entries that have a gradient, sorted by column and then by token.
@@ -43,7 +49,7 @@ struct EntriesByColumn {
 
 struct EntryArgs {
   Batch batch;  // Under a support, its statistics are the support's.
-  const RowStatistics* dense_statistics;
+  RowStatistics* dense_statistics;
   RowList rows;
   Entries entries;
   EntriesByColumn by_column;
@@ -70,11 +76,19 @@ struct EntryArgs {
   int first_column;  // Of the slab.
   int columns;       // Of the shard, or of the slab.
   int hidden;
+  int sparse_entries;  // The most that a sparse row has; 0 if no row is sparse.
   bool has_support;
+  bool reads_dense_rows;    // Whether the logits of the other rows are read from a GEMM's.
   bool vocabulary_entropy;  // Otherwise the entropy is over the support.
   bool softcap;
   bool scaled_anchors;  // Of the dense statistics; see `RowStatistics`.
-  bool accumulate;
+};
+
+struct DenseRowArgs {
+  RowList rows;
+  const EntryRange* ranges;
+  int* tokens;  // Receives those of `rows` that are not sparse.
+  int* bounds;
 };
 
 inline constexpr int kEntryThreads = 128;

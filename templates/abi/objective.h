@@ -100,8 +100,6 @@ struct ObjectiveArgs {
 struct ChunkObjectiveArgs {
   ObjectiveArgs objective;
   SelectArgs select;
-  PublishArgs publish;
-  bool publishes;
 };
 
 struct AdvantagesArgs {

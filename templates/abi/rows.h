@@ -12,6 +12,14 @@ struct Transform {
   float slope;  // logit_scale / temperature.
 };
 
+inline constexpr float kLeastTemperature = 1e-4F;
+inline constexpr float kMostTemperature = 1e4F;
+
+// A sampler takes the best id at any temperature too low to compute with.
+constexpr bool is_greedy(float temperature) {
+  return temperature >= 0 && temperature < kLeastTemperature;
+}
+
 constexpr Transform row_transform(const Transform& transform, const Token& token) {
   return {transform.exponent * token.inverse_temperature, transform.cap_scale,
           transform.slope * token.inverse_temperature};
@@ -22,6 +30,7 @@ struct RowArgs {
   // With tokens, row i of `logits` and `gradient` is the list's i-th token. Without, both are
   // laid out like the batch.
   RowList rows;
+  const bool* wanted;  // If given, the tokens whose statistics are needed.
   Field logits;
   Field gradient;
   Transform transform;

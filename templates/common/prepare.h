@@ -3,6 +3,7 @@
 // another block. The last has seen them all, so it writes the summary.
 #pragma once
 
+#include "templates/abi/rows.h"
 #include "templates/common/fields.h"
 #include "templates/common/team.h"
 
@@ -85,7 +86,7 @@ GRPOJIT_OUTLINE float temperature_of(const PrepareArgs& args, Token token) {
 inline constexpr int kRefused = -2;
 
 GRPOJIT_INLINE bool is_usable_temperature(float temperature) {
-  return temperature >= 1e-4F && temperature <= 1e4F;
+  return temperature >= kLeastTemperature && temperature <= kMostTemperature;
 }
 
 // Sets each token's target to its id, kMasked or kRefused.

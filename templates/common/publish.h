@@ -1,8 +1,7 @@
 // The last kernel of a loss: sums the tokens' terms, in double and in a fixed order.
 #pragma once
 
-#include "templates/common/fields.h"
-#include "templates/common/team.h"
+#include "templates/common/spoil.h"
 
 namespace grpojit::kernel {
 
@@ -41,9 +40,19 @@ GRPOJIT_INLINE void publish_sampler_metrics(const PublishArgs& args, Team team, 
   store_number(args.metrics[metric::kSamplerCutRatio], cut * per_token);
 }
 
-GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
+// The host has checked those of these that are numbers, and cannot see those that are tensors.
+GRPOJIT_INLINE Fault fault_in_settings(const PublishArgs& args) {
+  const float items = read_operand(args.num_items, {});
+  const float sequences = read_operand(args.num_sequences, {});
+  if (!(abs(read_operand(args.loss_scale, {})) < infinity())) return Fault::kLossScale;
+  if (!(items >= 0 && items < infinity())) return Fault::kNumItems;
+  return sequences > 0 && sequences < infinity() ? Fault::kNone : Fault::kNumSequences;
+}
+
+GRPOJIT_KERNEL(publish_loss, PublishArgs) {
   const Batch& batch = args.batch;
   const int live = batch.summary->live_bounds[1];
+  const Fault fault = fault_in_settings(args);
   if (args.has_sampler_terms) publish_sampler_metrics(args, team, live);
   double loss = 0;
   double approx_kl = 0;
@@ -68,14 +77,17 @@ GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
   entropy = team.sum(entropy);
   low = team.sum(low);
   high = team.sum(high);
+  loss *= read_operand(args.loss_scale, {});
+  if (batch.summary->status != 0 || fault != Fault::kNone) loss = not_a_number();
+  if (loss != loss) spoil(batch, args.gradients, team);
   if (team.rank() != 0) return;
 
+  if (fault != Fault::kNone) report_fault(args.status, fault, 0);
   const double per_token = 1.0 / larger(live, 1);
   // Those that this call has no data for are 0.
   for (int id = metric::kSamplerKl; !args.has_sampler_terms && id <= metric::kSamplerCutRatio; ++id)
     store_number(args.metrics[id], 0);
-  store_number(args.loss, batch.summary->status != 0 ? not_a_number()
-                                                     : loss * read_operand(args.loss_scale, {}));
+  store_number(args.loss, loss);
   store_number(args.metrics[metric::kKl], kl * per_token);
   store_number(args.metrics[metric::kMeanEntropy], entropy * per_token);
   store_number(args.metrics[metric::kClipRatio], (low + high) * per_token);
@@ -83,9 +95,5 @@ GRPOJIT_INLINE void sum_terms(const PublishArgs& args, Team team) {
   store_number(args.metrics[metric::kClipRatioHigh], high * per_token);
   store_number(args.metrics[metric::kApproxKl], approx_kl * per_token);
 }
-
-#ifndef GRPOJIT_MERGED_KERNELS
-GRPOJIT_KERNEL(publish_loss, PublishArgs) { sum_terms(args, team); }
-#endif
 
 }  // namespace grpojit::kernel

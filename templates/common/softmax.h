@@ -12,15 +12,25 @@ inline constexpr float kExponentFloor = -200;
 // Stands for -inf in the fused GEMMs: its exponential is 0, and 0 times it is not NaN.
 inline constexpr float kImpossible = -1e30F;
 
+// Callers ban an id with -inf or a dtype's lowest value, and the cap must not bring it back. No
+// model's own logit is both this low and so far past the cap.
+inline constexpr float kBannedLogit = -0x1p15F;
+inline constexpr float kBannedCaps = -20;
+
 template <bool kSoftcap, typename Value>
 GRPOJIT_INLINE Value capped(Value logit, const Transform& transform) {
-  if constexpr (kSoftcap) return tanh(logit * transform.cap_scale);
+  if constexpr (kSoftcap) {
+    const Value caps = logit * transform.cap_scale;
+    const Value bounded = tanh(caps);
+    return logit < kBannedLogit && caps < kBannedCaps ? Value(-infinity()) : bounded;
+  }
   return logit;
 }
 
+// The floor keeps a banned id's gradient at 0.
 template <bool kSoftcap, typename Value>
 GRPOJIT_INLINE Value through_cap(Value gradient, Value capped_logit) {
-  if constexpr (kSoftcap) return gradient * (1.0F - capped_logit * capped_logit);
+  if constexpr (kSoftcap) return gradient * at_least(1.0F - capped_logit * capped_logit, Value(0));
   return gradient;
 }
 

@@ -1,12 +1,11 @@
-// The three small kernels between a chunk's first GEMM and its other two, in one launch. The block
-// that finishes the objective last selects the rows and, after the last chunk, publishes the loss.
+// The two small kernels between a chunk's first GEMM and its other two, in one launch. The block
+// that finishes the objective last selects the rows.
 #pragma once
 
-// Leaves out the three kernels of their own, which would only add to the compile time.
+// Leaves out the two kernels of their own, which would only add to the compile time.
 #define GRPOJIT_MERGED_KERNELS
 
 #include "templates/common/objective_kernel.h"
-#include "templates/common/publish.h"
 #include "templates/common/select.h"
 
 namespace grpojit::kernel {
@@ -25,9 +24,8 @@ GRPOJIT_INLINE bool is_last_block(Team team, int& finished) {
 
 GRPOJIT_KERNEL(chunk_objective, ChunkObjectiveArgs) {
   evaluate_sequence(args.objective, team);
-  if (!is_last_block(team, args.objective.batch.summary->finished_blocks)) return;
-  select_active_rows(args.select, team);
-  if (args.publishes) sum_terms(args.publish, team);
+  if (is_last_block(team, args.objective.batch.summary->finished_blocks))
+    select_active_rows(args.select, team);
 }
 
 }  // namespace grpojit::kernel

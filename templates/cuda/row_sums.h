@@ -74,21 +74,6 @@ GRPOJIT_INLINE void drop_target(Pack (&packs)[kPacksPerLane], int first, int tar
   }
 }
 
-// Bit i kPack + j is set if element j of this lane's pack i is the target or past the row's end.
-GRPOJIT_INLINE u64 dropped_elements(int first, int target) {
-  u64 dropped = 0;
-  if (!step_holds(first, target) && !step_holds(first, spec::kVocab)) return dropped;
-  keep_in_branch(first);
-#pragma unroll 1
-  for (int i = 0; i < kPacksPerLane; ++i) {
-    const int column = first + (i * kWarpSize + lane_index()) * kPack;
-    u32 bits = ~0U << smaller(larger(spec::kVocab - column, 0), kPack);
-    if (static_cast<u32>(target - column) < kPack) bits |= 1U << (target - column);
-    dropped |= u64{bits % (1U << kPack)} << (i * kPack);
-  }
-  return dropped;
-}
-
 // Each step gives a copy of its observer the capped logits and their exponentials.
 struct NoObserver {
   void see(int /*pack*/, float /*y*/, float /*power*/) {}
@@ -101,7 +86,6 @@ GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
   Pack packs[kPacksPerLane];
   load_step<kOverread>(row, first, packs);
   drop_target(packs, first, target);
-  const u64 dropped = spec::kSoftcap ? dropped_elements(first, target) : 0;
 
   Pack maxima = packs[0];
 #pragma unroll
@@ -113,7 +97,9 @@ GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
   float maximum = -kLargestFloat;
 #pragma unroll
   for (int j = 0; j < kPack; ++j) maximum = at_least(maximum, element_of(maxima, j, Logit{}));
-  maximum = capped<spec::kSoftcap>(warp_max(maximum), transform);
+  maximum = warp_max(maximum);
+  if constexpr (spec::kSoftcap)
+    maximum = at_least(capped<true>(maximum, transform), -kLargestFloat);
 
   float sums[2] = {};
   float weighted[2] = {};
@@ -121,9 +107,7 @@ GRPOJIT_INLINE PartialSums sum_step(const Logit* row, int first, int target,
   for (int i = 0; i < kPacksPerLane; ++i) {
 #pragma unroll
     for (int j = 0; j < kPack; ++j) {
-      float y = capped<spec::kSoftcap>(element_of(packs[i], j, Logit{}), transform);
-      // The cap has made their -inf finite.
-      if (spec::kSoftcap && (dropped >> (i * kPack + j) & 1) != 0) y = -infinity();
+      const float y = capped<spec::kSoftcap>(element_of(packs[i], j, Logit{}), transform);
       // Subtracting first stays exact for the huge values that callers mask logits with.
       const float exponent = (y - maximum) * transform.exponent;
       const float power = fast_exp2(exponent);

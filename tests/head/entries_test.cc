@@ -52,6 +52,27 @@ TEST_P(Entries, ALossOverSupportsMatchesFloat64) {
   }
 }
 
+TEST_P(Entries, ACutSupportStandsForTheWholeVocabulary) {
+  for (const EntropyOver over : {EntropyOver::kSupport, EntropyOver::kVocabulary}) {
+    for (const DType dtype : dtypes()) {
+      SCOPED_TRACE(concat(name_of(dtype), ", entropy over the ", name_of(over)));
+      CaseShape shape = biased();
+      shape.dtype = dtype;
+      shape.transform.entropy_over = over;
+      Case source = supported(shape, 17);
+      reference::cut_supports(source, 3);
+      reference::draw_rollout_logprobs(source, 17);
+      if (over == EntropyOver::kSupport) source.objective.entropy_coef = 0.1;
+      check_loss(source);
+      check_loss(source, squeezed(source, 0.05));
+      add_id_lists(source, "score", 9, false, 5);
+      reference::add_score_upstream(source, 7);
+      reference::add_per_token(source, "grad_logprobs", -1, 1, 4);
+      check_logprobs(source);
+    }
+  }
+}
+
 TEST_P(Entries, ASequenceLevelLossSeesTheSupportsLogprobs) {
   Case source = supported(biased(), 2);
   source.objective.importance_sampling_level = ImportanceSamplingLevel::kSequence;
@@ -243,7 +264,43 @@ TEST_P(Sparse, IsTheDefaultAndMultipliesOnlyForTheWholeVocabularysEntropy) {
   };
   EXPECT_THAT(plan_of(), HasSubstr("sparse route, with one dense GEMM"));
   source.transform.entropy_over = EntropyOver::kSupport;
-  EXPECT_EQ(plan_of(), "sparse route, with no dense GEMM");
+  EXPECT_EQ(plan_of(), "sparse route, with no dense GEMM but for supports that were cut");
+}
+
+TEST_P(Sparse, OnlyTheWideRowsOfAWideSupportTakeTheGemms) {
+  constexpr int64_t kWidth = 900;
+  for (const EntropyOver over : {EntropyOver::kSupport, EntropyOver::kVocabulary}) {
+    CaseShape shape = tiled();
+    shape.bias = true;
+    shape.vocab = 2003;
+    shape.positions = 100;
+    shape.masked = 0.1;
+    shape.transform.entropy_over = over;
+    Case source = random_case(shape, 3);
+    add_id_lists(source, "support", kWidth, false, 3);
+    Array& ids = source.inputs.at("support_ids");
+    for (int64_t i = 0; i < ids.size(); ++i) {
+      const bool is_padding = i / kWidth % 2 == 0 && i % kWidth >= 10;
+      ids.set(i, static_cast<double>(is_padding ? -1 : i * 7 % shape.vocab));
+    }
+    reference::cut_supports(source, 5);
+    reference::draw_rollout_logprobs(source, 3);
+    const Array by_dots = run_loss(source).at("logprobs");
+    Stage planned(device());
+    const size_t roomy = must(shared_engine().plan(StagedCase(source, planned).linear_grpo_loss(),
+                                                   {.device = options().device}, device()))
+                             .workspace_bytes();
+    const auto logit_bytes = static_cast<size_t>(by_dots.size() * shape.vocab * 4);
+    for (const size_t limit : {2 * roomy, roomy - logit_bytes / 8}) {
+      Stage stage(device());
+      const tools::CaseRun run = must(run_case(
+          shared_engine(), source, {.device = options().device, .workspace_limit = limit}, stage));
+      EXPECT_THAT(run.plan, ::testing::ContainsRegex("^portable.*for the supports of more than"));
+      expect_close(run.results, reference::loss(source), shape.dtype);
+      for (int64_t token = 2; token < by_dots.size(); token += 10)
+        EXPECT_EQ(run.results.at("logprobs").get(token), by_dots.get(token));
+    }
+  }
 }
 
 TEST_P(Sparse, GradientsAddIntoFp32Buffers) {

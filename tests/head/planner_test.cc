@@ -3,6 +3,8 @@
 #include <random>
 
 #include "lib/head/explanation.h"
+#include "lib/head/saved_state.h"
+#include "lib/head/staircase_room.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -109,6 +111,89 @@ TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
                 bytes_of(problem, shape, schedule));
     }
   }
+}
+
+TEST(Planner, ALimitThatAForwardAcceptsServesEveryBackward) {
+  std::mt19937 random(11);
+  const auto below = [&](int bits) {
+    return 1 + static_cast<int>(random() % (1U << random() % bits));
+  };
+  const auto toss = [&] { return random() % 2 == 0; };
+  for (int i = 0; i < 3000; ++i) {
+    jit::DeviceInfo device = hopper();
+    if (toss()) device.target = must(parse_target(toss() ? "sm_80" : "host"));
+    const bool linear = random() % 4 != 0;
+    head::Call forward{.problem = {.op = &(linear ? ops::kLinearLogprobs : ops::kLogprobs).kind,
+                                   .vocab = below(18),
+                                   .hidden = linear ? 8 * below(10) : 0,
+                                   .dtype = static_cast<DType>(random() % 3),
+                                   .bias = linear && toss(),
+                                   .scored = toss(),
+                                   .support = toss()}};
+    Problem& problem = forward.problem;
+    problem.vocabulary_entropy = problem.support && toss();
+    const int tokens = below(14);
+    forward.shape = {tokens,
+                     1,
+                     tokens,
+                     0,
+                     problem.support ? tokens * below(12) : 0,
+                     problem.scored ? tokens * below(6) : 0};
+    SavedState state;
+    problem.saved = linear && !problem.support;
+    forward.saved = problem.saved ? &state : nullptr;
+    forward.has_backward = linear;
+    forward.frozen_head = toss();
+    const Route route = linear && random() % 4 == 0 ? Route::kPortable : Route::kAuto;
+    const auto plan = [&](head::Call& call, size_t limit) {
+      head::Budget budget{limit};
+      head::settle_saved_state(call, device, budget, route);
+      return ops::choose_schedule(call.problem, device, call.shape, budget,
+                                  head::saved_route(call).value_or(route));
+    };
+    head::Call backward = forward;
+    const size_t least = least_in(plan(backward, 0).status());
+    const size_t limit = toss() ? least : least * below(6) + below(24);
+    SCOPED_TRACE(concat(problem.text(), " of ", tokens, " on ", device.target.name, " in ", limit));
+    backward = forward;
+    const head::Schedule schedule = must(plan(forward, limit));
+    if (problem.saved) {
+      state.buffer.bytes =
+          head::lay_out(problem, device.target, forward.shape, schedule).saved_bytes;
+      head::write_saved(
+          forward, schedule.route, schedule.kept_columns,
+          problem.saves_hidden_gradient ? head::Saved::kHiddenGradient : head::Saved::kScores);
+    }
+    Problem& wanted = backward.problem;
+    wanted.op = &(linear ? ops::kLinearLogprobsBackward : ops::kLogprobsBackward).kind;
+    backward.has_backward = false;
+    wanted.grad_input = true;
+    wanted.grad_weight = linear && !forward.frozen_head;
+    wanted.grad_weight_fp32 = wanted.grad_weight && (toss() || wanted.dtype == DType::kFloat32);
+    wanted.grad_bias = wanted.grad_weight && wanted.bias;
+    char upstream = 0;
+    const bool through_entropy = toss();
+    if (through_entropy) backward[tensor::kGradEntropy].data = &upstream;
+    wanted.vocabulary_entropy_gradient = wanted.vocabulary_entropy &= through_entropy;
+    ASSERT_OK(plan(backward, limit).status());
+  }
+}
+
+TEST(Planner, SortsForAToleranceOnlyWhereThatPays) {
+  const auto sorts = [](int hidden, bool trained, int tokens, Route route) {
+    head::Call call{dense_loss(), {tokens, 1, tokens}};
+    call.problem.vocab = 49152;
+    call.problem.hidden = hidden;
+    call.problem.grad_weight = trained;
+    call.problem.has_tolerance = true;
+    const head::Schedule exact = schedule_for(call.problem, call.shape, kDefaultLimit);
+    return head::with_staircase(call, hopper(), {kDefaultLimit}, route, exact).staircase;
+  };
+  EXPECT_TRUE(sorts(4096, false, 8192, Route::kAuto));
+  EXPECT_TRUE(sorts(960, true, 8192, Route::kAuto));
+  EXPECT_FALSE(sorts(960, false, 8192, Route::kAuto));
+  EXPECT_FALSE(sorts(4096, true, 64, Route::kAuto));
+  EXPECT_TRUE(sorts(960, false, 8192, Route::kFused));
 }
 
 using Plans = VenueTest;

@@ -205,6 +205,9 @@ TEST_P(Shards, SupportsScoreIdsAndTheExtraStatisticsMatchTheWhole) {
     reference::add_per_token(source, "temperature", 0.7, 1.3, 6);
     if (support) {
       reference::add_id_lists(source, "support", 5, true, 6);
+      // Some of the supports were cut.
+      for (int64_t i = 0; i < source.inputs.at("support_ids").size(); i += 11)
+        source.inputs.at("support_ids").set(i, kWholeVocabulary);
       reference::draw_rollout_logprobs(source, 6);
       check(source, reference::loss(source), kWidths, loss);
       // By default a head takes the sparse route.

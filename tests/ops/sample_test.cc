@@ -92,6 +92,8 @@ TEST_P(Sampler, MixedRequestsGetTheLogprobsOfWhatTheirFiltersKeep) {
     }
     if (size <= kMostSupport) {
       EXPECT_NEAR(logprob, replayed.get(row), kLogprobTolerance);
+    } else {
+      EXPECT_EQ(replayed.get(row), unfiltered.get(row));
     }
   }
 }

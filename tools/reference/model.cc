@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "grpojit/operations.h"
+
 namespace grpojit::reference {
 namespace {
 
@@ -106,7 +108,10 @@ Model::Row Model::row(int64_t token) const {
                ? input[j]
                : std::transform_reduce(input, input + width_, &weight_[j * width_], 0.0);
     z[j] = (z[j] + (bias_.empty() ? 0 : bias_[j])) * transform.logit_scale;
-    if (transform.logit_softcap) {
+    const bool is_banned = z[j] < -0x1p15 * transform.logit_scale;
+    if (transform.logit_softcap && is_banned) {
+      z[j] = -HUGE_VAL;
+    } else if (transform.logit_softcap) {
       const double capped = std::tanh(z[j] / *transform.logit_softcap);
       z[j] = *transform.logit_softcap * capped;
       result.slopes[j] *= 1 - capped * capped;
@@ -115,10 +120,12 @@ Model::Row Model::row(int64_t token) const {
   }
   result.log_normalised = result.log_vocabulary = log_softmax(z, result.in_support);
   if (!case_.inputs.contains("support_ids")) return result;
+  const std::vector<int64_t> places = list_of("support", token);
+  const auto id_at = [&](int64_t place) { return case_.inputs.at("support_ids").get(place); };
+  if (std::ranges::count(places, kWholeVocabulary, id_at) > 0) return result;
   result.in_support.assign(vocab_, false);
   result.in_support.at(target_of(token)) = true;
-  for (const int64_t place : list_of("support", token))
-    result.in_support.at(static_cast<size_t>(case_.inputs.at("support_ids").get(place))) = true;
+  for (const int64_t place : places) result.in_support.at(static_cast<size_t>(id_at(place))) = true;
   result.log_normalised = log_softmax(z, result.in_support);
   return result;
 }

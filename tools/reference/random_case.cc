@@ -159,6 +159,13 @@ void add_id_lists(tools::Case& source, const std::string& name, int64_t width, b
   source.inputs[name + "_ids"] = filled(DType::kInt64, shape, [&](int64_t i) { return ids[i]; });
 }
 
+void cut_supports(tools::Case& source, int64_t step) {
+  tools::Array& ids = source.inputs.at("support_ids");
+  const int64_t width = ids.shape.back();
+  for (int64_t last = width - 1; last < ids.size(); last += step * width)
+    ids.set(last, kWholeVocabulary);
+}
+
 void add_score_upstream(tools::Case& source, unsigned seed) {
   Draws draws(seed);
   source.inputs["grad_score_logprobs"] =

@@ -39,6 +39,9 @@ void add_per_token(tools::Case& source, const std::string& name, double low, dou
 void add_id_lists(tools::Case& source, const std::string& name, int64_t width, bool flat,
                   unsigned seed);
 
+// Marks the padded support of every `step`-th token as cut.
+void cut_supports(tools::Case& source, int64_t step);
+
 // Adds grad_score_logprobs, uniform in [-1, 1).
 void add_score_upstream(tools::Case& source, unsigned seed);
 

@@ -74,6 +74,9 @@ enum {
   GRPOJIT_INT64 = 9
 };
 
+/* In a token's `support_ids`, it stands for every id. */
+enum { GRPOJIT_WHOLE_VOCABULARY = 0x7fffffff };
+
 /* With no data and rank 0, it is absent. This struct will never grow. */
 typedef struct {
   void* data;

@@ -29,6 +29,10 @@ enum class Operation : int32_t {
   kLinearSample = 9,
 };
 
+// In a token's `support_ids`, it stands for every id. A sampler puts it in the last place of a
+// support that does not fit.
+inline constexpr int32_t kWholeVocabulary = 0x7fffffff;
+
 struct Tokens {
   ConstTensor token_ids;   // [B, T], int32 or int64.
   ConstTensor mask;        // [B, T], any dtype; non-zero is live. Optional.
@@ -244,10 +248,12 @@ struct Sampling {
 
 // All are of the distribution that was drawn from. Ids and sizes are int32 or int64.
 struct Samples {
-  Tensor token_ids;      // [B, T]. Required.
-  Tensor logprobs;       // [B, T], fp32.
-  Tensor entropy;        // [B, T], fp32.
-  Tensor support_ids;    // [B, T, K]: the ids that could be drawn, best first, padded with -1.
+  Tensor token_ids;  // [B, T]. Required.
+  Tensor logprobs;   // [B, T], fp32.
+  Tensor entropy;    // [B, T], fp32.
+  // [B, T, K]: the ids that could be drawn, best first, padded with -1. If there are more than K,
+  // the last place has `kWholeVocabulary`.
+  Tensor support_ids;
   Tensor support_sizes;  // [B, T]: how many there were, even if that is more than K.
   Tensor top_ids;        // Like `support_ids`, with a K of its own.
   Tensor top_logprobs;   // Shaped like `top_ids`, fp32; -inf at padding.

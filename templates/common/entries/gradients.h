@@ -5,39 +5,65 @@
 
 #include "templates/common/entries/row.h"
 #include "templates/common/runs.h"
+#include "templates/common/team_algorithms.h"
 
 namespace grpojit::kernel {
 
-// The upstream gradients of one token's score ids.
+// The upstream gradients of one token's score ids. The whole team makes it.
 class ScoreUpstream {
  public:
-  ScoreUpstream(const EntryArgs& args, const EntryRow& row)
+  ScoreUpstream(const EntryArgs& args, Team team, const EntryRow& row)
       : args_(args), list_(args.scored, row.index, row.token) {
     if (args.grad_score_logprobs.rows.data == nullptr || args.entries.ranges[row.index].bad_support)
       list_.length = 0;
+    if (list_.length == 0) return;
+    order_ = args.entries.score_order + list_.before;
+#pragma unroll 1
+    for (int k = team.rank(); k < list_.length; k += Team::kSize) {
+      const i64 column = list_.id(args.scored, k) - args.first_id;
+      const bool is_own = column >= 0 && column < args.columns;
+      order_[k] = static_cast<u64>(is_own ? column : kNoPosition) << 32 | static_cast<u32>(k);
+    }
+    team.sync();
+    sort(team, order_, list_.length);
   }
 
-  // Over every `step`-th id from `first` that `counts`, less the padding.
+  // Over the ids of every shard that `counts`, less the padding.
   template <typename Counts>
-  float sum(int first, int step, Counts counts) const {
+  float sum(Team team, Counts counts) const {
     float total = 0;
 #pragma unroll 1
-    for (int k = first; k < list_.length; k += step) {
+    for (int k = team.rank(); k < list_.length; k += Team::kSize) {
       const i64 id = list_.id(args_.scored, k);
-      if (id < 0 || id >= args_.vocab || !counts(id - args_.first_id)) continue;
-      total += read_float(list_.at(args_.grad_score_logprobs, k),
-                          args_.grad_score_logprobs.rows.element);
+      if (id >= 0 && id < args_.vocab && counts(id - args_.first_id)) total += at(k);
     }
+    return team.sum(total);
+  }
+
+  // Over the places that name this column, in their order.
+  float of_column(int column) const {
+    const auto column_at = [&](int i) { return static_cast<int>(order_[i] >> 32); };
+    float total = 0;
+#pragma unroll 1
+    for (int i = partition_point(list_.length, [&](int j) { return column_at(j) >= column; });
+         i < list_.length && column_at(i) == column; ++i)
+      total += at(static_cast<int>(static_cast<u32>(order_[i])));
     return total;
   }
 
  private:
+  float at(int k) const {
+    return read_float(list_.at(args_.grad_score_logprobs, k),
+                      args_.grad_score_logprobs.rows.element);
+  }
+
   const EntryArgs& args_;
   TokenList list_;
+  u64* order_ = nullptr;
 };
 
 GRPOJIT_INLINE float entropy_slope(const EntryArgs& args, const EntryRow& row, int entry) {
-  const bool over_support = args.has_support && !args.vocabulary_entropy;
+  const bool over_support = row.over_support && !args.vocabulary_entropy;
   if (over_support && !row.in_support(entry)) return 0;
   const float logprob = over_support ? row.logprob(args, entry) : row.dense_logprob(args, entry);
   return -exp(logprob) *
@@ -51,13 +77,10 @@ GRPOJIT_KERNEL(differentiate_entries, EntryArgs) {
   if (index < 0) return;
   const EntryRow row(args, index);
   const Coefficients given = args.batch.coefficients[index];
-  const ScoreUpstream upstream(args, row);
-  const auto team_sum = [&](auto counts) {
-    return team.sum(upstream.sum(team.rank(), Team::kSize, counts));
-  };
+  const ScoreUpstream upstream(args, team, row);
   const int target = row.token.target;
-  const float on_others = team_sum([&](i64 column) { return column != target; });
-  const float on_target = team_sum([&](i64 column) { return column == target; });
+  const float on_others = upstream.sum(team, [&](i64 column) { return column != target; });
+  const float on_target = upstream.sum(team, [&](i64 column) { return column == target; });
   // Every log-prob of the row pushes against the same normaliser.
   const float total = given.logprob + on_target + on_others;
 
@@ -70,22 +93,24 @@ GRPOJIT_KERNEL(differentiate_entries, EntryArgs) {
     if (column == target) {
       gradient = -on_others - total * expm1(logprob);
     } else {
-      gradient = upstream.sum(0, 1, [&](i64 other) { return other == column; });
-      if (!args.has_support || row.in_support(entry)) gradient -= total * exp(logprob);
+      gradient = upstream.of_column(column);
+      if (!row.over_support || row.in_support(entry)) gradient -= total * exp(logprob);
     }
     if (given.entropy != 0) gradient += given.entropy * entropy_slope(args, row, entry);
     if (args.softcap) gradient = through_cap<true>(gradient, row.capped_logit(args, entry));
     magnitude += abs(gradient);
     row.gradients[entry] = gradient * row.transform.slope;
-    if (args.by_column.counts != nullptr && row.gradients[entry] != 0)
+    if (row.is_sparse && args.by_column.counts != nullptr && row.gradients[entry] != 0)
       atomic_add(args.by_column.counts + column, 1);
   }
   magnitude = team.sum(magnitude);
   if (team.rank() != 0) return;
+  // The GEMMs take a sparse row for one with no gradient.
+  args.entries.ranges[index].has_sparse_gradient = row.is_sparse && magnitude != 0;
   args.batch.coefficients[index] = {
-      .logprob = args.has_support ? 0.0F : total,
-      .entropy = args.has_support && !args.vocabulary_entropy ? 0.0F : given.entropy,
-      .entries = magnitude};
+      .logprob = row.over_support ? 0.0F : total,
+      .entropy = row.over_support && !args.vocabulary_entropy ? 0.0F : given.entropy,
+      .entries = row.is_sparse ? 0.0F : magnitude};
 }
 
 // Writes the entries over their columns of a dense logit gradient. One block takes one row.

@@ -35,11 +35,21 @@ GRPOJIT_KERNEL(list_entries, EntryArgs) {
   GRPOJIT_TEAM_SHARED int listed;
   const int index = team.block();
   const Token token = args.batch.tokens[index];
+  // A sparse row may never get these, and the shards merge them all the same.
+  if (args.has_support && team.rank() == 0) args.dense_statistics[index] = {};
   if (token.target == kMasked || !offsets_are_ok(args)) {
-    if (team.rank() == 0) args.entries.ranges[index] = {.bad_support = token.target != kMasked};
+    if (team.rank() != 0) return;
+    args.entries.ranges[index] = {.bad_support = token.target != kMasked};
+    args.entries.is_whole[index] = false;
     return;
   }
-  const TokenList support(args.support, index, token);
+  TokenList support(args.support, index, token);
+  int marks = 0;
+#pragma unroll 1
+  for (int k = team.rank(); k < support.length; k += Team::kSize)
+    marks |= support.id(args.support, k) == kWholeVocabulary ? 1 : 0;
+  const bool is_whole = args.has_support && team.sum(marks) != 0;
+  if (is_whole) support.length = 0;
   const TokenList scored(args.scored, index, token);
   const int begin = index + support.before + scored.before;
   u32* keys = args.entries.keys + begin;
@@ -76,8 +86,12 @@ GRPOJIT_KERNEL(list_entries, EntryArgs) {
   const int count = enumerate(team, 0, listed, is_first, [&](int i, bool first, int place) {
     if (first && place != i) keys[place] = key;
   });
-  if (team.rank() == 0)
-    args.entries.ranges[index] = {.begin = begin, .count = count, .bad_support = bad_support};
+  if (team.rank() != 0) return;
+  args.entries.is_whole[index] = is_whole;
+  args.entries.ranges[index] = {.begin = begin,
+                                .count = count,
+                                .bad_support = bad_support,
+                                .is_sparse = !is_whole && larger(count, 1) <= args.sparse_entries};
 }
 
 // One block takes one row of logits.
@@ -85,6 +99,7 @@ GRPOJIT_KERNEL(read_entry_logits, EntryArgs) {
   const int index = token_of_row(args, team.block());
   if (index < 0) return;
   const EntryRow row(args, index);
+  if (row.is_sparse) return;
   const char* logits = input_row(args, team.block(), row.token);
   const Element element = args.input.element;
 #pragma unroll 1

@@ -35,7 +35,8 @@ GRPOJIT_KERNEL(sum_supports, EntryArgs) {
 GRPOJIT_KERNEL(publish_supports, EntryArgs) {
   const int index = token_of_row(args, team.block() * Team::kSize + team.rank());
   if (index < 0) return;
-  RowStatistics statistics = args.batch.statistics[index];
+  RowStatistics statistics =
+      args.entries.is_whole[index] ? args.dense_statistics[index] : args.batch.statistics[index];
   if (args.vocabulary_entropy) statistics.entropy = args.dense_statistics[index].entropy;
   if (args.entries.ranges[index].bad_support)
     statistics.logprob = statistics.entropy = not_a_number();
@@ -77,7 +78,7 @@ GRPOJIT_KERNEL(score_entries, EntryArgs) {
     const int entry = row.find(static_cast<int>(id) - args.first_id);
     const float logprob = row.logprob(args, entry);
     // Outside the support the value is no log-prob, and may well be above 0.
-    return !args.has_support || row.in_support(entry) ? smaller(logprob, 0.0F) : logprob;
+    return !row.over_support || row.in_support(entry) ? smaller(logprob, 0.0F) : logprob;
   });
 }
 

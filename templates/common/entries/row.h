@@ -46,6 +46,8 @@ struct EntryRow {
   Token token;
   Transform transform;
   int count;
+  bool over_support;  // Otherwise its log-probs are over the whole vocabulary.
+  bool is_sparse;
   const u32* keys;
   float* logits;
   float* gradients;
@@ -55,6 +57,8 @@ struct EntryRow {
         token(args.batch.tokens[index]),
         transform(row_transform(args.transform, token)),
         count(args.entries.ranges[index].count),
+        over_support(args.has_support && !args.entries.is_whole[index]),
+        is_sparse(args.entries.ranges[index].is_sparse),
         keys(args.entries.keys + args.entries.ranges[index].begin),
         logits(args.entries.logits + args.entries.ranges[index].begin),
         gradients(args.entries.gradients + args.entries.ranges[index].begin) {}
@@ -75,7 +79,7 @@ struct EntryRow {
   }
   // The same under the call's own normalisation.
   float logprob(const EntryArgs& args, int entry) const {
-    if (!args.has_support) return dense_logprob(args, entry);
+    if (!over_support) return dense_logprob(args, entry);
     return logprob_under(args, entry, args.batch.statistics[index], false);
   }
 

@@ -1,5 +1,6 @@
 // The head's three products over the entries alone. They gather rows of the weight and of the
-// hidden states, so they cost what the entries do, and every sum runs in a fixed order.
+// hidden states, so they cost what the entries do, and every sum runs in a fixed order. The two
+// gradients come after the GEMMs of the rows that are not sparse, and add to what those wrote.
 #pragma once
 
 #include "templates/common/entries/dot.h"
@@ -10,6 +11,7 @@ namespace grpojit::kernel {
 
 GRPOJIT_KERNEL(dot_entry_logits, EntryArgs) {
   const EntryRow row(args, team.block() / kBlocksPerDotRow);
+  if (args.reads_dense_rows && !row.is_sparse) return;
   const char* hidden = args.input.at(row.token.sequence, row.token.position);
 #pragma unroll 1
   for (int entry = team.block() % kBlocksPerDotRow; entry < row.count; entry += kBlocksPerDotRow) {
@@ -47,7 +49,7 @@ GRPOJIT_INLINE void write_sum_of_rows(const EntryArgs& args, Team team, const Fi
 #pragma unroll 1
   for (int column = first + team.rank() * kRun; column < end; column += Team::kSize * kRun) {
     float sums[kRun] = {};
-    if (add) load_run_as<float>(destination, column, end - column, sums);
+    if (add) load_run(destination, element, column, end - column, sums);
     if (holds_whole_runs(source, args.hidden)) {
       add_scaled_runs<true>(count, term, false, column, args.hidden, sums);
     } else {
@@ -62,9 +64,11 @@ GRPOJIT_KERNEL(sparse_hidden_gradient, EntryArgs) {
   const auto term = [&](int entry) {
     return ScaledRow{args.weight.row(row.column(entry)), row.gradients[entry]};
   };
-  write_sum_of_rows(
-      args, team, args.weight, args.batch.coefficients[row.index].zero() ? 0 : row.count, term,
-      args.grad_hidden.at(row.token.sequence, row.token.position), args.grad_hidden.element, false);
+  if (!args.batch.coefficients[row.index].zero()) return;
+  const int count = args.entries.ranges[row.index].has_sparse_gradient ? row.count : 0;
+  write_sum_of_rows(args, team, args.weight, count, term,
+                    args.grad_hidden.at(row.token.sequence, row.token.position),
+                    args.grad_hidden.element, false);
 }
 
 // Gives each column room for its entries, wherever that falls. One thread takes one column.
@@ -81,6 +85,7 @@ GRPOJIT_KERNEL(reserve_columns, EntryArgs) {
 // One block takes one token.
 GRPOJIT_KERNEL(place_by_column, EntryArgs) {
   const EntryRow row(args, team.block());
+  if (!row.is_sparse) return;
   const EntriesByColumn& by_column = args.by_column;
 #pragma unroll 1
   for (int entry = team.rank(); entry < row.count; entry += Team::kSize) {
@@ -102,24 +107,25 @@ GRPOJIT_KERNEL(sort_columns, EntryArgs) {
   if (args.grad_bias.data == nullptr) return;
   float sum = 0;
   for (int i = team.rank(); i < count; i += Team::kSize) sum += gradient_in(items[i]);
-  float value[kRun] = {team.sum(sum)};
+  sum = team.sum(sum);
   if (team.rank() != 0) return;
-  if (args.accumulate)
-    value[0] += reinterpret_cast<const float*>(args.grad_bias.data)[team.block()];
+  float value[kRun];
+  load_run(args.grad_bias.data, args.grad_bias.element, team.block(), 1, value);
+  value[0] += sum;
   store_run(args.grad_bias.data, args.grad_bias.element, team.block(), 1, value);
 }
 
 GRPOJIT_KERNEL(sparse_weight_gradient, EntryArgs) {
   const int column = team.block() / ceil_div(args.hidden, kSparseBlockColumns);
   const int count = args.by_column.counts[column];
-  if (count == 0 && args.accumulate) return;
+  if (count == 0) return;
   const u64* items = args.by_column.items + args.by_column.starts[column];
   const auto term = [&](int i) {
     const Token token = args.batch.tokens[items[i] >> 32];
     return ScaledRow{args.input.at(token.sequence, token.position), gradient_in(items[i])};
   };
   write_sum_of_rows(args, team, args.input, count, term, args.grad_weight.row(column),
-                    args.grad_weight.element, args.accumulate);
+                    args.grad_weight.element, true);
 }
 
 }  // namespace grpojit::kernel

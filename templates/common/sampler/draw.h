@@ -54,14 +54,16 @@ GRPOJIT_INLINE void publish_ids(const DrawArgs& args, const SampledRow& row, int
   const SampleOutputs& out = args.samples;
   Token token = row.token;
   token.target = target;
-  const auto write_ids = [&](const ListOutput& list) {
+  const auto write_ids = [&](const ListOutput& list, bool is_cut) {
 #pragma unroll 1
-    for (int i = team.rank(); i < list.width; i += Team::kSize)
+    for (int i = team.rank(); i < list.width; i += Team::kSize) {
+      const int id = i < drawn.listed ? id_of(ranks[i]) : -1;
       write_index(list_element(list, token, i), list.field.rows.element,
-                  i < drawn.listed ? id_of(ranks[i]) : -1);
+                  is_cut && i == list.width - 1 ? kWholeVocabulary : id);
+    }
   };
-  write_ids(out.support_ids);
-  write_ids(out.top_ids);
+  write_ids(out.support_ids, size > out.support_ids.width);
+  write_ids(out.top_ids, false);
 #pragma unroll 1
   for (int i = team.rank(); i < out.top_logprobs.width; i += Team::kSize) {
     *reinterpret_cast<float*>(list_element(out.top_logprobs, token, i)) =

@@ -14,7 +14,7 @@ inline constexpr int kRunsPerThread = kScoreBlockColumns / kRun / kGroupSize;
 GRPOJIT_INLINE Token token_at(const DrawArgs& args, int index) {
   Token token{0, index / args.sequence_length, index % args.sequence_length};
   const float temperature = read_operand(args.filters.temperature, token);
-  if (temperature != 0) token.inverse_temperature = 1 / temperature;
+  if (!is_greedy(temperature)) token.inverse_temperature = 1 / temperature;
   return token;
 }
 
@@ -32,9 +32,9 @@ struct RowFilters {
         filters.top_k.data == nullptr
             ? filters.every_top_k
             : read_index(filters.top_k.at(token.sequence, token.position), filters.top_k.element);
-    valid = (temperature == 0 || (temperature >= 1e-4F && temperature <= 1e4F)) && k >= -1 &&
-            top_p >= 0 && top_p <= 1 && min_p >= 0 && min_p <= 1;
-    top_k = temperature == 0 ? 1 : (k > 0 && k < spec::kVocab ? static_cast<int>(k) : 0);
+    valid = temperature >= 0 && temperature <= kMostTemperature && k >= -1 && top_p >= 0 &&
+            top_p <= 1 && min_p >= 0 && min_p <= 1;
+    top_k = is_greedy(temperature) ? 1 : (k > 0 && k < spec::kVocab ? static_cast<int>(k) : 0);
   }
 
   bool any() const { return top_k > 0 || top_p < 1 || min_p > 0; }

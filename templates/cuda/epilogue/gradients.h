@@ -170,7 +170,9 @@ struct WeightGradientEpilogue : GradientEpilogue<Fragment> {
   // The host launches every chunk that could have rows. One that has none does nothing, unless it
   // is the first, and so must write zeros.
   static Extent extent(const ProductArgs& args) {
-    const bool idle = (!args.first_chunk && args.chunk.count() == 0) || !Base::is_enabled(args);
+    const bool adds_nothing = args.rows.count() == 0 && args.add_partial && !finishes(args);
+    const bool idle =
+        (!args.first_chunk && args.chunk.count() == 0) || adds_nothing || !Base::is_enabled(args);
     return {idle ? 0 : args.columns, args.hidden, args.rows.count()};
   }
 

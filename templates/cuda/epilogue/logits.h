@@ -58,7 +58,8 @@ struct LogitsProduct {
         for (int j = 0; j < 2; ++j) {
           float& value = fragment.at(r, i + j);
           if constexpr (spec::kBias) value += j == 0 ? bias.x : bias.y;
-          value = capped<spec::kSoftcap>(value, args.transform);
+          if constexpr (spec::kSoftcap)
+            value = larger(capped<true>(value, args.transform), kImpossible);
         }
       }
     }
