@@ -1,8 +1,10 @@
 """Run by test_distributed.py as each rank: RANK RANKS DEVICE RENDEZVOUS_FILE."""
 
 import copy
+import itertools
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from support import OPERATIONS, assert_near, make_batch, make_ids, mix, tolerance_of
@@ -52,6 +54,27 @@ def check_data_parallel(wrap, loss_type):
         assert_near(
             got.grad.full_tensor() if hasattr(got.grad, "full_tensor") else got.grad, wanted.grad
         )
+
+
+def check_counts(packed, **settings):
+    """The mean of the ranks' losses is the whole batch's, also when some sequences are empty."""
+
+    def loss_of(rows, **keywords):
+        tensors = [each[rows] for each in (batch.logits, batch.token_ids, batch.mask)]
+        if packed:
+            keywords["cu_seqlens"] = 10 * torch.arange(len(tensors[0]) + 1)
+            tensors = [each.flatten(0, 1) for each in tensors]
+        *scored, mask = tensors
+        advantages = batch.advantages[rows, None]
+        return grpojit.grpo_loss(*scored, advantages, mask=mask, **settings, **keywords)[0]
+
+    batch = make_batch(shape=(7, 10))
+    batch.mask[:3] = False
+    mean = loss_of(slice(rank, None, ranks), data_parallel_group=dist.group.WORLD).detach() / ranks
+    dist.all_reduce(mean)
+    assert_near(mean, loss_of(slice(None)))
+    with pytest.raises(ValueError, match="num_sequences"):
+        loss_of(slice(None), data_parallel_group=dist.group.WORLD, num_items_in_batch=99)
 
 
 def check_vocabulary_parallel(operation, widths, compiled=False, **keywords):
@@ -116,6 +139,8 @@ def check_verls_even_shards():
 
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[4]}", rank=rank, world_size=ranks)
 if device == "cpu":
+    for packed, counts_empty in itertools.product([False, True], [True, "false"]):
+        check_counts(packed, loss_type="grpo", count_empty_sequences=counts_empty)
     for loss_type in ["dapo", "grpo"]:
         check_data_parallel(torch.nn.parallel.DistributedDataParallel, loss_type)
         if torch.__version__ < "2.7":

@@ -79,6 +79,8 @@ def test_accumulating_in_the_forward(device):
     assert batch.weight.grad is None
     with pytest.raises(RuntimeError, match="pass the factor as loss_scale"):
         (step() / 2).backward()
+    with pytest.raises(RuntimeError, match="this backward is not one that adds"):
+        torch.autograd.grad(step(), batch.hidden)
     with pytest.raises(RuntimeError, match="checkpointing"):
         checkpoint(lambda: step().square(), use_reentrant=False).backward()
 
@@ -104,6 +106,7 @@ def test_each_replay_of_a_cuda_graph_adds(in_forward):
         ({"grad_weight_buffer": torch.zeros(203, 32).bfloat16()}, False, "bfloat16.*wanted"),
         ({"grad_weight_buffer": torch.zeros(1, 32)}, False, r"\[1, 32\].*\[203, 32\]"),
         ({"grad_weight_buffer": torch.zeros(203, 32)}, True, "does not require a gradient"),
+        ({"grad_weight_buffer": torch._neg_view(torch.zeros(203, 32))}, False, "negated view"),
         ({"grad_bias_buffer": torch.zeros(203)}, False, "there is no bias"),
     ],
 )
@@ -112,3 +115,21 @@ def test_a_wrong_buffer_is_named(keywords, frozen, cause):
     batch.weight.requires_grad_(not frozen)
     with pytest.raises(ValueError, match=cause):
         batch.loss("linear_grpo_loss", **keywords)
+
+
+@each_linear_operation
+@pytest.mark.parametrize("leaf", [True, False])
+def test_a_buffer_gets_only_what_the_weights_grad_would(operation, leaf):
+    batch = make_batch()
+    weight, buffer = batch.weight if leaf else batch.weight * 1, torch.zeros(203, 32)
+    hidden, want = batch.expected(operation)[1]
+    for second_backward in False, True:
+        loss = batch.loss(operation, batch.hidden, weight, grad_weight_buffer=buffer)
+        if second_backward:
+            loss.backward(inputs=[batch.hidden], retain_graph=True)
+        assert_near(torch.autograd.grad(loss, batch.hidden, retain_graph=True)[0], hidden)
+        if leaf:
+            assert_near(torch.autograd.grad(loss, weight, retain_graph=True)[0], want)
+        assert not buffer.any()
+    loss.backward(inputs=[batch.weight])
+    assert_near(buffer, want)

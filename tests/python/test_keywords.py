@@ -1,9 +1,10 @@
 """Signatures, spellings and the kinds of values that a keyword takes."""
 
 import ctypes
+import functools
 import inspect
 import os
-import runpy
+import pydoc
 import subprocess
 import sys
 import warnings
@@ -15,19 +16,55 @@ from conftest import ROOT
 from support import OPERATIONS, assert_near, make_batch, on_each_device
 
 import grpojit
-from grpojit import _abi, _calls, _device, _schema
+from grpojit._keywords import OPTIONS
+from grpojit._native import abi, schema
+from grpojit._torch import calls, memory
 
 SURROGATE = "return -min(ratio * advantage, clamp(ratio, 1 - room, 1 + room) * advantage);"
 
 
-def test_the_signatures_are_current():
-    written = runpy.run_path(str(ROOT / "tools/python_signatures.py"))["files"]()
-    stale = [path.name for path, text in written.items() if path.read_text() != text]
-    assert not stale, "run tools/python_signatures.py"
+def keywords_of(function):
+    parameters = inspect.signature(getattr(grpojit, function)).parameters
+    return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
 
 
 @pytest.mark.parametrize(
-    "name", [*OPERATIONS, "token_stats", "linear_token_stats", "group_advantages", "prewarm"]
+    ("function", "operation", "left_out"),
+    [
+        ("logprobs", "logprobs", {"score_ids", "score_offsets"}),
+        ("linear_logprobs", "linear_logprobs", {"score_ids", "score_offsets"}),
+        ("token_stats", "logprobs", set()),
+        ("linear_token_stats", "linear_logprobs", set()),
+        ("grpo_loss", "grpo_loss", set()),
+        ("linear_grpo_loss", "linear_grpo_loss", set()),
+        ("sample", "sample", {"entropy_over"}),
+        ("linear_sample", "linear_sample", {"entropy_over"}),
+    ],
+)
+def test_each_tensor_and_setting_of_the_library_is_a_keyword(function, operation, left_out):
+    entry, keywords = schema.OPERATIONS[operation], keywords_of(function)
+    tensors = set(entry["tensors"]) - set(entry["outputs"]) - set(entry["required"])
+    settings = {n: s for n, s in schema.SETTINGS.items() if s["group"] in entry["setting_groups"]}
+    assert keywords.keys() - OPTIONS.keys() == (tensors | settings.keys()) - left_out
+    kinds = {"number": ("float", "int"), "integer": "int", "bool": "bool", "enum": "str"}
+    for name in settings.keys() - left_out:
+        assert keywords[name].annotation.startswith(kinds[settings[name]["type"]])
+
+
+def test_help_gives_each_keywords_type_default_and_choices():
+    text = pydoc.plain(pydoc.render_doc(grpojit.linear_grpo_loss))
+    assert "loss_type: 'str | None' = 'dapo'" in text
+    assert "sampler_level: One of token, sequence, geometric." in text
+
+
+def test_the_advantages_have_the_librarys_defaults():
+    for name, each in keywords_of("group_advantages").items():
+        if setting := schema.SETTINGS.get(f"advantage_{name}", schema.SETTINGS.get(name)):
+            assert each.default == setting["default"]
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in grpojit.__all__ if name.islower() and name != "counters"]
 )
 def test_every_keyword_has_a_type_and_a_default(name):
     parameters = inspect.signature(getattr(grpojit, name)).parameters.values()
@@ -40,8 +77,7 @@ def test_every_keyword_has_a_type_and_a_default(name):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_declared_default_changes_nothing(operation):
     batch = make_batch()
-    defaults = inspect.unwrap(getattr(grpojit, operation)).__kwdefaults__
-    given = {name: value for name, value in defaults.items() if name != "mask"}
+    given = {name: each.default for name, each in keywords_of(operation).items() if name != "mask"}
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for keywords in [given, dict.fromkeys(given)]:
@@ -71,11 +107,11 @@ def test_mypy_sees_the_keywords(tmp_path):
 
 def test_each_ctypes_field_fills_its_place_in_the_c_struct():
     structs = [
-        each for each in vars(_abi).values() if getattr(each, "__name__", "") in _schema.STRUCTS
+        each for each in vars(abi).values() if getattr(each, "__name__", "") in schema.STRUCTS
     ]
     assert len(structs) >= 8
     for struct in structs:
-        layout = _schema.STRUCTS[struct.__name__]
+        layout = schema.STRUCTS[struct.__name__]
         assert ctypes.sizeof(struct) == layout["size"]
         starts = [*layout["fields"].values(), layout["size"]]
         for name, _ in struct._fields_:
@@ -85,11 +121,10 @@ def test_each_ctypes_field_fills_its_place_in_the_c_struct():
                 assert field.offset + field.size in starts, f"{struct.__name__}.{name}"
 
 
-@pytest.mark.parametrize("spelling", ["loss_scale", "loss-scale", "LOSS_SCALE"])
 @pytest.mark.parametrize("value", [4, "4", torch.tensor(4.0), torch.tensor([[4]])])
-def test_any_spelling_of_the_loss_scale_reaches_a_deferred_gradient(spelling, value):
+def test_any_kind_of_loss_scale_reaches_a_deferred_gradient(value):
     batch = make_batch(dtype=torch.float16)
-    batch.check("grpo_loss", batch.loss("grpo_loss", **{spelling: value}) / 4, 64.0)
+    batch.check("grpo_loss", batch.loss("grpo_loss", loss_scale=value) / 4, 64.0)
 
 
 @pytest.mark.parametrize(("text", "kept"), [("False", True), ("Backward", True), ("true", False)])
@@ -100,24 +135,24 @@ def test_a_flag_may_be_text(text, kept):
     assert torch.equal(logits, batch.logits) == kept
 
 
-def test_an_operator_takes_the_same_spellings():
-    batch = make_batch(dtype=torch.float16)
+def test_an_operator_gives_what_its_function_does():
+    batch = make_batch()
     arguments = batch.logits, batch.token_ids, batch.advantages
-    gradients = []
-    for keywords in [{"settings": "LOSS_SCALE", "numbers": [4.0]}, {}]:
-        loss, metrics = torch.ops.grpojit.grpo_loss(*arguments, **keywords)
-        assert metrics.shape == (5,)
-        gradients += torch.autograd.grad(loss, batch.logits, torch.tensor(1.0 if keywords else 4.0))
-    assert torch.equal(*gradients)
+    settings = {"names": ["loss_type", "loss_scale"], "texts": ["grpo"], "numbers": [4.0]}
+    loss, metrics = torch.ops.grpojit.grpo_loss(*arguments, mask=batch.mask, **settings)
+    want, named = grpojit.grpo_loss(*arguments, mask=batch.mask, loss_type="grpo", loss_scale=4)
+    assert loss == want
+    assert metrics.tolist() == list(named.values())
 
 
 @pytest.mark.parametrize(
     ("keywords", "has_kl"),
     [
-        ({"Beta": 0.1}, True),
+        ({"beta": 0.1}, True),
         ({"beta": "0.1"}, True),
         ({"beta": torch.tensor([0.1])}, True),
         ({"beta": "0.0"}, False),
+        ({"beta": "None"}, False),
         ({}, False),
     ],
 )
@@ -152,18 +187,98 @@ def test_a_one_element_tensor_is_a_number(device):
     )
 
 
-@pytest.mark.parametrize("keywords", [{"group_size": 4}, {"Advantage_Estimator": "dr_grpo"}])
-def test_a_loss_warns_of_the_settings_of_the_advantages(keywords):
+def results_with_whole_numbers(convert):
+    batch, seeds = make_batch(), torch.arange(96).view(4, 24)
+    lists = {"top_k": convert(5), "max_support": convert(6), "top_logprobs": convert(2)}
+    limits = {"workspace_limit": convert(1 << 26), "max_seqlen": convert(24)}
+    target = batch.token_ids.clamp(min=100)
+    return [
+        *grpojit.sample(batch.logits, seeds, **lists),
+        batch.loss("linear_grpo_loss", **limits),
+        grpojit.group_advantages(batch.advantages, convert(2)),
+        grpojit.cross_entropy(batch.logits, target, ignore_index=convert(100)),
+    ]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        float,
+        str,
+        numpy.int32,
+        numpy.uint64,
+        numpy.float32,
+        numpy.array,
+        torch.tensor,
+        lambda number: torch.tensor([float(number)]),
+        lambda number: f" {number:.8e} ",
+    ],
+)
+def test_any_kind_of_whole_number_serves_as_one(convert):
+    got, want = results_with_whole_numbers(convert), results_with_whole_numbers(int)
+    torch.testing.assert_close(got, want, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("value", [2.5, "2.5", torch.tensor(2.5), torch.nan, torch.inf, True])
+def test_what_is_no_whole_number_is_refused(value):
+    batch, seeds = make_batch(), torch.arange(96).view(4, 24)
+    sampler = functools.partial(grpojit.sample, batch.logits, seeds)
+    loss = functools.partial(batch.loss, "linear_grpo_loss")
+    for function, names in [
+        (sampler, ["top_k", "max_support", "top_logprobs"]),
+        (loss, ["workspace_limit", "max_seqlen", "vocab_offset", "vocab_size"]),
+        (functools.partial(grpojit.group_advantages, batch.advantages), ["group_size"]),
+        (functools.partial(grpojit.prewarm, vocab=9), ["vocab", "hidden", "tensor_parallel"]),
+    ]:
+        for name in names:
+            with pytest.raises(ValueError, match=f"^{name} is .*; wanted a whole number"):
+                function(**{name: value})
+
+
+@on_each_device
+def test_a_setting_for_each_row_may_have_any_dtype(device):
+    logits, seeds = torch.randn(3, 203, device=device), torch.arange(3, device=device)
+    ones, top_k = torch.ones_like(seeds), seeds + 1
+    want = grpojit.sample(logits, seeds, temperature=ones.float(), top_k=top_k).logprobs
+    for dtype in torch.uint8, torch.int16, torch.float32:
+        got = grpojit.sample(logits, seeds, temperature=ones.to(dtype), top_k=top_k.to(dtype))
+        assert torch.equal(got.logprobs, want)
+    faulty = grpojit.sample(logits, seeds, top_k=top_k / 2).logprobs.isnan()
+    assert faulty.tolist() == [True, False, True]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("loss_scale", ()),
+        ("num_items_in_batch", ()),
+        ("entropy_coef", ()),
+        ("temperature", (4,)),
+        ("token_weights", (4, 24)),
+        ("surrogate_input", (4, 24)),
+        ("mask", (4, 24)),
+    ],
+)
+def test_an_input_that_would_get_no_gradient_may_not_require_one(device, name, shape):
+    batch = make_batch(device)
+    arguments = batch.logits, batch.token_ids, batch.advantages
+    keywords = {name: torch.ones(shape, device=device, requires_grad=True)}
+    with pytest.raises(ValueError, match=f"{name} requires a gradient"):
+        grpojit.grpo_loss(*arguments, **keywords)
+    with torch.no_grad():
+        assert grpojit.grpo_loss(*arguments, **keywords)[0].isfinite()
+
+
+def test_a_rollout_that_was_not_detached_is_a_constant():
     batch = make_batch()
-    with pytest.warns(UserWarning, match="ignores .*; pass it to group_advantages") as caught:
-        loss = batch.loss("grpo_loss", **keywords)
-    assert caught[0].filename.endswith("support.py")
-    batch.check("grpo_loss", loss)
+    batch.old_logprobs.requires_grad_(), batch.advantages.requires_grad_()
+    batch.check("grpo_loss", batch.loss("grpo_loss", ref_logprobs=batch.old_logprobs))
 
 
 @pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
 def test_new_numbers_reuse_the_layout_and_its_leaner_route(monkeypatch, operation):
-    def allocate(size, empty, real=_device.buffer):
+    def allocate(size, empty, real=memory.buffer):
         if size > 6 << 20:
             refusals.append(size)
             raise torch.cuda.OutOfMemoryError("too much")
@@ -176,14 +291,14 @@ def test_new_numbers_reuse_the_layout_and_its_leaner_route(monkeypatch, operatio
 
     batch, refusals = make_batch(shape=(4, 127), vocab=5000), []
     wanted = step(1.5)
-    monkeypatch.setattr(_calls, "_layouts", {})
-    monkeypatch.setattr(_device, "buffer", allocate)
+    monkeypatch.setattr(calls, "_layouts", {})
+    monkeypatch.setattr(memory, "buffer", allocate)
     step(1.0)
-    before = len(_calls._layouts), len(refusals)
+    before = len(calls._layouts), len(refusals)
     assert refusals
     for got, want in zip(step(1.5), wanted, strict=True):
         assert_near(got, want)
-    assert (len(_calls._layouts), len(refusals)) == before
+    assert (len(calls._layouts), len(refusals)) == before
     with pytest.raises(ValueError, match="temperature"):
         step(-1.0)
     assert_near(step(1.5)[0], wanted[0])
@@ -214,6 +329,16 @@ def test_a_surrogate_is_source_or_a_path(tmp_path, mark):
         ("grpo_loss", {"gather_head": print}, TypeError, "does not take gather_head"),
         ("logprobs", {"surrogate": "return 0;"}, TypeError, "setting of the loss"),
         ("logprobs", {"process_group": 0}, TypeError, "process_group is a int"),
+        ("grpo_loss", {"data_parallel_group": True}, TypeError, "data_parallel_group is a bool"),
+        ("grpo_loss", {"loss_type": 3}, TypeError, "loss_type is a int"),
+        ("grpo_loss", {"validate": 2}, ValueError, "validate is 2"),
+        ("grpo_loss", {"label_smoothing": 0.1}, ValueError, "option 'label_smoothing'$"),
+        ("grpo_loss", {"LOSS_SCALE": 2}, ValueError, "did you mean 'loss_scale'"),
+        ("grpo_loss", {"group_size": 4}, TypeError, "pass it to group_advantages"),
+        ("grpo_loss", {"accumulate_in_forward": True}, TypeError, "does not take"),
+        ("linear_grpo_loss", {"accumulate_in_forward": True}, ValueError, "needs a grad_weight_b"),
+        ("linear_grpo_loss", {"num_items_in_batch": torch.tensor(-1)}, ValueError, "0 or more"),
+        ("linear_grpo_loss", {"loss_scale": torch.tensor(torch.inf)}, ValueError, "finite"),
         (
             "logprobs",
             {"temperature": torch.ones((), requires_grad=True)},

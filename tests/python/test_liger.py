@@ -16,7 +16,7 @@ LIGER_SETTINGS = [
     {"loss_type": "grpo", "delta": 1.5, "use_bias_correction_kl": True, "temperature": 0.8},
     {"loss_type": "bnpo", "beta": 0.0},
     {"loss_type": "dr_grpo", "max_completion_length": 50},
-    {"loss_type": "cispo"},
+    {"loss_type": "cispo", "epsilon_high": 1.3},
     {"loss_type": "sapo", "sapo_temperature_neg": 2.0},
     {"loss_type": "vespo", "vespo_k_neg": 0.5},
     {"loss_type": "grpo", "importance_sampling_level": "sequence"},
@@ -129,6 +129,40 @@ def test_ligers_losses_refuse_a_mask_that_weighs(value):
         grpojit.liger.triton_grpo_loss(*triton_arguments(batch)[:-1], mask, reduce=True)
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"loss_type": "gspo"}, "loss_type is 'gspo'"),
+        ({"loss_type": "cispo"}, "epsilon_high is 0.2"),
+        ({"loss_type": "dr_grpo"}, "needs max_completion_length"),
+        ({"epsilon_low": -1}, "epsilon_low is -1"),
+        ({"temperature": 0}, "temperature is 0"),
+        ({"beta": "much"}, "beta is 'much'"),
+        ({"sapo_temperature_neg": 0}, "sapo_temperature_neg is 0"),
+        ({"gradient_work": torch.zeros(3)}, "gradient_work has"),
+    ],
+)
+def test_a_wrong_option_is_refused_when_it_is_given(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        grpojit.liger.LigerFusedLinearGRPOLoss(**options)
+
+
+def test_as_in_liger_no_log_ratio_is_clamped():
+    batch = make_batch()
+    arguments = batch.hidden, batch.weight, batch.token_ids, batch.mask, batch.advantages
+    got, want = (
+        module.LigerFusedLinearGRPOLoss(0, compiled=False, use_ref_model=False)(
+            *arguments, old_per_token_logps=batch.old_logprobs - 25
+        )
+        for module in (grpojit.liger, liger_kernel.chunked_loss)
+    )
+    assert_same(got, want, [batch.hidden, batch.weight])
+
+
+def for_triton(settings):
+    return {name.replace("epsilon", "eps"): value for name, value in settings.items()}
+
+
 def triton_arguments(batch):
     logits = torch.nn.functional.pad(batch.logits, (0, 0, 0, 1), value=1)
     return (
@@ -149,7 +183,7 @@ def test_ligers_triton_loss(settings, reduce):
     weights = torch.linspace(0.5, 1.5, 96, device="cuda").view(4, 24).where(batch.mask, 1)
     got, want = (
         module.triton_grpo_loss(
-            *triton_arguments(batch), reduce=reduce, vllm_is_ratio=weights, **settings
+            *triton_arguments(batch), reduce=reduce, vllm_is_ratio=weights, **for_triton(settings)
         )
         for module in (grpojit.liger, liger_kernel.transformers.grpo_loss)
     )
@@ -162,7 +196,7 @@ def test_ligers_triton_loss(settings, reduce):
 @each_liger_setting
 def test_the_losses_by_token_add_up_to_the_reduced_one(settings):
     batch = make_batch()
-    settings = settings | {"vllm_is_ratio": torch.linspace(0.5, 1.5, 4)}
+    settings = for_triton(settings) | {"vllm_is_ratio": torch.linspace(0.5, 1.5, 4)}
     loss, metrics = grpojit.liger.triton_grpo_loss(
         *triton_arguments(batch), reduce=True, **settings
     )

@@ -12,7 +12,7 @@ from support import assert_near, each_operation, make_batch, needs_gpu, on_each_
 from torch.utils.checkpoint import checkpoint
 
 import grpojit
-from grpojit import _calls, _device
+from grpojit._torch import calls, memory
 
 
 def calls_on(*routes):
@@ -139,7 +139,7 @@ def test_without_gradients_and_under_saved_tensor_hooks(device, operation):
     batch = make_batch(device)
     for mode in [torch.no_grad, torch.inference_mode]:
         with mode():
-            loss = batch.loss(operation, inplace=not operation.startswith("linear"))
+            loss = batch.loss(operation, inplace=None if "linear" in operation else True)
         assert not loss.requires_grad
         assert_near(loss, batch.expected(operation)[0], 2e-4)
     batch.check(operation, checkpoint(batch.loss, operation, use_reentrant=False))
@@ -155,12 +155,12 @@ def test_a_saved_state_is_used_only_from_the_storage_that_the_forward_wrote(monk
         is_state = tensor.dtype == torch.uint8
         return torch.from_numpy(tensor.numpy()) if copied and is_state else tensor
 
-    def take_record(*arguments, real=_calls._take_record):
+    def take_record(*arguments, real=calls._take_record):
         records.append(real(*arguments))
         return records[-1]
 
     records = []
-    monkeypatch.setattr(_calls, "_take_record", take_record)
+    monkeypatch.setattr(calls, "_take_record", take_record)
     batch = make_batch()
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, unpack):
         loss = batch.loss("linear_logprobs")
@@ -186,15 +186,15 @@ def test_nothing_outlives_the_graph(operation):
 
 @pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
 def test_a_leaner_route_runs_when_the_allocator_refuses(monkeypatch, operation):
-    def allocate(size, empty, real=_device.buffer):
+    def allocate(size, empty, real=memory.buffer):
         if size > 6 << 20:
             raise torch.cuda.OutOfMemoryError("too much")
         return real(size, empty)
 
-    monkeypatch.setattr(_device, "buffer", allocate)
+    monkeypatch.setattr(memory, "buffer", allocate)
     batch = make_batch(shape=(4, 128), vocab=5000)
     batch.check(operation, batch.loss(operation))
-    monkeypatch.setattr(_device, "buffer", lambda size, empty: allocate(size << 20, empty))
+    monkeypatch.setattr(memory, "buffer", lambda size, empty: allocate(size << 20, empty))
     with pytest.raises(torch.cuda.OutOfMemoryError):
         batch.loss(operation)
 
@@ -353,3 +353,14 @@ def test_a_bad_id_gives_nan_or_on_request_an_error(device):
 def test_a_mistake_is_named(operation, keywords, error, cause):
     with pytest.raises(error, match=cause):
         make_batch().loss(operation, **keywords)
+
+
+def test_the_default_limit_refuses_nothing(monkeypatch):
+    """It is only planned: a call with supports this wide would take over 1 GiB."""
+    monkeypatch.setattr(memory, "buffer", lambda size, _: 1 / 0 if size > 1 << 30 else None)
+    batch = make_batch()
+    support_ids = batch.token_ids[..., None].expand(4, 24, 1 << 21)
+    with pytest.raises(ZeroDivisionError):
+        batch.loss("linear_grpo_loss", support_ids=support_ids)
+    with pytest.raises(RuntimeError, match="needs at least"):
+        batch.loss("linear_grpo_loss", support_ids=support_ids, workspace_limit=1 << 30)

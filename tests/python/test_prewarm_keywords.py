@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from conftest import ROOT
 
 import grpojit
 
+MANIFEST = ROOT / "tests/released/recorded-manifest.json"
 # In a fresh process, so that only the prewarm can have compiled what the calls then need.
 WARM_AND_CALL = """
 import grpojit, torch
@@ -49,7 +51,10 @@ def test_a_hub_id_is_fetched_and_a_guessed_dtype_is_said(tmp_path, monkeypatch):
     [
         ({"vocab": 9, "tensor_paralel": 2}, ValueError, "did you mean 'tensor_parallel'"),
         ({"vocab": 9, "tensor_parallel": 0}, ValueError, "parallel"),
-        ({"vocab": 9, "LOSS-TYPE": "grop"}, ValueError, "did you mean 'grpo'"),
+        ({"vocab": 9, "loss_type": "dr_grop"}, ValueError, "unknown loss_type 'dr_grop'"),
+        ({"vocab": 9, "top_k": 5}, ValueError, "unknown option 'top_k'$"),
+        ({"manifest": MANIFEST, "loss_type": "grpo"}, TypeError, "needs a model or a vocab"),
+        ({"manifest": MANIFEST, "dtype": "bf16"}, TypeError, "needs a model or a vocab"),
     ],
 )
 def test_a_mistake_is_named(keywords, error, cause):

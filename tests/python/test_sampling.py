@@ -66,7 +66,9 @@ def assert_describes(drawn, want, tolerance=1e-4):
     order[ranked.isinf()] = -1
     if drawn.support_ids is not None:
         assert torch.equal(drawn.support_sizes.long(), want.isfinite().sum(-1))
-        assert torch.equal(drawn.support_ids.long(), order[..., : drawn.support_ids.shape[-1]])
+        listed = order[..., : drawn.support_ids.shape[-1]].clone()
+        listed[drawn.support_sizes > listed.shape[-1], -1] = grpojit.WHOLE_VOCABULARY
+        assert torch.equal(drawn.support_ids.long(), listed)
     if drawn.top_ids is not None:
         count = drawn.top_ids.shape[-1]
         assert torch.equal(drawn.top_ids, order[..., :count])
@@ -342,7 +344,7 @@ def test_a_faulty_row_is_reported_and_spoils_no_other(device, linear, fault):
     [
         ({"top_p": 95}, "top_p is 95; wanted a number from 0 to 1"),
         ({"top_k": 0.9}, "top_k is 0.9; wanted a whole number"),
-        ({"top_k": torch.ones(2)}, "top_k has dtype fp32"),
+        ({"entropy_over": "vocabulary"}, "sample does not take entropy_over"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_support": -1}, "max_support is -1"),
         ({"allowed": torch.ones(2, VOCAB, dtype=torch.int32)}, r"allowed has .* wanted \[2, 94\]"),

@@ -20,14 +20,14 @@ def test_opcheck(device, operation):
     torch.library.opcheck(
         getattr(torch.ops.grpojit, operation).default,
         (*batch.leaves(operation), batch.token_ids, *extra),
-        {"mask": batch.mask, "settings": "temperature", "numbers": [0.7]},
+        {"mask": batch.mask, "names": ["temperature"], "numbers": [0.7]},
     )
 
 
 @on_each_device
 def test_opcheck_of_the_advantages(device):
     rewards = torch.rand(8, device=device)
-    settings = {"settings": "group_size", "numbers": [4.0]}
+    settings = {"names": ["group_size"], "integers": [4]}
     torch.library.opcheck(torch.ops.grpojit.group_advantages.default, (rewards,), settings)
 
 
@@ -73,6 +73,8 @@ def test_inductor_with_autocast_settings_and_metrics():
         assert_near(loss, want)
         assert_near(metrics["kl"], wanted["kl"])
         assert_near(*(torch.autograd.grad(each, batch.weight)[0] for each in (loss, want)))
+    with pytest.raises(RuntimeError, match="create_graph"):
+        torch.autograd.grad(compiled(*arguments)[0], batch.weight, create_graph=True)
 
 
 @pytest.mark.parametrize("operation", ["linear_logprobs", "grpo_loss"])
@@ -145,16 +147,15 @@ def test_an_exported_call_is_saved_and_loaded(tmp_path):
     assert all(map(torch.equal, torch.export.load(path).module()(*arguments), Scorer()(*arguments)))
 
 
-def test_a_compiled_loss_reads_a_path_and_warns(tmp_path):
+def test_a_compiled_loss_reads_a_path(tmp_path):
     def step():
-        return batch.loss("grpo_loss", surrogate=path, group_size=2)
+        return batch.loss("grpo_loss", surrogate=path)
 
     batch, path = make_batch(), tmp_path / "clip.surrogate"
     path.write_text("return -min(ratio * advantage, clamp(ratio, 0.8f, 1.2f) * advantage);")
     # PyTorch 2.6 breaks the graph to turn a Path into text.
     compiled = torch.compile(step, fullgraph=torch.__version__ >= "2.7", backend="aot_eager")
-    with pytest.warns(UserWarning, match="ignores group_size"):
-        batch.check("grpo_loss", compiled())
+    batch.check("grpo_loss", compiled())
 
 
 def test_a_compiled_saved_state_follows_the_planner_across_the_limit():
@@ -200,3 +201,20 @@ def test_inductors_cuda_graphs(operation):
     for seed in range(4):
         batch = make_batch("cuda", seed=seed)
         batch.check(operation, step(batch))
+
+
+@each_operation
+@pytest.mark.parametrize("reads_an_input", [True, False])
+def test_a_compiled_second_derivative_raises(operation, reads_an_input):
+    batch = make_batch()
+    rows, *rest = batch.leaves(operation)
+    rest = [each.detach() for each in rest]
+    step = torch.compile(
+        lambda rows: batch.loss(operation, rows if reads_an_input else rows * 2, *rest),
+        fullgraph=True,
+        backend="aot_eager",
+    )
+    loss = step(rows)
+    with pytest.raises(RuntimeError, match=r"no second derivative|double backward|create_graph"):
+        (gradient,) = torch.autograd.grad(loss, rows, create_graph=True)
+        (loss + gradient.square().sum()).backward()

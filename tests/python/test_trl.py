@@ -1,6 +1,8 @@
 """grpojit's head inside TRL's trainers, against TRL's own."""
 
 import contextlib
+import copy
+import functools
 import runpy
 import sys
 import warnings
@@ -13,6 +15,8 @@ import torch
 import transformers
 import trl
 from support import assert_near, make_batch, on_each_device
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
 from trl_runs import PROMPTS, QUIET_ON_THE_CPU, history, make_trainer, reward
@@ -30,7 +34,7 @@ from trl_support import (
 )
 
 import grpojit.trl
-from grpojit import _trl_head
+from grpojit.trl import _memory
 
 pytestmark = pytest.mark.filterwarnings("error:grpojit")
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -109,13 +113,14 @@ def test_enable_leaves_each_trainers_steps_as_they_were(tmp_path, name):
     assert_same_steps(ours, stock)
 
 
-def assert_forward_matches_stock(model, inputs):
+def assert_forward_matches_stock(model, inputs, prepare=lambda model: model, fused=1):
     """Every field of TRL's fused forward, and the gradients through those that have one."""
     utils.add_fused_lm_head(model, temperature=0.8, outputs=OUTPUTS)
+    model = prepare(model)
     want = model(**inputs, fused_lm_head=True)
     with enabled(), counted_calls() as calls:
         got = model(**inputs, fused_lm_head=True)
-    assert calls == {"fused": 1, "logits": 0}
+    assert calls == {"fused": fused, "logits": 0}
     assert got.keys() == want.keys()
     for name in want:
         assert (got[name].dtype, got[name].requires_grad) == (
@@ -131,7 +136,11 @@ def assert_forward_matches_stock(model, inputs):
         )
         for output in (got, want)
     )
-    assert_near(*(torch.cat([each.flatten() for each in whole]) for whole in gradients))
+    assert_near(*(torch.cat([whole_of(each).flatten() for each in all_]) for all_ in gradients))
+
+
+def whole_of(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @on_each_device
@@ -151,6 +160,58 @@ def test_the_forward_that_async_grpo_calls(device, with_support, with_scores):
         "score_ids": support[..., 1:5] if with_scores else None,
     }
     assert_forward_matches_stock(model, inputs)
+
+
+IDS = torch.arange(3, 19).view(2, 8)
+SCORED = {"input_ids": IDS, "labels": IDS}
+
+
+def copied_for_another_trainer(model):
+    model = copy.deepcopy(model)
+    utils.add_fused_lm_head(model, temperature=0.8, outputs=OUTPUTS)
+    return model
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        copy.deepcopy,
+        copied_for_another_trainer,
+        functools.partial(accelerate.utils.other.compile_regions, backend="eager"),
+        lambda model: accelerate.utils.other.compile_regions_deepspeed(model, backend="eager")
+        or model,
+    ],
+    ids=["copy", "copy of a trainer's", "regions", "regions in place"],
+)
+def test_a_copied_or_regionally_compiled_model_is_fused(prepare):
+    config = transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 2})
+    # Which modules are wrapped is what matters here, and compiling them would take long.
+    with torch.compiler.set_stance("force_eager"):
+        assert_forward_matches_stock(tiny_model(config), SCORED, prepare)
+
+
+def test_a_tensor_parallel_head_is_fused():
+    parallel = pytest.importorskip("transformers.distributed.tensor_parallel")
+    model, store = tiny_model(), torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        plan = dict.fromkeys(["lm_head", "lm_head.weight"], type(model)._tp_plan["lm_head"])
+        mesh = init_device_mesh("cpu", (1,), mesh_dim_names=("tp",))
+        parallel.apply_tensor_parallelism(model, mesh, plan)
+        assert isinstance(model.lm_head.weight, DTensor)
+        assert_forward_matches_stock(model, SCORED)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_label_with_no_row_in_the_head_gets_stocks_numbers():
+    model, ids = tiny_model(), IDS.index_fill(1, torch.tensor(2), VOCAB)
+    model.set_input_embeddings(torch.nn.Embedding(VOCAB + 8, 32))
+    assert_forward_matches_stock(model, {"input_ids": ids, "labels": ids}, fused=0)
+
+
+def test_a_model_in_float64_gets_stocks_numbers():
+    assert_forward_matches_stock(tiny_model().double(), SCORED, fused=0)
 
 
 def test_an_offloaded_head():
@@ -186,8 +247,7 @@ def test_a_multimodal_model():
 
 
 def score(model):
-    ids = torch.arange(3, 19).view(2, 8)
-    return model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs
+    return model(**SCORED, fused_lm_head=True).log_probs
 
 
 def test_our_trainer_and_disable_leave_other_models_to_trl():
@@ -212,28 +272,39 @@ def test_our_trainer_and_disable_leave_other_models_to_trl():
 def test_the_memory_limit_reaches_the_library():
     stock = make_trainer(trl.GRPOTrainer, tiny_model(), TOKENIZER, {})
     ours = make_trainer(grpojit.trl.GRPOTrainer, tiny_model(), TOKENIZER, {}, workspace_limit=2)
-    with enabled(workspace_limit=1):
+    with enabled(workspace_limit="1"):
         for limit, trainer in (1, stock), (2, ours):
             with pytest.raises(RuntimeError, match=f"workspace_limit is {limit} bytes"):
                 score(trainer.model)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "trained", "mebibytes"),
-    [(torch.bfloat16, True, 803), (torch.bfloat16, False, 284), (torch.float32, True, 512)],
+    ("options", "cause"),
+    [
+        ({"workspace_limit": 0}, "workspace_limit is 0"),
+        ({"workspace_limit": 1.5}, "workspace_limit is 1.5"),
+        ({"gradient_tolerance": 2}, "gradient_tolerance is 2"),
+        ({"gradient_work": torch.zeros(3)}, r"gradient_work has .*\[3\]"),
+        ({"entropy_over": "supports"}, "supports"),
+        ({"route": "quick"}, "route is quick"),
+        ({"route": "direct"}, "route is direct"),
+        ({"autotune": "yes"}, "autotune is yes"),
+        ({"allow_tf32": "maybe"}, "allow_tf32 is 'maybe'"),
+    ],
 )
-def test_the_default_limit_is_what_trls_head_takes(dtype, trained, mebibytes):
-    """At Qwen2.5-0.5B's shape, where TRL's head was measured at 804 and 284 MiB in bf16."""
-    hidden = torch.empty((), dtype=dtype, requires_grad=True).expand(8192, 896)
-    weight = torch.empty((), dtype=dtype, requires_grad=trained).expand(151936, 896)
-    call = _trl_head.HeadCall(hidden, weight, None, None, 1.0, 32768)
-    assert _trl_head.stock_memory(call) >> 20 == mebibytes
+def test_a_wrong_option_is_refused_when_it_is_given(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        grpojit.trl.enable(**options)
+    assert utils._ChunkedLogProbFunction is ChunkedLogProbFunction
+    if options.keys() <= {"workspace_limit", "gradient_tolerance", "gradient_work"}:
+        with pytest.raises(ValueError, match=cause):
+            grpojit.trl.GRPOTrainer(**options)
 
 
 @pytest.mark.parametrize(("precision", "allowed"), [("high", True), ("highest", False)])
 def test_tf32_follows_pytorch(monkeypatch, precision, allowed):
     seen = {}
-    monkeypatch.setattr(_trl_head, "linear_token_stats", lambda *_, **k: seen.update(k) or ())
+    monkeypatch.setattr(_memory, "linear_token_stats", lambda *_, **k: seen.update(k) or ())
     batch = make_batch(shape=(1, 4))
     torch.set_float32_matmul_precision(precision)
     try:

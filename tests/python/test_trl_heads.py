@@ -1,6 +1,7 @@
 """Models that change their logits around the head, against those models' own logits."""
 
 import contextlib
+import copy
 import types
 import warnings
 
@@ -151,6 +152,57 @@ def test_an_adapter_on_the_head_is_followed_or_refused(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     with pytest.raises(ValueError, match="ROCm, and TRL's would pass by the adapter"):
         build()
+
+
+@pytest.mark.parametrize("kind", [trl.GRPOTrainer, grpojit.trl.GRPOTrainer])
+@pytest.mark.parametrize("tied", [False, True])
+def test_pefts_trainable_tokens_are_followed(kind, tied):
+    model = tiny_model(transformers.LlamaConfig(**SIZES, tie_word_embeddings=tied))
+    ids = list(range(40, 70))
+    tokens = lora(trainable_token_indices=ids if tied else {"embed_tokens": ids, "lm_head": ids})
+    model = model_in(kind, model, peft_config=tokens)
+    for name, parameter in model.named_parameters():
+        if "trainable_tokens_delta" in name:
+            nn.init.normal_(parameter, std=0.5)
+    with enabled(), one_warning("TrainableTokensWrapper"):
+        assert_scores_its_own_logits(model)
+    assert not hasattr(model.get_output_embeddings(), "bias")
+
+
+@pytest.mark.parametrize("kind", [trl.GRPOTrainer, grpojit.trl.GRPOTrainer])
+def test_the_logits_of_a_copy_are_its_own(kind):
+    model = copy.deepcopy(model_in(kind, tiny_model()))
+    nn.init.normal_(model.lm_head.weight)
+    CHANGES["hook"][0](model)
+    # The forward that TRL leaves on the copy would give the logits of the original.
+    logits = type(model).forward(model, input_ids=IDS).logits / SETTINGS["temperature"]
+    with enabled(), one_warning("has a hook"):
+        got = model(input_ids=IDS, labels=IDS, fused_lm_head=True).log_probs
+    assert_near(got, logits[:, :-1].log_softmax(-1).gather(-1, IDS[:, 1:, None])[..., 0])
+
+
+def test_own_logits_leave_out_a_label_that_has_none():
+    model = tiny_model()
+    CHANGES["padding"][0](model)
+    model, ids = model_in(grpojit.trl.GRPOTrainer, model), IDS.index_fill(1, torch.tensor(2), 90)
+    with one_warning("80 logits"):
+        got = model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs
+    assert torch.equal(got < 0, ids[:, 1:] != 90)
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda ids: 1 + ids[..., None], lambda ids: 1 + torch.arange(ids.shape[1])[:, None]]
+)
+def test_logits_that_depend_on_the_ids_or_the_positions_are_refused(factor):
+    def forward(model, input_ids):
+        output = type(model).forward(model, input_ids)
+        output.logits = output.logits * factor(input_ids)
+        return output
+
+    model = tiny_model()
+    model.forward = types.MethodType(forward, model)
+    with pytest.raises(RuntimeError, match="depend on a token's position or on the input ids"):
+        model_in(grpojit.trl.GRPOTrainer, model)(input_ids=IDS, labels=IDS, fused_lm_head=True)
 
 
 def test_a_hook_counts_only_while_it_is_there():

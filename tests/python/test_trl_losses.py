@@ -29,9 +29,10 @@ def settings_of(config, accumulation_steps):
         "entropy_aggregation": "micro_batch_token_mean",
         "vespo_drop_zero_weights": True,
         "loss_scale": 1 / accumulation_steps,
-        "num_items_in_batch": ITEMS_IN_GENERATION,
-        "world_size": config.world_size * config.steps_per_generation,
     }
+    if config.loss_type in ("dapo", "cispo", "vespo"):
+        settings["num_items_in_batch"] = ITEMS_IN_GENERATION
+        settings["world_size"] = config.world_size * config.steps_per_generation
     namesakes = """delta beta use_bias_correction_kl entropy_coef top_entropy_quantile
         off_policy_mask_threshold max_completion_length sapo_temperature_pos sapo_temperature_neg
         vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg"""

@@ -29,8 +29,3 @@ def test_trl_trains_with_one():
     assert stock["grad_norm"] > 0
     assert first == second == pytest.approx(stock, rel=TOLERANCE, abs=1e-5)
     assert all(work[0] < 0.8 for work in works)
-
-
-def test_a_wrong_one_is_refused_at_once():
-    with pytest.raises(ValueError, match="gradient_tolerance is 2"):
-        grpojit.trl.enable(gradient_tolerance=2)

@@ -84,7 +84,7 @@ def test_gather_head_makes_the_weight_whole_for_each_pass(device, operation):
 @pytest.mark.parametrize("form", ["plain", "half", "autocast", "inplace"])
 def test_a_second_derivative_raises(operation, form):
     batch = make_batch(dtype=torch.float16 if form == "half" else None)
-    keywords = {"inplace": form == "inplace" and not operation.startswith("linear")}
+    keywords = {"inplace": True} if form == "inplace" and "linear" not in operation else {}
 
     def loss_of(*leaves):
         with torch.autocast("cpu", torch.bfloat16, enabled=form == "autocast"):
@@ -202,3 +202,54 @@ def test_an_fp32_weight_may_stand_beside_bf16_hidden_states(device):
     for ours, true, tolerance in zip(*gradients, (5e-3, 1e-4), strict=True):
         assert ours.dtype == true.dtype
         assert_near(ours, true.double(), tolerance)
+
+
+@each_operation
+@pytest.mark.parametrize("form", [lambda x: torch._neg_view(-x), torch.Tensor.to_sparse])
+def test_inputs_whose_values_are_not_in_their_memory(operation, form):
+    batch = make_batch()
+    lazy = make_batch()
+    lazy.old_logprobs, lazy.advantages = form(batch.old_logprobs), form(batch.advantages)
+    source = batch if operation.endswith("logprobs") else lazy
+    batch.check(operation, source.loss(operation, *map(form, batch.leaves(operation))))
+
+
+@each_operation
+def test_upstream_gradients_whose_values_are_not_in_their_memory(operation):
+    def gradient(upstream):
+        extra = [] if operation.endswith("logprobs") else [batch.advantages]
+        output = getattr(grpojit, operation)(*leaves, batch.token_ids, *extra)[0]
+        return torch.autograd.grad(output, leaves[0], upstream(output))[0]
+
+    batch = make_batch()
+    leaves = batch.leaves(operation)
+    want = gradient(torch.ones_like)
+    assert torch.equal(gradient(lambda x: torch._neg_view(-torch.ones_like(x))), want)
+    assert torch.equal(gradient(lambda x: torch.ones_like(x).to_sparse()), want)
+    assert not gradient(lambda x: torch._efficientzerotensor(x.shape)).any()
+
+
+@contextlib.contextmanager
+def autocast_to_fp32(device):
+    """The CPU's context manager turns this dtype down, and the GPU's takes it."""
+    with torch.autocast(device, torch.bfloat16):
+        torch.set_autocast_dtype(device, torch.float32)
+        yield
+
+
+@on_each_device
+@each_linear_operation
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_fp32_autocast_computes_in_fp32(device, operation, dtype):
+    batch = make_batch(device, dtype)
+    want = batch.loss(operation, batch.hidden.float(), batch.weight.float())
+    with autocast_to_fp32(device):
+        loss = batch.loss(operation)
+    assert loss == want
+    batch.check(operation, loss)
+
+
+def test_autocast_does_not_round_float64():
+    batch = make_batch()
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="hidden has dtype fp64"):
+        batch.loss("linear_logprobs", batch.hidden.double(), batch.weight.double())

@@ -74,6 +74,14 @@ def test_verls_triton_head_on_cuda(reduction):
     assert_same_with_gradients(got, want, [batch.hidden, batch.weight], 1e-2)
 
 
+def test_a_default_limit_that_is_too_small_refuses_nothing(monkeypatch):
+    monkeypatch.setattr(grpojit.verl, "_preferred_limit", 1)
+    batch = make_batch()
+    arguments = batch.hidden, batch.weight, batch.token_ids
+    got, want = (module.FusedLinearForPPO()(*arguments) for module in (grpojit.verl, verl_heads))
+    assert_same_with_gradients(got, want, [batch.hidden, batch.weight])
+
+
 def python(*arguments, **variables):
     """Runs a fresh interpreter that sees no GPU, and returns all that it printed."""
     pytest.importorskip("ray", reason="verl cannot start without Ray")
@@ -126,18 +134,19 @@ with pytest.warns(UserWarning, match="no kernels for ROCm") as caught:
     load()
 torch.version.hip = None
 assert len(caught) == 1
-with pytest.raises(ValueError, match="GRPOJIT_VERL_WORKSPACE_LIMIT is '2GB'"):
-    load("2GB")
+for wrong in ["2GB", "0", "0.5"]:
+    with pytest.raises(ValueError, match=f"GRPOJIT_VERL_WORKSPACE_LIMIT is '{{wrong}}'"):
+        load(wrong)
 for wrong in ["0,002", "-1", "nan"]:
     with pytest.raises(ValueError, match=f"GRPOJIT_VERL_GRADIENT_TOLERANCE is '{{wrong}}'"):
         load(tolerance=wrong)
 assert functions.logprobs_from_logits is stock
 
 load(tolerance=" 2e-3 ")
-assert (grpojit.verl.gradient_tolerance, grpojit.verl.workspace_limit) == (2e-3, None)
+assert (grpojit.verl.gradient_tolerance, grpojit.verl._preferred_limit) == (2e-3, None)
 load()
-assert (grpojit.verl.gradient_tolerance, grpojit.verl.workspace_limit) == (0, 512 << 20)
-load("1")
+assert (grpojit.verl.gradient_tolerance, grpojit.verl._preferred_limit) == (0, 512 << 20)
+load("1.0")
 with pytest.raises(RuntimeError, match="workspace_limit is 1 bytes"):
     grpojit.verl.linear_cross_entropy(torch.ones(1, 4, 8), torch.ones(9, 8), torch.ones(4).long())
 """

@@ -79,8 +79,6 @@ def losses():
         "bnpo",
         "grpo",
         "dr_grpo",
-        "luspo",
-        "cispo",
         "vespo",
         "dppo",
         "reinforce",
@@ -88,7 +86,9 @@ def losses():
         "geo_mean",
     ]:
         loss_with(loss_type=loss_type, max_completion_length=4)
-    for aggregation in ("token_mean", "sequence_mean", "sequence_sum", "fixed_length"):
+    loss_with(loss_type="luspo", importance_sampling_level="token")
+    loss_with(aggregation="token_mean", num_items_in_batch=10, world_size=2)
+    for aggregation in ("sequence_mean", "sequence_sum", "fixed_length"):
         loss_with(aggregation=aggregation, num_sequences=6, world_size=2, max_completion_length=4)
     for level in ("token", "sequence", "sequence_token"):
         loss_with(importance_sampling_level=level)
@@ -111,7 +111,7 @@ def losses():
     loss_with("weights", token_weights=waves(B, T, step=0.3))
     loss_with(return_logprobs=True, validate=True, inplace=True)
     loss_with(inplace="backward")
-    loss_with(**{"LOSS_SCALE": 4, "epsilon-high": "0.1", "Loss_Type": "GRPO", "delta": "none"})
+    loss_with("text", loss_scale=4, epsilon_high="0.1", loss_type="GRPO", delta="none")
     source = "clipped_high = ratio > cap; return -min(ratio, cap) * advantage;"
     loss_with("surrogate", surrogate=source, surrogate_parameters={"cap": 1.5})
 
@@ -136,19 +136,8 @@ def group_advantages():
 
 
 def operators():
-    ops = torch.ops.grpojit
-    cooler = {"settings": "temperature", "numbers": [0.7]}
-    record("ops.logprobs", *ops.logprobs(logits, ids, mask, None, **cooler))
-    record("ops.linear_logprobs", *ops.linear_logprobs(hidden, weight, ids, bias, mask))
-    loss, metrics = ops.grpo_loss(
-        logits, ids, advantages, mask, None, old, settings="loss_type=grpo"
-    )
-    record("ops.grpo_loss", loss, metrics[:5].detach())
-    loss, metrics = ops.linear_grpo_loss(hidden, weight, ids, advantages, bias, mask, **cooler)
-    record("ops.linear_grpo_loss", loss, metrics[:5].detach())
-    record(
-        "ops.group_advantages", *ops.group_advantages(rewards, settings="group_size", numbers=[3])
-    )
+    outputs = torch.ops.grpojit.linear_logprobs(hidden, weight, ids, bias=bias, mask=mask)
+    record("ops.linear_logprobs", *outputs)
 
 
 def drop_ins():

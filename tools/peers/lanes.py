@@ -65,8 +65,8 @@ def compile_for(name: str, group: str, workload: Workload | Decoding) -> float:
         _prepare(name, group, workload)()
     torch.cuda.empty_cache()
     # Had the others left it short of memory, grpojit would keep to a lower limit from now on.
-    if "grpojit._calls" in sys.modules:
-        sys.modules["grpojit._calls"]._layouts.clear()
+    if "grpojit._torch.calls" in sys.modules:
+        sys.modules["grpojit._torch.calls"]._layouts.clear()
     return time.perf_counter() - begin
 
 

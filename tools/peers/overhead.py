@@ -14,8 +14,8 @@ from timing import interleaved, seconds_of
 from workloads import Workload, make_workload
 
 import grpojit
-from grpojit import _abi
-from grpojit._layout import Layout, TensorType
+from grpojit._native import abi
+from grpojit._torch.layout import Layout
 
 
 def library_alone(w: Workload) -> Callable[[], object]:
@@ -31,29 +31,17 @@ def library_alone(w: Workload) -> Callable[[], object]:
         "grad_weight": torch.empty_like(w.weight),
         "loss": w.advantages.new_empty(()),
     }
-    types = {
-        name: TensorType(tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-        for name, tensor in inputs.items()
-    }
-    layout = Layout("linear_grpo_loss", types, (), {})
+    layout = Layout("linear_grpo_loss", inputs, (), {})
     for name, tensor in inputs.items():
         getattr(layout.args, name).data = tensor.data_ptr()
-    layout.plan(ctypes.byref(layout.args), 0)
+    structs = ctypes.byref(layout.args), ctypes.byref(layout.options)
+    layout.plan(structs[0], 0)
     inputs["workspace"] = torch.empty(layout.workspace_bytes, dtype=torch.uint8, device="cuda")
+    layout.options.workspace_bytes = layout.workspace_bytes
 
     def call() -> None:
-        layout.options.workspace, layout.options.workspace_bytes = (
-            inputs["workspace"].data_ptr(),
-            layout.workspace_bytes,
-        )
-        _abi.check(
-            _abi.run(
-                layout.runtime,
-                layout.operation,
-                ctypes.byref(layout.args),
-                ctypes.byref(layout.options),
-            )
-        )
+        layout.options.workspace = inputs["workspace"].data_ptr()
+        abi.check(abi.run(layout.runtime, layout.operation, *structs))
 
     return call
 

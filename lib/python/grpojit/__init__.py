@@ -2,45 +2,30 @@
 
 import importlib.util
 
-from grpojit._abi import version as _version
-from grpojit._service import Prewarm, counters
-from grpojit._signatures.prewarm import prewarm
+from grpojit._native import abi as _abi
+from grpojit._native.service import Prewarm, counters, prewarm
 
-__version__ = _version()
+__version__: str = _abi.version().decode()
 __all__ = ["Prewarm", "counters", "prewarm"]
 
-_NEEDING_TORCH = [
-    "Samples",
-    "TokenStats",
-    "group_advantages",
-    "grpo_loss",
-    "linear_grpo_loss",
-    "linear_logprobs",
-    "linear_sample",
-    "linear_token_stats",
-    "logprobs",
-    "sample",
-    "token_stats",
-]
-
 if importlib.util.find_spec("torch") is not None:
-    from grpojit._samples import Samples as Samples
-    from grpojit._signatures.logprobs import linear_logprobs as linear_logprobs
-    from grpojit._signatures.logprobs import linear_token_stats as linear_token_stats
-    from grpojit._signatures.logprobs import logprobs as logprobs
-    from grpojit._signatures.logprobs import token_stats as token_stats
-    from grpojit._signatures.losses import group_advantages as group_advantages
-    from grpojit._signatures.losses import grpo_loss as grpo_loss
-    from grpojit._signatures.losses import linear_grpo_loss as linear_grpo_loss
-    from grpojit._signatures.samplers import linear_sample as linear_sample
-    from grpojit._signatures.samplers import sample as sample
-    from grpojit._token_stats import TokenStats as TokenStats
+    from grpojit._ops.advantages import group_advantages
+    from grpojit._ops.cross_entropy import cross_entropy, linear_cross_entropy
+    from grpojit._ops.logprobs import (
+        TokenStats,
+        linear_logprobs,
+        linear_token_stats,
+        logprobs,
+        token_stats,
+    )
+    from grpojit._ops.loss import grpo_loss, linear_grpo_loss
+    from grpojit._ops.sample import WHOLE_VOCABULARY, Samples, linear_sample, sample
 
-    __all__ += _NEEDING_TORCH
+    __all__ += ["group_advantages", "grpo_loss", "linear_grpo_loss"]
+    __all__ += ["cross_entropy", "linear_cross_entropy"]
+    __all__ += ["TokenStats", "linear_logprobs", "linear_token_stats", "logprobs", "token_stats"]
+    __all__ += ["WHOLE_VOCABULARY", "Samples", "linear_sample", "sample"]
 else:
 
     def __getattr__(name: str) -> object:
-        reason = (
-            "needs PyTorch, which is not installed" if name in _NEEDING_TORCH else "does not exist"
-        )
-        raise AttributeError(f"grpojit.{name} {reason}")
+        raise AttributeError(f"grpojit has no {name} while PyTorch is not installed")

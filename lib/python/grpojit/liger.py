@@ -1,22 +1,26 @@
 """Liger's GRPO losses, with its arguments, defaults and return values."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpojit import _device, grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
-from grpojit._drop_in_tuning import drop_in_autotune
-from grpojit._settings import checked_tolerance
+from grpojit import grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
+from grpojit._drop_ins import drop_in_autotune, with_head_like_hidden
+from grpojit._ops.loss import LINEAR_LOSS
+from grpojit._torch.tracing import require
 
-_LOSS_TYPES = ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
+_CHOICES = {
+    "loss_type": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"),
+    "importance_sampling_level": ("token", "sequence"),
+}
 _BY_GLOBAL_TOKENS = ("dapo", "cispo", "vespo")
 # The settings that have the same name in both libraries.
 _SHARED_SETTINGS = (
     "loss_type",
     "importance_sampling_level",
+    "beta",
     "temperature",
     "delta",
     "use_bias_correction_kl",
@@ -27,38 +31,39 @@ _SHARED_SETTINGS = (
     "vespo_k_neg",
     "vespo_lambda_neg",
 )
+# The class's attributes that are keywords of our loss.
+_LOSS_ATTRIBUTES = (
+    *_SHARED_SETTINGS,
+    "epsilon_low",
+    "epsilon_high",
+    "max_completion_length",
+    "gradient_tolerance",
+    "gradient_work",
+)
+# Liger does not clamp a log-ratio.
+_UNCLAMPED: dict[str, Any] = {"log_ratio_min": -math.inf, "log_ratio_max": math.inf}
 
 
-def _check_loss_type(loss_type: str, level: str) -> None:
-    if loss_type not in _LOSS_TYPES:
-        raise ValueError(f"loss_type is {loss_type!r}; wanted one of {', '.join(_LOSS_TYPES)}")
-    if level not in ("token", "sequence"):
-        raise ValueError(f"importance_sampling_level is {level!r}; wanted token or sequence")
+def _check_choices(settings: dict[str, Any]) -> None:
+    for name, choices in _CHOICES.items():
+        if settings[name] not in choices:
+            raise ValueError(f"{name} is {settings[name]!r}; wanted one of {', '.join(choices)}")
+    if settings["loss_type"] == "cispo" and (high := settings["epsilon_high"]) < 1:
+        raise ValueError(
+            f"epsilon_high is {high}, and under cispo it is the bound on the ratio itself, so it"
+            " would cut every on-policy weight; pass 1 or more, such as TRL's 5"
+        )
 
 
 def _refuse_weights(name: str, mask: Tensor | None) -> None:
     """Liger weighs each token by its mask, and here all that is not 0 would count as 1."""
     if mask is not None and mask.dtype != torch.bool:
-        _device.require(
+        require(
             ((mask == 0) | (mask == 1)).all(),
             ValueError,
             f"{name} holds values other than 0 and 1; to weigh tokens, pass token_weights to"
             " grpojit's own loss",
         )
-
-
-def _with_head_like(
-    operation: Callable[..., Any], hidden: Any, weight: Any, *arguments: Tensor, **keywords: Any
-) -> Any:
-    """Liger casts the head to the dtype of the hidden states."""
-    kind = hidden.device.type
-    if weight is None or hidden.dtype == weight.dtype or torch.is_autocast_enabled(kind):
-        return operation(hidden, weight, *arguments, **keywords)
-    if hidden.dtype == torch.float32:
-        return operation(hidden, weight.float(), *arguments, **keywords)
-    # Unlike a cast of ours, autocast leaves an fp32 head's gradient unrounded.
-    with torch.autocast(kind, hidden.dtype):
-        return operation(hidden, weight, *arguments, **keywords)
 
 
 def _tokens_per_rank(mask: Tensor, num_items_in_batch: Any) -> Any:
@@ -117,20 +122,16 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
     ) -> None:
         given = dict(locals())
         super().__init__()
-        _check_loss_type(loss_type, importance_sampling_level)
-        own = (
-            "beta",
-            "compiled",
-            "use_ref_model",
-            "chunk_size",
-            "epsilon_low",
-            "epsilon_high",
-            "max_completion_length",
-        )
-        for name in (*own, *_SHARED_SETTINGS):
-            setattr(self, name, given[name])
-        self.gradient_tolerance = checked_tolerance(gradient_tolerance)
-        self.gradient_work = gradient_work
+        settings = {name: given[name] for name in _LOSS_ATTRIBUTES}
+        settings |= LINEAR_LOSS.check(settings)
+        _check_choices(settings)
+        if loss_type == "dr_grpo" and max_completion_length is None:
+            raise ValueError("dr_grpo needs max_completion_length")
+        if settings["temperature"] == 0:
+            raise ValueError("temperature is 0; wanted a number above 0")
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self.compiled, self.use_ref_model, self.chunk_size = compiled, use_ref_model, chunk_size
 
     def forward(
         self,
@@ -154,7 +155,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         has_kl = self.use_ref_model and self.beta != 0
         if has_kl and ref_per_token_logps is None:
             with torch.no_grad():
-                ref_per_token_logps, _ = _with_head_like(
+                ref_per_token_logps, _ = with_head_like_hidden(
                     linear_logprobs,
                     ref_input,
                     ref_weight,
@@ -169,7 +170,8 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             or self.beta != 0
             or (vllm_is_ratio is not None and vllm_is_ratio.numel() > len(vllm_is_ratio))
         )
-        loss, metrics = _with_head_like(
+        settings = {name: getattr(self, name) for name in _LOSS_ATTRIBUTES}
+        loss, metrics = with_head_like_hidden(
             linear_grpo_loss,
             _input,
             lin_weight,
@@ -180,14 +182,9 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             old_logprobs=old_per_token_logps,
             ref_logprobs=ref_per_token_logps if has_kl else None,
             importance_weights=vllm_is_ratio,
-            beta=self.beta if has_kl else 0,
-            epsilon_low=self.epsilon_low,
-            epsilon_high=self.epsilon_high,
-            max_completion_length=self.max_completion_length,
-            gradient_tolerance=self.gradient_tolerance,
-            gradient_work=self.gradient_work,
             autotune=drop_in_autotune(),
-            **{name: getattr(self, name) for name in _SHARED_SETTINGS},
+            **_UNCLAMPED,
+            **settings | {"beta": self.beta if has_kl else 0},
             **_normalisers(
                 self.loss_type,
                 attention_mask,
@@ -326,8 +323,8 @@ def triton_grpo_loss(
     """From [B, T + 1, V] logits: (loss, metrics) if `reduce`, else (loss, KL, clipped) by token."""
     given = locals()
     settings = {name: given[name] for name in _SHARED_SETTINGS}
-    settings |= {"beta": beta, "epsilon_low": eps_low, "epsilon_high": eps_high}
-    _check_loss_type(loss_type, importance_sampling_level)
+    settings |= {"epsilon_low": eps_low, "epsilon_high": eps_high}
+    _check_choices(settings)
     if beta != 0 and ref_logp is None:
         raise ValueError(f"beta is {beta}, so ref_logp is needed")
     positions = completion_ids.shape[1]
@@ -374,6 +371,7 @@ def triton_grpo_loss(
             else value
             for name, value in rollout.items()
         },
+        **_UNCLAMPED,
         **settings,
         **_normalisers(loss_type, mask, positions, num_items_in_batch, luspo_by_token=True),
     )

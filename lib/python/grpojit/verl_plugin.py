@@ -5,12 +5,13 @@ import logging
 import os
 import sys
 import warnings
+from typing import Any
 
 from verl.utils.device import get_device_name
 
 import grpojit.verl
-from grpojit._served import unserved_name
-from grpojit._settings import checked_tolerance
+from grpojit._drop_ins import unserved_name
+from grpojit._ops.logprobs import LINEAR_STATS
 
 # Each name that is replaced, and the module of verl that defines it.
 _HOMES = {
@@ -18,8 +19,6 @@ _HOMES = {
     "FusedLinearForPPO": "verl.utils.experimental.torch_functional",
     "linear_cross_entropy": "verl.utils.kernel.linear_cross_entropy",
 }
-_LIMIT_VARIABLE = "GRPOJIT_VERL_WORKSPACE_LIMIT"
-_TOLERANCE_VARIABLE = "GRPOJIT_VERL_GRADIENT_TOLERANCE"
 # verl's fused kernels are chosen to save memory, so by default ours keep to as little.
 _DEFAULT_LIMIT = 512 << 20
 
@@ -28,24 +27,13 @@ _log = logging.getLogger(__name__)
 _log.setLevel(logging.INFO)
 
 
-def _gradient_tolerance() -> float:
-    text = os.environ.get(_TOLERANCE_VARIABLE, "").strip()
+def _from_environment(option: str) -> Any:
+    variable = f"GRPOJIT_VERL_{option.upper()}"
+    text = os.environ.get(variable, "").strip()
     try:
-        return checked_tolerance(text or None)
-    except (TypeError, ValueError):
-        raise ValueError(
-            f"{_TOLERANCE_VARIABLE} is {text!r}; wanted a number from 0 to 1, such as 2e-3"
-        ) from None
-
-
-def _workspace_limit(tolerance: float) -> int | None:
-    text = os.environ.get(_LIMIT_VARIABLE, "").strip()
-    if not text:
-        # A tolerance saves work only where all of the scores are kept.
-        return None if tolerance else _DEFAULT_LIMIT
-    if not text.isdecimal() or int(text) == 0:
-        raise ValueError(f"{_LIMIT_VARIABLE} is {text!r}; wanted a number of bytes above 0")
-    return int(text)
+        return LINEAR_STATS.check({option: text or None}).get(option)
+    except ValueError as error:
+        raise ValueError(f"{variable} is {text!r}: {error}") from None
 
 
 def _stock(name: str) -> object:
@@ -73,9 +61,10 @@ def _install() -> None:
     if device := unserved_name(get_device_name()):
         warnings.warn(f"grpojit has no kernels for {device}, so verl keeps its own", stacklevel=2)
         return
-    tolerance = _gradient_tolerance()
-    grpojit.verl.workspace_limit = _workspace_limit(tolerance)
-    grpojit.verl.gradient_tolerance = tolerance
+    tolerance, limit = map(_from_environment, ("gradient_tolerance", "workspace_limit"))
+    grpojit.verl.gradient_tolerance, grpojit.verl.workspace_limit = tolerance or 0.0, limit
+    # A tolerance saves work only where all of the scores are kept.
+    grpojit.verl._preferred_limit = None if tolerance else _DEFAULT_LIMIT
     # Every name is found before any is replaced, so that a failure leaves verl as it was.
     stock = {name: _stock(name) for name in _HOMES}
     replaced = [f"{name} in {', '.join(_rebind(name, each))}" for name, each in stock.items()]

@@ -1,0 +1,34 @@
+"""What the drop-ins for other libraries share."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def unserved_name(device_type: str) -> str | None:
+    """What to call a type of device that has no kernels here, and None for one that has."""
+    # A ROCm build of PyTorch calls its GPUs "cuda".
+    if torch.version.hip is not None:
+        return "ROCm"
+    return None if device_type in ("cpu", "cuda") else device_type
+
+
+def drop_in_autotune() -> str:
+    """A trainer's step should not stall for a tuning, unless GRPOJIT_AUTOTUNE asks for that."""
+    return "default" if os.environ.get("GRPOJIT_AUTOTUNE") else "background"
+
+
+def with_head_like_hidden(
+    operation: Callable[..., Any], hidden: Any, weight: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Outside autocast, TRL and Liger cast the head to the dtype of the hidden states."""
+    kind = hidden.device.type
+    if weight is None or hidden.dtype == weight.dtype or torch.is_autocast_enabled(kind):
+        return operation(hidden, weight, *arguments, **keywords)
+    if hidden.dtype == torch.float32:
+        return operation(hidden, weight.float(), *arguments, **keywords)
+    # Unlike a cast of ours, autocast leaves an fp32 head's gradient unrounded.
+    with torch.autocast(kind, hidden.dtype):
+        return operation(hidden, weight, *arguments, **keywords)

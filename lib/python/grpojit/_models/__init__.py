@@ -1,0 +1,1 @@
+"""What the trainers' drop-ins do to a transformers model."""

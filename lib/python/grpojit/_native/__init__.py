@@ -1,0 +1,1 @@
+"""The C ABI, through ctypes. Nothing here needs PyTorch."""

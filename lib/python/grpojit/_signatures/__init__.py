@@ -1,1 +1,0 @@
-"""The public functions, with every keyword. tools/python_signatures.py writes the files here."""

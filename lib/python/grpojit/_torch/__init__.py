@@ -1,0 +1,1 @@
+"""What any operation needs of PyTorch: memory, autograd, tracing and process groups."""
