@@ -8,6 +8,7 @@
 #include "lib/head/staircase_room.h"
 #include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
+#include "lib/tune/head_request.h"
 
 namespace grpojit {
 namespace {
@@ -36,15 +37,14 @@ head::Budget budget_for(const head::Call& call, const PlanOptions& options, cons
 
 }  // namespace
 
-Engine::Engine(const RuntimeOptions& options, const ChooserHooks& hooks)
+Engine::Engine(const RuntimeOptions& options, const TunerHooks& hooks)
     : serial_(next_serial()),
       settings_(settings_for(options)),
       telemetry_(settings_.log),
       store_(warning_through(telemetry_, settings_.store)),
       kernel_cache_(store_, telemetry_, !settings_.no_compile),
-      chooser_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, hooks),
-      background_tuner_(chooser_, kernel_cache_, telemetry_),
-      fused_gate_(chooser_, store_, telemetry_, hooks.trust_fused),
+      tuner_(kernel_cache_, store_, telemetry_, settings_.autotune_seconds, hooks),
+      fused_gate_(tuner_, store_, telemetry_, hooks.trust_fused),
       recorder_(settings_.record_manifest, telemetry_),
       prewarmer_(kernel_cache_) {
   if (!settings_.lacks_cache_dir) return;
@@ -108,9 +108,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
   schedule = head::with_product_scratch(call, info, allowed, schedule);
   schedule = head::with_staircase(call, info, allowed, circumstances.route, schedule);
   recorder_.record(call.problem, info.target);
-  const KernelChooser::Request request{call, schedule, circumstances.autotune, device, stream};
-  const bool in_background = circumstances.autotune == Autotune::kBackground;
-  const auto choice = in_background ? background_tuner_.choose(request) : chooser_.choose(request);
+  const auto choice = tuner_.choose(
+      tune::request_for(call, schedule, budget, circumstances.autotune, device, {stream}));
   if (absl::IsNotFound(choice.status()))
     return explain_miss(choice.status(), call.problem, info.target);
   if (!choice.ok()) return choice.status();
@@ -119,8 +118,8 @@ absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOpt
                           .workspace_bytes = sizes.workspace_bytes,
                           .saved_bytes = sizes.saved_bytes,
                           .kernels = choice->kernels,
-                          .is_tuning = in_background && !choice->settled};
-  if (choice->settled && verdict.settled)
+                          .is_tuning = choice->is_tuning};
+  if (!choice->is_tuning && verdict.settled)
     recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
   return resolved;
 }
@@ -139,9 +138,12 @@ absl::Status Engine::run(const Arguments& args, const PlanOptions& options, cons
     const auto execute = [&](const Launch& where) {
       if (!resolved.is_tuning)
         return ops::execute(call, resolved.schedule, **resolved.kernels, device, where);
-      return background_tuner_.execute(
-          {call, resolved.schedule, Autotune::kBackground, device, where.stream},
-          **resolved.kernels, where);
+      return tuner_.take_turn(tune::request_for(call, resolved.schedule,
+                                                budget_for(call, options, where, device.info()),
+                                                Autotune::kBackground, device, where),
+                              [&](const kernels::KernelSet& kernels, jit::Device& timed) {
+                                return ops::execute(call, resolved.schedule, kernels, timed, where);
+                              });
     };
     const size_t bytes = launch.workspace.data != nullptr ? 0 : resolved.workspace_bytes;
     if (bytes == 0) return execute(launch);

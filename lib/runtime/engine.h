@@ -8,9 +8,8 @@
 #include "lib/prewarm/manifest_recorder.h"
 #include "lib/prewarm/prewarmer.h"
 #include "lib/runtime/environment.h"
-#include "lib/tune/background_tuner.h"
 #include "lib/tune/fused_gate.h"
-#include "lib/tune/kernel_chooser.h"
+#include "lib/tune/tuner.h"
 
 namespace grpojit {
 
@@ -37,7 +36,7 @@ absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
 // Thread-safe.
 class Engine {
  public:
-  explicit Engine(const RuntimeOptions& options, const ChooserHooks& hooks = {});
+  explicit Engine(const RuntimeOptions& options, const TunerHooks& hooks = {});
 
   // `options.device` is not read.
   absl::Status run(const Arguments& args, const PlanOptions& options, const Launch& launch,
@@ -79,7 +78,7 @@ class Engine {
     size_t workspace_bytes = 0;
     size_t saved_bytes = 0;
     const SharedKernels* kernels = nullptr;
-    bool is_tuning = false;  // In the background.
+    bool is_tuning = false;  // If so, the call takes a turn in a race.
   };
 
   absl::StatusOr<Resolved> resolve(head::Call& call, const PlanOptions& options,
@@ -92,8 +91,7 @@ class Engine {
   Telemetry telemetry_;
   cache::Store store_;
   jit::KernelCache kernel_cache_;
-  KernelChooser chooser_;
-  BackgroundTuner background_tuner_;
+  Tuner tuner_;
   FusedGate fused_gate_;
   ManifestRecorder recorder_;
   Prewarmer prewarmer_;

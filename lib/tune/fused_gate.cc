@@ -2,7 +2,8 @@
 
 #include "lib/base/json.h"
 #include "lib/head/product_scratch.h"
-#include "lib/tune/scratch_call.h"
+#include "lib/ops/operations.h"
+#include "lib/tune/head_request.h"
 
 namespace grpojit {
 namespace {
@@ -50,22 +51,20 @@ absl::StatusOr<bool> FusedGate::is_faster(head::Call call, const head::Budget& b
                                           jit::Device& device, jit::Stream stream) {
   // A sampler takes the route of the call that must reproduce its log-probs.
   if (call.problem.is_sampler()) call.problem.op = &ops::kLinearLogprobs.kind;
-  // Each may have its own chunks, so they are compared by the token.
-  const auto seconds_a_token = [&](Route route) -> absl::StatusOr<double> {
-    GRPOJIT_ASSIGN_OR_RETURN(
-        head::Schedule schedule,
-        ops::choose_schedule(call.problem, device.info(), call.shape, budget, route));
-    schedule = head::with_product_scratch(call, device.info(), budget, schedule);
-    GRPOJIT_ASSIGN_OR_RETURN(const double seconds,
-                             chooser_.time({call, schedule, Autotune::kOn, device, stream}));
-    return seconds / tune::trial_tokens(call, schedule);
-  };
-  GRPOJIT_ASSIGN_OR_RETURN(const double fused, seconds_a_token(Route::kFused));
-  const absl::StatusOr<double> portable = seconds_a_token(Route::kPortable);
-  // The portable route's fp32 logits take twice the memory.
-  if (absl::IsResourceExhausted(portable.status())) return true;
-  if (!portable.ok()) return portable.status();
-  return fused < *portable;
+  std::array<double, 2> seconds{};  // For each token, since each route has its own chunks.
+  for (const Route route : {Route::kFused, Route::kPortable}) {
+    const auto planned =
+        ops::choose_schedule(call.problem, device.info(), call.shape, budget, route);
+    // The portable route's fp32 logits take twice the memory.
+    if (route == Route::kPortable && absl::IsResourceExhausted(planned.status())) return true;
+    GRPOJIT_RETURN_IF_ERROR(planned.status());
+    const head::Schedule schedule =
+        head::with_product_scratch(call, device.info(), budget, *planned);
+    GRPOJIT_ASSIGN_OR_RETURN(seconds[route == Route::kFused ? 0 : 1],
+                             tuner_.seconds_a_token(tune::request_for(
+                                 call, schedule, budget, Autotune::kOn, device, {stream})));
+  }
+  return seconds[0] < seconds[1];
 }
 
 FusedGate::Verdict FusedGate::decide(const head::Call& call, const head::Budget& budget,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lib/head/planner.h"
-#include "lib/tune/kernel_chooser.h"
+#include "lib/tune/tuner.h"
 
 namespace grpojit {
 
@@ -13,8 +13,8 @@ std::optional<bool> decode_gate_record(std::string_view payload);
 // Thread-safe.
 class FusedGate {
  public:
-  FusedGate(KernelChooser& chooser, cache::Store& store, Telemetry& telemetry, bool trusts_all)
-      : chooser_(chooser), store_(store), telemetry_(telemetry), trusts_all_(trusts_all) {}
+  FusedGate(Tuner& tuner, cache::Store& store, Telemetry& telemetry, bool trusts_all)
+      : tuner_(tuner), store_(store), telemetry_(telemetry), trusts_all_(trusts_all) {}
 
   struct Verdict {
     bool may_fuse;
@@ -34,7 +34,7 @@ class FusedGate {
   absl::StatusOr<bool> is_faster(head::Call call, const head::Budget& budget, jit::Device& device,
                                  jit::Stream stream);
 
-  KernelChooser& chooser_;
+  Tuner& tuner_;
   cache::Store& store_;
   Telemetry& telemetry_;
   bool trusts_all_;

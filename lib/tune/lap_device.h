@@ -4,15 +4,15 @@
 
 #include "lib/base/errors.h"
 #include "lib/jit/forwarding_device.h"
-#include "lib/tune/search.h"
+#include "lib/tune/race.h"
 
 namespace grpojit::tune {
 
 // Times each family of a call, with a mark on each side of every launch.
 class LapDevice final : public jit::ForwardingDevice {
  public:
-  LapDevice(jit::Device& inner, const kernels::KernelSet& kernels, jit::Stream stream)
-      : ForwardingDevice(inner), kernels_(kernels), watch_(inner.stopwatch(stream)) {}
+  LapDevice(jit::Device& inner, kernels::KernelSet kernels, jit::Stream stream)
+      : ForwardingDevice(inner), kernels_(std::move(kernels)), watch_(inner.stopwatch(stream)) {}
 
   absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
                       jit::Stream stream) override {
@@ -29,6 +29,7 @@ class LapDevice final : public jit::ForwardingDevice {
                  [&] { return inner_.multiply(product, stream); });
   }
 
+  const kernels::KernelSet& kernels() const { return kernels_; }
   bool finished() { return watch_->finished(); }
   // Waits until it has.
   absl::StatusOr<FamilySeconds> totals() {
@@ -46,7 +47,7 @@ class LapDevice final : public jit::ForwardingDevice {
     return watch_->mark();
   }
 
-  const kernels::KernelSet& kernels_;
+  kernels::KernelSet kernels_;
   std::unique_ptr<jit::Stopwatch> watch_;
   std::vector<size_t> launched_;
 };

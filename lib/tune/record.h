@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cache/entry.h"
-#include "lib/tune/search.h"
+#include "lib/tune/race.h"
 
 namespace grpojit::tune {
 

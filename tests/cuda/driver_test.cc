@@ -80,12 +80,15 @@ class Driver : public ::testing::Test {
   }
 
   // Calls until `reached` holds, for at most three minutes.
-  void call_until(Runtime& runtime, const std::function<bool()>& reached) {
+  static void call_until(const std::function<void()>& call, const std::function<bool()>& reached) {
     for (int i = 0; i < 18000 && !reached(); ++i) {
-      threads_of(runtime);
+      call();
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
     EXPECT_TRUE(reached());
+  }
+  void call_until(Runtime& runtime, const std::function<bool()>& reached) {
+    call_until([&] { threads_of(runtime); }, reached);
   }
 
   // The default is 128.
@@ -238,6 +241,42 @@ TEST_F(Driver, InTheBackgroundTheBestGuessRunsAtOnceAndTheWinnerLater) {
   EXPECT_EQ(fake().calls["cuEventRecord"], 0);
   EXPECT_EQ(threads_of(runtime, 65), 128);
   EXPECT_THAT(warnings_, IsEmpty());
+}
+
+// The weight alone takes twice the limit, so no stand-in of the call's own size fits.
+TEST_F(Driver, TuningKeepsToTheWorkspaceLimitAndStillEnds) {
+  constexpr size_t kLimit = size_t{32} << 20;
+  const Tensor hidden = somewhere(0, DType::kBFloat16, {8, 1024, 1024});
+  const LinearLogprobsArgs args{.head = {hidden, somewhere(1, DType::kBFloat16, {32768, 1024})},
+                                .tokens = {somewhere(2, DType::kInt32, {8, 1024})},
+                                .logprobs = somewhere(3, DType::kFloat32, {8, 1024})};
+  const PlanOptions limited{.device = Device::cuda(), .workspace_limit = kLimit};
+  const jit::Memory whole_limit =
+      must(jit::Memory::allocate(*must(open_device(Device::cuda())), kLimit));
+  for (const Autotune autotune : {Autotune::kOn, Autotune::kBackground}) {
+    // The caller's workspace leaves nothing of the limit, and the library's leaves some.
+    for (const Buffer& workspace : {Buffer{whole_limit.data(), kLimit}, Buffer{}}) {
+      options_.autotune = autotune;
+      Engine engine(options_, {.ignore_stored_records = true});
+      jit::Device& device = *must(open_device(Device::cuda()));
+      fake().peak_bytes = kLimit;
+      ASSERT_OK(engine.plan(args, limited, device).status());
+      call_until([&] { EXPECT_OK(engine.run(args, limited, {nullptr, workspace}, device)); },
+                 [&] { return engine.counters().tunings == 1 || !warnings_.empty(); });
+      EXPECT_LE(fake().peak_bytes - kLimit, workspace.data != nullptr ? 0 : kLimit);
+      EXPECT_THAT(warnings_, IsEmpty());
+    }
+  }
+}
+
+TEST_F(Driver, ALimitWithNoRoomForAnyTrialLeavesTheBestGuess) {
+  Runtime runtime(options_);
+  const PlanOptions limited{.device = Device::cuda(), .workspace_limit = 1 << 16};
+  call_until([&] { EXPECT_EQ(runtime.logprobs(logprobs_of(10), limited).message(), ""); },
+             [&] { return !warnings_.empty(); });
+  EXPECT_THAT(warnings_, ::testing::ElementsAre(HasSubstr("workspace_limit has no room")));
+  EXPECT_LE(fake().peak_bytes, 1 << 16);
+  EXPECT_EQ(last_threads_, 128);
 }
 
 TEST_F(Driver, ABackgroundTuningWithNoMemoryGivesUpAndFailsNoCall) {

@@ -120,6 +120,9 @@ CUresult allocate(CUdeviceptr* address, size_t bytes, CUmemoryPool /*pool*/, CUs
   if (bytes > fake_driver()->free_bytes || posix_memalign(&memory, 256, bytes) != 0)
     return CUDA_ERROR_OUT_OF_MEMORY;
   allocations()[*address = reinterpret_cast<CUdeviceptr>(memory)] = bytes;
+  size_t held = 0;
+  for (const auto& [start, size] : allocations()) held += size;
+  fake_driver()->peak_bytes = std::max(fake_driver()->peak_bytes, held);
   return kOk;
 }
 

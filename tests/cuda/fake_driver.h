@@ -17,6 +17,7 @@ struct FakeDriver {
   std::map<std::string, int> calls;
   std::vector<std::string> violations;
   size_t free_bytes = SIZE_MAX;
+  size_t peak_bytes = 0;    // The most that was allocated at one time.
   size_t pooled_bytes = 0;  // Released, and not yet given back by a trim.
   CUstream capturing = nullptr;
   bool busy = false;  // While this is set, no event has been reached.

@@ -1,23 +1,22 @@
-// The statistics of the background tuner, and its results on a GPU. What it asks of the driver is
-// tested in tests/cuda.
+// The rule of a race, and the results of one in the background on a GPU. What the tuner asks of the
+// driver is tested in tests/cuda.
 
-#include "lib/tune/live_search.h"
+#include "lib/tune/race.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
 namespace {
 
 // Gives the finished search of candidates that take `seconds`, times `work(call)`.
-tune::LiveSearch search_among(const std::vector<double>& seconds,
-                              const std::function<double(int)>& work) {
+tune::Race search_among(const std::vector<double>& seconds,
+                        const std::function<double(int)>& work) {
   constexpr kernels::Family kFamily = kernels::Family::kScores;
   tune::Contest contest{kFamily};
   for (int i = 0; i < std::ssize(seconds); ++i)
     contest.candidates.push_back({.loaded = {.threads = i}, .wrong = seconds[i] == 0});
-  tune::LiveSearch search({contest});
+  tune::Race search({contest});
   for (int call = 0; !search.finished(); ++call) {
-    kernels::KernelSet kernels;
-    search.enter_next(kernels);
+    const kernels::KernelSet kernels = search.with_entrants({});
     tune::FamilySeconds timing{};
     timing[static_cast<size_t>(kFamily)] = seconds[kernels[kFamily].threads] * work(call);
     EXPECT_GT(timing[static_cast<size_t>(kFamily)], 0) << "a wrong candidate ran";
@@ -26,25 +25,25 @@ tune::LiveSearch search_among(const std::vector<double>& seconds,
   return search;
 }
 
-int winner_of(const tune::LiveSearch& search) {
+int winner_of(const tune::Race& search) {
   return search.contests().front().winner().loaded.threads;
 }
 
-TEST(LiveSearch, SteadyCallsShowASmallGainAndAWrongCandidateNeverRuns) {
+TEST(Race, SteadyCallsShowASmallGainAndAWrongCandidateNeverRuns) {
   const auto steady = [](int call) { return 1 + 0.001 * (call % 5); };
-  const tune::LiveSearch search = search_among({1, 1.2, 0, 0.97}, steady);
+  const tune::Race search = search_among({1, 1.2, 0, 0.97}, steady);
   EXPECT_EQ(winner_of(search), 3);
-  EXPECT_TRUE(search.conclusive(0));
+  EXPECT_TRUE(search.contests().front().conclusive);
   EXPECT_EQ(winner_of(search_among({1, 0.99}, steady)), 0);
 }
 
-TEST(LiveSearch, UnevenCallsShowALargeGainAndMakeUpNone) {
+TEST(Race, UnevenCallsShowALargeGainAndMakeUpNone) {
   for (unsigned seed = 0; seed < 20; ++seed) {
     std::mt19937 random(seed);
     const auto masked = [&](int) { return std::uniform_real_distribution(0.4, 1.0)(random); };
-    const tune::LiveSearch level = search_among({1, 1.02, 1.05, 1.03}, masked);
+    const tune::Race level = search_among({1, 1.02, 1.05, 1.03}, masked);
     EXPECT_EQ(winner_of(level), 0);
-    EXPECT_FALSE(level.conclusive(0));
+    EXPECT_FALSE(level.contests().front().conclusive);
     EXPECT_EQ(winner_of(search_among({1, 1.02, 0.6, 1.03}, masked)), 2);
   }
   // Every fourth micro-batch is short.

@@ -3,8 +3,9 @@
 #include <thread>
 
 #include "cache/files.h"
+#include "lib/tune/head_request.h"
 #include "lib/tune/record.h"
-#include "lib/tune/scratch_call.h"
+#include "lib/tune/trial.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -28,7 +29,7 @@ class PlantedCandidates : public ::testing::Test {
         .shape = {kTokens, 1, kTokens},
         .transform = {1, 1, 1}};
     kernels::KernelSet defaults;
-    for (const Family family : {Family::kBatch, Family::kRowOnePass, Family::kScratch})
+    for (const Family family : {Family::kBatch, Family::kRowOnePass})
       defaults[family] =
           must(load_family(family, call.problem, {}, shared_engine().kernel_cache(), device));
     real = reinterpret_cast<HostKernel*>(defaults[Family::kRowOnePass].kernels.front());
@@ -36,10 +37,16 @@ class PlantedCandidates : public ::testing::Test {
     for (HostKernel* kernel : planted)
       contests[0].candidates.push_back({{{reinterpret_cast<void*>(kernel)}}});
     defaults[Family::kRowOnePass] = contests[0].candidates.front().loaded;
-    const auto trial =
-        must(tune::make_scratch_call(call, {Route::kDirect, kTokens}, defaults, device, nullptr));
-    EXPECT_OK(search(*trial, defaults, contests, std::chrono::steady_clock::time_point::max()));
-    return contests.front();
+    const head::Schedule schedule{Route::kDirect, kTokens};
+    std::optional<tune::Race> race;
+    EXPECT_OK(tune::Trial::open(tune::request_for(call, schedule, {}, Autotune::kOn, device, {}),
+                                tune::Scale::kFull, defaults, shared_engine().kernel_cache(),
+                                [&](tune::Trial& trial) {
+                                  constexpr auto kNever = tune::Clock::time_point::max();
+                                  GRPOJIT_RETURN_IF_ERROR(trial.check(contests, kNever));
+                                  return trial.run(race.emplace(contests), kNever);
+                                }));
+    return race.value().contests().front();
   }
 
   static void slow(const abi::RowArgs* args, abi::i64 row) {
@@ -89,7 +96,7 @@ class Autotuned : public VenueTest {
                                               },
                                           .autotune = Autotune::kOn,
                                           .autotune_seconds = 60},
-                           ChooserHooks{.ignore_stored_records = true});
+                           TunerHooks{.ignore_stored_records = true});
   }
 
   std::optional<Engine> engine_;

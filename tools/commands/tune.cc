@@ -36,11 +36,13 @@ absl::Status plan_for(Engine& engine, const PrewarmProblem& model, const ops::De
                                      model.softcap ? std::optional(30.0) : std::nullopt};
   Objective objective = model.objective;
   objective.max_completion_length = objective.max_completion_length.value_or(positions);
+  const Head head;
   const VocabShard whole;
   SavedState saved;
   Arguments args{.operation = operation.kind.id,
                  .transform = &transform,
                  .objective = &objective,
+                 .head = &head,
                  .shard = &whole,
                  .saved = operation.kind.task == OperationKind::Task::kBackward ? &saved : nullptr};
   const auto give = [&](std::initializer_list<tensor::Id> ids, DType dtype,
@@ -103,7 +105,9 @@ absl::Status tune_command(const TuneOptions& options) {
     warned = warned || level == LogLevel::kWarning;
     if (log) log(level, message);
   };
-  Engine engine(runtime, {.ignore_stored_records = true, .on_tuned = print_ranking});
+  Engine engine(
+      runtime,
+      {.ignore_stored_records = true, .ignore_memory_limit = true, .on_tuned = print_ranking});
   double longest = 0;
   for (const PrewarmProblem& model : manifest.problems) {
     GRPOJIT_ASSIGN_OR_RETURN(const auto operations, operations_for(options, model));

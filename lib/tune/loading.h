@@ -1,0 +1,34 @@
+// Compiles and loads the configs that a request wants.
+#pragma once
+
+#include "lib/tune/race.h"
+#include "lib/tune/request.h"
+
+namespace grpojit::tune {
+
+using FamilyConfigs = std::vector<std::pair<kernels::Family, kernels::Config>>;
+
+inline std::vector<kernels::Config> configs_for(const Request& request, kernels::Family family) {
+  return configs_of(family, request.problem, request.device.info().target);
+}
+
+// Every config of these families, and then the tuner's own kernels.
+FamilyConfigs configs_to_tune(const Request& request, const std::vector<kernels::Family>& families);
+
+// In parallel. A config fails with NotFound if it may not be compiled, and with FailedPrecondition
+// if the stream's share of the GPU is too small for its clusters.
+std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(const Request& request,
+                                                            const FamilyConfigs& wanted,
+                                                            jit::KernelCache& cache);
+
+// `first_choice`; or, if it failed in one of those two ways, the best guess that does not.
+absl::StatusOr<kernels::LoadedFamily> or_another_config(
+    absl::StatusOr<kernels::LoadedFamily> first_choice, const Request& request,
+    kernels::Family family, jit::KernelCache& cache);
+
+// Of the families that have more than one config to be had.
+std::vector<Contest> load_contests(const Request& request,
+                                   const std::vector<kernels::Family>& families,
+                                   jit::KernelCache& cache);
+
+}  // namespace grpojit::tune
