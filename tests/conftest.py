@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -39,6 +40,9 @@ class Command:
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
 
+    def subcommands(self):
+        return re.findall(r"^  (\w+)", self("--help").stdout.partition("Subcommands:")[2], re.M)
+
     def use_fake_driver(self):
         paths = [str(BUILD / "fake-driver"), *self.env.get("LD_LIBRARY_PATH", "").split(":")]
         self.env["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
@@ -51,8 +55,9 @@ class Command:
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def shared_cache():
+    """All the test programs share it, so that each kernel is compiled once."""
+    return BUILD / "test-cache"
 
 
 @pytest.fixture

@@ -1,14 +1,16 @@
 // The `grpojit` command: its options, and its exit codes.
 
 #include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
 
 #include <CLI/CLI.hpp>
+#include <bit>
 #include <functional>
 #include <iostream>
 
 #include "lib/base/version.h"
-#include "lib/head/call.h"
 #include "lib/prewarm/vocab_shards.h"
+#include "lib/schema/tensors.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {
@@ -37,7 +39,30 @@ std::pair<CLI::App*, Options*> add_command(CLI::App& app, const char* name, cons
   return {parser, options.get()};
 }
 
-CLI::Range up_to(int64_t most) { return {1, static_cast<int>(most)}; }
+// Plain decimal digits. By itself CLI11 would read 032000 as octal.
+CLI::Validator whole_number(int64_t least, int64_t most) {
+  const auto read = [=](std::string& text) {
+    int64_t number = 0;
+    if (!absl::SimpleAtoi(text, &number) || number < least || number > most) {
+      return concat("'", text, "' is not a whole number from ", least, " to ", most,
+                    ", written without separators");
+    }
+    text = std::to_string(number);
+    return std::string();
+  };
+  return {read, ""};
+}
+
+CLI::Validator up_to(int64_t most) { return whole_number(1, most); }
+
+CLI::Validator seconds_up_to(double most) {
+  const auto read = [=](const std::string& text) {
+    double seconds = 0;
+    if (absl::SimpleAtod(text, &seconds) && seconds >= 0 && seconds <= most) return std::string();
+    return concat("'", text, "' is not a number of seconds from 0 to ", most);
+  };
+  return {read, ""};
+}
 
 void add_settings(CLI::App& parser, std::vector<std::string>& settings) {
   parser.add_option("--set", settings, "A setting of the loss, as name=value; repeatable")
@@ -64,9 +89,11 @@ void add_demo(CLI::App& app, Action& action) {
   const auto [parser, options] =
       add_command(app, "demo", "Train a tiny policy with GRPO", demo_command, action);
   parser->add_option("--steps", options->steps, "Rollouts to learn from")
-      ->check(up_to(100000))
+      ->transform(up_to(100000))
       ->capture_default_str();
-  parser->add_option("--seed", options->seed, "Of the sampler")->capture_default_str();
+  parser->add_option("--seed", options->seed, "Of the sampler")
+      ->transform(whole_number(0, UINT32_MAX))
+      ->capture_default_str();
 }
 
 void add_bench(CLI::App& app, Action& action) {
@@ -84,19 +111,19 @@ void add_bench(CLI::App& app, Action& action) {
   parser->add_option("--rollout", options->rollout,
                      "The file of the workload real, from python -m grpojit.tolerance --save");
   parser->add_option("--rounds", options->rounds, "Timings to take the median of")
-      ->check(up_to(1000))
+      ->transform(up_to(1000))
       ->capture_default_str();
   parser
       ->add_option("--sample-seconds", options->sample_seconds,
                    "How long each timing repeats its work")
-      ->check(CLI::Range(0.0, 60.0))
+      ->check(seconds_up_to(60))
       ->capture_default_str();
   parser->add_option("--positions", options->positions, "Instead of each workload's T")
-      ->check(up_to(1 << 20));
+      ->transform(up_to(1 << 20));
   parser->add_option("--hidden", options->hidden, "Instead of each workload's H")
-      ->check(up_to(1 << 20));
+      ->transform(up_to(1 << 20));
   parser->add_option("--vocab", options->vocab, "Instead of each workload's V")
-      ->check(up_to(1 << 24));
+      ->transform(up_to(1 << 24));
   parser->add_option("--config", options->configs,
                      "Force a kernel family's config, as FAMILY:CONFIG");
   parser->add_flag("--sweep", options->sweep, "Also time every config of every family");
@@ -108,9 +135,9 @@ void add_emit(CLI::App& app, Action& action) {
       app, "emit", "Show a problem's kernels, for any architecture", emit_command, action);
   parser->add_option("--op", options->op, "An operation, such as linear_grpo_loss")
       ->capture_default_str();
-  parser->add_option("--vocab", options->vocab, "V")->check(up_to(kMaxColumns));
+  parser->add_option("--vocab", options->vocab, "V")->transform(up_to(kMaxColumns));
   parser->add_option("--hidden", options->hidden, "H, for the linear operations")
-      ->check(up_to(kMaxColumns));
+      ->transform(up_to(kMaxColumns));
   parser->add_option("--dtype", options->dtype, "bf16, fp16 or fp32")->capture_default_str();
   parser->add_flag("--bias", options->bias, "The head has a bias");
   parser->add_flag("--with-tolerance", options->with_tolerance,
@@ -132,14 +159,46 @@ CLI::Option* add_list(CLI::App& parser, const char* name, std::vector<Value>& va
   return parser.add_option(name, values, description)->delimiter(',')->allow_extra_args(false);
 }
 
+bool is_power_of_two(const std::string& digits) {
+  unsigned number = 0;
+  return !digits.starts_with('0') && absl::SimpleAtoi(digits, &number) &&
+         std::has_single_bit(number);
+}
+
+// In 151,936 the comma may as well separate thousands, so that is refused. Only token counts that
+// are both powers of two, as in 64,256, are plainly two.
+void add_sizes(CLI::App& parser, const std::string& flag, std::vector<int>& sizes,
+               const char* description, int64_t most) {
+  const auto read = [=, &sizes](const std::vector<std::string>& lists) {
+    sizes.clear();
+    for (const std::string& list : lists) {
+      const std::vector<std::string> items = absl::StrSplit(list, ',');
+      for (size_t i = 0; i < items.size(); ++i) {
+        if (i > 0 && items[i - 1].size() <= 3 && items[i].size() == 3 &&
+            !(flag == "--tokens" && is_power_of_two(items[i - 1]) && is_power_of_two(items[i]))) {
+          throw CLI::ValidationError(
+              flag, concat(items[i - 1], ",", items[i], " may be one size or two. For one, write ",
+                           items[i - 1], items[i], "; for two, give ", flag, " twice"));
+        }
+        std::string size = items[i];
+        if (const std::string fault = up_to(most)(size); !fault.empty())
+          throw CLI::ValidationError(flag, fault);
+        sizes.push_back(std::stoi(size));
+      }
+    }
+  };
+  parser.add_option_function<std::vector<std::string>>(flag, read, description)
+      ->allow_extra_args(false)
+      ->type_name("N,...");
+}
+
 void add_problems(CLI::App& parser, ProblemOptions& options) {
-  parser.add_option("manifest,--manifest", options.manifest, "A JSON manifest of problems");
+  parser.add_option("manifest", options.manifest, "A JSON manifest of problems");
   add_list(parser, "--model", options.models,
            "Hugging Face config.json files, their folders, or Hub ids");
-  add_list(parser, "--vocab", options.vocabs, "Values of V")->check(up_to(kMaxColumns));
-  add_list(parser, "--hidden", options.hiddens,
-           "Values of H; without one, only the operations on logits")
-      ->check(up_to(kMaxColumns));
+  add_sizes(parser, "--vocab", options.vocabs, "Values of V", kMaxColumns);
+  add_sizes(parser, "--hidden", options.hiddens,
+            "Values of H; without one, only the operations on logits", kMaxColumns);
   add_list(parser, "--dtype", options.dtypes, "bf16 (the default), fp16 or fp32");
   add_list(parser, "--loss-type", options.loss_types, "dapo (the default), grpo, cispo and so on");
   add_settings(parser, options.settings);
@@ -148,7 +207,7 @@ void add_problems(CLI::App& parser, ProblemOptions& options) {
   parser
       .add_option("--tensor-parallel", options.tensor_parallel,
                   "The ranks that the vocabulary is split over")
-      ->check(up_to(kMaxTensorParallel));
+      ->transform(up_to(kMaxTensorParallel));
 }
 
 void add_prewarm(CLI::App& app, Action& action) {
@@ -160,7 +219,7 @@ void add_prewarm(CLI::App& app, Action& action) {
            "Such as sm_90,sm_100,host; by default this machine's");
   parser
       ->add_option("-j,--jobs", options->jobs, "Compiles at once; by default one to each processor")
-      ->check(up_to(1024));
+      ->transform(up_to(1024));
   parser->add_flag("--json", options->json, "Print the counts as JSON");
 }
 
@@ -170,12 +229,12 @@ void add_tune(CLI::App& app, Action& action) {
                   tune_command, action);
   add_problems(*parser, *options);
   add_list(*parser, "--op", options->ops, "Operations, such as linear_grpo_loss; by default all");
-  add_list(*parser, "--tokens", options->tokens, "Token counts")
-      ->check(up_to(kMaxTokens))
-      ->capture_default_str();
+  add_sizes(*parser, "--tokens", options->tokens, "Token counts; by default 64,256,1024,4096,8192",
+            kMaxTokens);
   add_route(*parser, options->route);
   parser->add_option("--workspace-limit", options->workspace_limit, "A size, such as 256MiB");
-  parser->add_option("--seconds", options->seconds, "The time for each tuning");
+  parser->add_option("--seconds", options->seconds, "The time for each tuning")
+      ->check(seconds_up_to(86400));
 }
 
 void add_cache(CLI::App& app, Action& action) {
@@ -183,7 +242,7 @@ void add_cache(CLI::App& app, Action& action) {
       add_command(app, "cache", "Inspect, trim or carry the cache", cache_command, action);
   parser->add_option("action", options->action, "list, verify, prune, clear, export or import")
       ->required();
-  parser->add_option("bundle,--out", options->bundle, "The file to export or import");
+  parser->add_option("bundle", options->bundle, "The file to export or import");
   parser->add_option("--max-size", options->max_size,
                      "What prune leaves; by default $GRPOJIT_CACHE_SIZE_LIMIT, or 1GiB");
   parser->add_flag("--json", options->json, "Print JSON");
@@ -195,7 +254,7 @@ void add_checks(CLI::App& app, Action& action) {
   const auto [parser, options] = add_command(
       app, "selftest", "Check every kernel that the device can run", selftest_command, action);
   parser->add_option("--deadline", options->deadline, "The seconds that an unproven route gets")
-      ->check(up_to(86400))
+      ->transform(up_to(86400))
       ->capture_default_str();
   // These two are for the command itself and for its tests.
   parser->add_flag("--as-child", options->as_child)->group("");
@@ -210,18 +269,6 @@ void add_config(CLI::App& app, Action& action) {
   parser->add_flag("--lib-dir", options->lib_dir, "The libraries");
 }
 
-// CLI11 would read 032000 as octal.
-void read_integers_as_decimal(CLI::App& parser) {
-  for (CLI::Option* option : parser.get_options()) {
-    const std::string type = option->get_type_name();
-    if (!type.starts_with("INT") && !type.starts_with("UINT")) continue;
-    option->transform([](const std::string& text) {
-      int64_t number = 0;
-      return absl::SimpleAtoi(text, &number) ? std::to_string(number) : text;
-    });
-  }
-}
-
 int run(int argc, char** argv) {
   CLI::App app("GRPO kernels, specialised at run time.", "grpojit");
   app.set_version_flag("--version", kVersion);
@@ -230,7 +277,6 @@ int run(int argc, char** argv) {
   for (const auto add : {add_run, add_demo, add_prewarm, add_tune, add_cache, add_checks, add_bench,
                          add_emit, add_config})
     add(app, action);
-  for (CLI::App* parser : app.get_subcommands(nullptr)) read_integers_as_decimal(*parser);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -1,6 +1,7 @@
 #include "lib/base/names.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/strip.h>
@@ -39,6 +40,11 @@ absl::StatusOr<size_t> find_name(std::string_view what, std::string_view text, N
   return absl::InvalidArgumentError(message);
 }
 
+absl::StatusOr<bool> parse_flag(std::string_view what, std::string_view text) {
+  if (bool flag = false; absl::SimpleAtob(normalise_name(text), &flag)) return flag;
+  return invalid(what, " is '", text.substr(0, 80), "'; wanted true or false, or 1 or 0");
+}
+
 absl::StatusOr<size_t> parse_bytes(std::string_view what, std::string_view text) {
   const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(for_abseil(text)));
   absl::string_view number = lower;
@@ -51,7 +57,9 @@ absl::StatusOr<size_t> parse_bytes(std::string_view what, std::string_view text)
     number.remove_suffix(1);
   }
   double value = 0;
-  if (!absl::SimpleAtod(number, &value) || !(value >= 0 && std::ldexp(value, shift) < 0x1p63)) {
+  // Bytes have no fractions, so the point in 65.536 would separate thousands.
+  if (!absl::SimpleAtod(number, &value) || !(value >= 0 && std::ldexp(value, shift) < 0x1p63) ||
+      (shift == 0 && absl::StrContains(number, '.') && !absl::StrContains(number, 'e'))) {
     return invalid(what, " is '", text, "'; wanted a size such as 1048576, 256MiB or 2G");
   }
   return static_cast<size_t>(std::ldexp(value, shift));

@@ -53,6 +53,8 @@ absl::StatusOr<Enum> parse_name(std::string_view what, std::string_view text) {
   return static_cast<Enum>(index);
 }
 
+absl::StatusOr<bool> parse_flag(std::string_view what, std::string_view text);
+
 // A byte count, with an optional K, M, G or T for powers of 1024, as in "256MiB".
 absl::StatusOr<size_t> parse_bytes(std::string_view what, std::string_view text);
 std::string format_bytes(size_t bytes);

@@ -61,8 +61,7 @@ absl::Status set_field(std::string_view name, const json::Value& value, PrewarmP
   } else if (name == "dtype") {
     GRPOJIT_ASSIGN_OR_RETURN(problem.dtype, parse_model_dtype(name, text_of(value)));
   } else if (name == "bias" || name == "softcap") {
-    bool set = false;
-    if (!absl::SimpleAtob(text_of(value), &set)) return invalid(name, " is not true or false");
+    GRPOJIT_ASSIGN_OR_RETURN(const bool set, parse_flag(name, text_of(value)));
     (name == "bias" ? problem.bias : problem.softcap) |= set;
   } else if (name == "surrogate") {
     absl::StatusOr<UserSurrogate> surrogate = decode_surrogate(value);
@@ -88,20 +87,18 @@ absl::Status decode_problem(const json::Value& value, PrewarmProblem& problem) {
 }
 
 absl::Status decode_archs(const json::Value& value, std::vector<std::string>& archs) {
-  if (const json::Array* list = value.getAsArray()) {
-    for (const json::Value& arch : *list) archs.push_back(text_of(arch));
-  } else if (!value.getAsNull()) {
-    archs = absl::StrSplit(text_of(value), ',');
+  if (value.getAsNull()) return absl::OkStatus();
+  const json::Array one(std::vector{value});
+  for (const json::Value& arch : value.getAsArray() != nullptr ? *value.getAsArray() : one) {
+    // As text, the capability 9.0 would be 9, and 8.6 would be 8.5999999999999996.
+    const double number = arch.getAsNumber().value_or(0);
+    const std::string text =
+        number >= 1 && number < 80 ? concat("sm_", std::lround(number * 10)) : text_of(arch);
+    for (const absl::string_view name : absl::StrSplit(text, ','))
+      GRPOJIT_RETURN_IF_ERROR(parse_target(archs.emplace_back(name)).status());
   }
-  if (archs.size() > kMaxManifestArchs)
-    return invalid("it has ", archs.size(), " items, and the limit is ", kMaxManifestArchs);
-  for (std::string& arch : archs) {
-    // The number 9.0 is written as 9, and 8.6 as 8.5999999999999996.
-    if (double number = 0; absl::SimpleAtod(arch, &number) && number >= 1 && number < 80)
-      arch = concat("sm_", std::lround(number * 10));
-    GRPOJIT_RETURN_IF_ERROR(parse_target(arch).status());
-  }
-  return absl::OkStatus();
+  if (archs.size() <= kMaxManifestArchs) return absl::OkStatus();
+  return invalid("it has ", archs.size(), " items, and the limit is ", kMaxManifestArchs);
 }
 
 }  // namespace

@@ -1,5 +1,10 @@
 #include "lib/prewarm/manifest_recorder.h"
 
+#include <absl/cleanup/cleanup.h>
+#include <fcntl.h>
+#include <llvm/Support/FileSystem.h>
+#include <unistd.h>
+
 #include "cache/files.h"
 #include "lib/base/json.h"
 #include "lib/prewarm/manifest.h"
@@ -8,7 +13,7 @@ namespace grpojit {
 
 void ManifestRecorder::record(const Problem& problem, const Target& target) {
   if (path_.empty()) return;
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(mutex);
   bool is_new = archs_.insert(target.name).second;
   if (problem.has_tokens()) is_new |= entries_.insert(format_json(manifest_entry(problem))).second;
   if (!is_new) return;
@@ -17,8 +22,15 @@ void ManifestRecorder::record(const Problem& problem, const Target& target) {
                    concat("no manifest is recorded in ", path_, ": ", status.message()));
 }
 
-// All of this process's problems go in each time, in case another's write has replaced its last.
 absl::Status ManifestRecorder::merge_into_file() const {
+  // Each write replaces the manifest, so ranks take turns by locking a file beside it.
+  const std::string lock_path = path_ + ".lock";
+  const int lock = open(lock_path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0644);
+  if (lock < 0) return cache::error_from_errno("open", lock_path);
+  const absl::Cleanup unlock = [lock] { close(lock); };
+  if (const std::error_code error = llvm::sys::fs::tryLockFile(lock, std::chrono::seconds(30)))
+    return absl::UnavailableError(concat("cannot lock ", lock_path, ": ", error.message()));
+
   absl::StatusOr<std::string> text = cache::read_file(path_, kMaxManifestBytes);
   if (absl::IsNotFound(text.status()) || (text.ok() && text->empty())) text = R"({"problems": []})";
   if (!text.ok()) return text.status();

@@ -24,7 +24,7 @@ class ManifestRecorder {
 
   std::string path_;
   Telemetry& telemetry_;
-  std::mutex mutex_;
+  static inline std::mutex mutex;  // A file's lock does not keep one process's runtimes apart.
   std::set<std::string> archs_;
   std::set<std::string> entries_;  // As JSON.
   bool warned_ = false;

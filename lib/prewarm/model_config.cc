@@ -138,17 +138,19 @@ absl::StatusOr<std::vector<PrewarmProblem>> load_model(std::string path, const H
   const absl::StatusOr<ModelHead> head = decode_model_config(*text, given);
   if (!head.ok()) return invalid(path, ": ", head.status().message());
   std::vector problems{head->problem};
-  if (!head->dtype_is_guessed) return problems;
-
-  const absl::StatusOr<DType> stored = dtype_of_weights(std::filesystem::path(path).parent_path());
-  if (stored.ok()) {
-    problems.front().dtype = *stored;
-    return problems;
+  absl::Status why_guessed;
+  if (head->dtype_is_guessed) {
+    const auto stored = dtype_of_weights(std::filesystem::path(path).parent_path());
+    why_guessed = stored.status();
+    if (stored.ok()) problems.front().dtype = *stored;
   }
-  const DType guess = head->problem.dtype;
-  if (guess != DType::kBFloat16) problems.emplace_back(head->problem).dtype = DType::kBFloat16;
-  notes += concat(path, " gives no dtype for the whole model, and ", stored.status().message(),
-                  "; taking ", name_of(guess), problems.size() > 1 ? " and bf16" : "",
+  // Trainers run an fp32 model under bf16 autocast.
+  const DType dtype = problems.front().dtype;
+  if (!given.dtype && (why_guessed.ok() ? dtype == DType::kFloat32 : dtype != DType::kBFloat16))
+    problems.emplace_back(head->problem).dtype = DType::kBFloat16;
+  if (why_guessed.ok()) return problems;
+  notes += concat(path, " gives no dtype for the whole model, and ", why_guessed.message(),
+                  "; taking ", name_of(dtype), problems.size() > 1 ? " and bf16" : "",
                   ". To choose, give --dtype, or the argument dtype.\n");
   return problems;
 }

@@ -25,8 +25,8 @@ struct ModelHead {
 // Without the weights. A size that the config leaves to its model class's default is an error.
 absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadOverrides& given);
 
-// `path` is a config.json or its folder. Where the dtype has to be guessed this gives the guess
-// and then bf16, and adds a line that says so to `notes`.
+// `path` is a config.json or its folder. After fp32 or a guessed dtype comes bf16 too. A guess
+// adds a line that says so to `notes`.
 absl::StatusOr<std::vector<PrewarmProblem>> load_model(std::string path, const HeadOverrides& given,
                                                        std::string& notes);
 

@@ -13,19 +13,6 @@ namespace {
 
 constexpr double kMostAutotuneSeconds = 1e6;
 
-absl::StatusOr<bool> parse_flag(std::string_view what, std::string_view text) {
-  const std::string word = normalise_name(text);
-  bool value = word == "on";
-  if (value || word == "off" || absl::SimpleAtob(word, &value)) return value;
-  return invalid(what, " is '", text, "'; wanted 1 or 0");
-}
-
-absl::StatusOr<Autotune> parse_autotune(std::string_view what, std::string_view text) {
-  if (const absl::StatusOr<bool> flag = parse_flag(what, text); flag.ok())
-    return *flag ? Autotune::kOn : Autotune::kOff;
-  return parse_name<Autotune>(what, text);
-}
-
 absl::StatusOr<double> parse_seconds(std::string_view what, std::string_view text) {
   double seconds = 0;
   if (absl::SimpleAtod(for_abseil(text), &seconds)) return seconds;
@@ -46,14 +33,13 @@ std::string default_cache_dir() {
   return home.empty() ? "" : home + "/.cache/grpojit";
 }
 
-LogCallback default_log() {
-  const std::string level = normalise_name(environment_variable("GRPOJIT_LOG"));
-  const bool all = level == "info" || level == "debug" || parse_flag("", level).value_or(false);
-  if (!all && !level.starts_with("warn")) return nullptr;
-  return [all](LogLevel of_message, std::string_view message) {
-    const bool warning = of_message == LogLevel::kWarning;
-    if (all || warning)
-      std::fputs(concat("grpojit: ", warning ? "warning: " : "", message, "\n").c_str(), stderr);
+absl::StatusOr<LogCallback> parse_log(std::string_view what, std::string_view text) {
+  static constexpr std::string_view kLevels[] = {"info", "warning", "off"};
+  GRPOJIT_ASSIGN_OR_RETURN(const size_t least, find_name(what, text, kLevels));
+  return [least](LogLevel level, std::string_view message) {
+    if (static_cast<size_t>(level) < least) return;
+    const char* kind = level == LogLevel::kWarning ? "warning: " : "";
+    std::fputs(concat("grpojit: ", kind, message, "\n").c_str(), stderr);
   };
 }
 
@@ -61,30 +47,32 @@ LogCallback default_log() {
 
 RuntimeSettings settings_for(const RuntimeOptions& options) {
   RuntimeSettings settings;
+  const auto read = [&](auto& setting, const char* variable, auto parse) {
+    const std::string text = environment_variable(variable);
+    if (text.empty()) return;
+    const auto parsed = parse(variable, text);
+    settings.status.Update(parsed.status());
+    if (parsed.ok()) setting = *parsed;
+  };
   const auto take = [&](auto& setting, const auto& given, const char* variable, auto parse) {
-    if (given) {
-      setting = *given;
-    } else if (const std::string text = environment_variable(variable); !text.empty()) {
-      const auto parsed = parse(variable, text);
-      settings.status.Update(parsed.status());
-      if (parsed.ok()) setting = *parsed;
-    }
+    if (!given) return read(setting, variable, parse);
+    setting = *given;
   };
   cache::StoreOptions& store = settings.store;
   store.directory = options.cache_dir.value_or(default_cache_dir());
   take(store.read_only_directories, options.read_only_cache_dirs, "GRPOJIT_CACHE_PATH",
        parse_paths);
   take(store.size_limit, options.cache_size_limit, "GRPOJIT_CACHE_SIZE_LIMIT", parse_bytes);
-  store.trust_shared =
-      options.trust_shared_cache ||
-      parse_flag("", environment_variable("GRPOJIT_CACHE_TRUST_SHARED")).value_or(false);
+  store.trust_shared = options.trust_shared_cache;
+  if (!store.trust_shared) read(store.trust_shared, "GRPOJIT_CACHE_TRUST_SHARED", parse_flag);
   take(settings.no_compile, options.no_compile, "GRPOJIT_NO_COMPILE", parse_flag);
-  take(settings.autotune, options.autotune, "GRPOJIT_AUTOTUNE", parse_autotune);
+  take(settings.autotune, options.autotune, "GRPOJIT_AUTOTUNE", parse_name<Autotune>);
   take(settings.autotune_seconds, options.autotune_seconds, "GRPOJIT_AUTOTUNE_SECONDS",
        parse_seconds);
   settings.record_manifest =
       options.record_manifest.value_or(environment_variable("GRPOJIT_RECORD_MANIFEST"));
-  settings.log = options.log ? options.log : default_log();
+  settings.log = options.log;
+  if (!settings.log) read(settings.log, "GRPOJIT_LOG", parse_log);
   settings.lacks_cache_dir = store.directory.empty() && !options.cache_dir;
 
   if (!is_named(settings.autotune))

@@ -96,6 +96,11 @@ def test_with_no_dtype_and_no_weights_bf16_is_warmed_too(grpojit, tmp_path, conf
     assert "taking fp32 and bf16" in report
 
 
+def test_an_fp32_model_is_also_warmed_for_bf16_autocast(grpojit, tmp_path):
+    assert dtypes_in(prewarm(grpojit, tmp_path, **SIZES, dtype="float32")) == {"bf16"}
+    assert dtypes_in(prewarm(grpojit, tmp_path, "--dtype", "fp32")) == set()
+
+
 def test_the_weights_give_a_dtype_that_the_config_lacks(grpojit, tmp_path):
     weights = tmp_path / "model.safetensors"
     write_weights(weights, d="BF16", a="I64", b="F8_E4M3", c="F16")

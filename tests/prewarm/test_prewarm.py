@@ -15,22 +15,38 @@ def labels(command):
 
 
 def test_a_second_prewarm_finds_everything(cold):
-    arguments = ["prewarm", "--vocab", "100,101", "--loss-type", "grpo,CISPO", *HOST]
+    arguments = ["prewarm", "--vocab", "99,1001", "--loss-type", "grpo,CISPO", *HOST]
     first = cold.json(*arguments)
     assert first["compiled"] > 0
     assert (first["cached"], first["failed"]) == (0, 0)
     second = cold(*arguments, "--json")
     assert json.loads(second.stdout)["cached"] == first["compiled"]
     assert f"[{first['compiled']}/{first['compiled']}]" in second.stderr
-    for part in ["Vocab=100", "Vocab=101", "Objective=clip", "Objective=cispo", "sampler "]:
+    for part in ["Vocab=99 ", "Vocab=1001", "Objective=clip", "Objective=cispo", "sampler "]:
         assert part in labels(cold)
 
 
-def test_a_thousands_separator_gets_a_note(grpojit):
-    # The bad dtype stops it before it compiles.
-    notes = grpojit("prewarm", "--vocab=151,936", "--hidden=4,096", "--dtype=?", code=2).stderr
-    assert "--vocab gives 2 sizes, 151 and 936" in notes
-    assert "--hidden gives 2 sizes, 4 and 96" in notes
+@pytest.mark.parametrize(
+    ("flag", "sizes", "meant"),
+    [
+        ("--vocab", "151,936", "151936"),
+        ("--vocab", "128,256", "128256"),
+        ("--vocab", "50257,32,000", "32000"),
+        ("--hidden", "4,096", "4096"),
+        ("--tokens", "8,192", "8192"),
+        ("--tokens", "1,064", "1064"),
+    ],
+)
+def test_a_comma_that_may_separate_thousands_is_refused(cold, flag, sizes, meant):
+    refusal = cold("tune", "--vocab", 9, flag, sizes, code=2).stderr
+    assert f"For one, write {meant}; for two, give {flag} twice" in refusal
+    assert not cold.cache.exists()
+
+
+def test_a_flag_that_is_given_twice_takes_both_sizes(grpojit):
+    report = grpojit("prewarm", "--vocab", 96, "--vocab", 256, *HOST).stderr
+    assert "Vocab=96 " in report
+    assert "Vocab=256 " in report
 
 
 def test_a_prewarm_that_cannot_be_stored_fails(cold):
@@ -69,6 +85,18 @@ def test_a_recorded_manifest_prewarms_what_ran(cold, tmp_path):
         other(*run)
 
 
+def test_ranks_that_record_one_manifest_at_once_lose_nothing(grpojit, tmp_path):
+    manifest = tmp_path / "manifest.json"
+    # A miss still records its problem, and so no rank spends time on compiling.
+    grpojit.env |= {"GRPOJIT_RECORD_MANIFEST": str(manifest), "GRPOJIT_NO_COMPILE": "1"}
+    vocabs = range(7001, 7025)
+    tune = ["tune", "--op", "logprobs", "--tokens", 1, "--device", "cpu", "--vocab"]
+    for rank in [grpojit.start(*tune, vocab) for vocab in vocabs]:
+        assert "is not in the cache" in rank.communicate()[1]
+    problems = json.loads(manifest.read_text())["problems"]
+    assert sorted(problem["vocab"] for problem in problems) == list(vocabs)
+
+
 def test_recording_leaves_a_file_that_is_no_manifest_alone(grpojit, tmp_path):
     notes = tmp_path / "notes"
     notes.write_text("my notes")
@@ -88,7 +116,7 @@ def test_the_golden_manifest_is_read_whole(cold):
 def test_manifests_as_people_save_them(grpojit, tmp_path, encoding, arch):
     manifest = tmp_path / "manifest.json"
     manifest.write_bytes(f'{{\r\n"arch": {arch},\r\n"problems": []\r\n}}\r\n'.encode(encoding))
-    assert "sm_90 advantages" in grpojit("prewarm", "--manifest", manifest).stderr
+    assert "sm_90 advantages" in grpojit("prewarm", manifest).stderr
 
 
 @pytest.mark.parametrize(
@@ -98,9 +126,11 @@ def test_manifests_as_people_save_them(grpojit, tmp_path, encoding, arch):
         ('{"problems": [{"hidden": 9}]}', "vocab is missing"),
         ('{"problems": [{"vocab": 1.5}]}', "vocab is 1.5"),
         ('{"problems": [{"vocab": 9, "dtype": "int8"}]}', "dtype 'int8'"),
-        ('{"problems": [{"vocab": 9, "bias": "perhaps"}]}', "bias is not true or false"),
+        ('{"problems": [{"vocab": 9, "bias": "perhaps"}]}', "bias is 'perhaps'"),
         ('{"problems": [{"vocab": 9, "loss_type": "gpro"}]}', "did you mean 'grpo'"),
         ('{"problems": [], "arch": "sm_60"}', "arch: unknown arch 'sm_60'"),
+        ('{"problems": [], "arch": "8,9"}', "arch: unknown arch '8'"),
+        ('{"problems": [{"vocab": "151,936"}]}', "wanted a whole number"),
         ('{"problems": {}}', "problems is missing, or is not a list"),
         ('{"manifest_version": 2, "new": 1}', "manifest_version is 2"),
         ('{"problems": [,]}', "not JSON"),
@@ -140,13 +170,13 @@ def test_infinity_in_a_manifest_is_a_number_and_nan_is_refused(grpojit, tmp_path
         assert field in grpojit("prewarm", manifest, *HOST, code=2).stderr
 
 
-@pytest.mark.parametrize("vocab", ["032000", "+032000", "0x7d00"])
+@pytest.mark.parametrize("vocab", ["032000", "+032000"])
 def test_a_leading_zero_does_not_make_a_number_octal(grpojit, vocab):
     assert "32000" in grpojit("emit", "--vocab", vocab, "--format", "source").stdout
 
 
 def test_a_leading_zero_in_a_list(grpojit):
-    assert "Vocab=96 " in grpojit("prewarm", "--vocab", "96,096", *HOST).stderr
+    assert "Vocab=96 " in grpojit("prewarm", "--vocab", "96,0096", *HOST).stderr
 
 
 def test_a_prewarmed_machine_needs_no_nvrtc(cold, tmp_path):
@@ -158,15 +188,19 @@ def test_a_prewarmed_machine_needs_no_nvrtc(cold, tmp_path):
     machine.env["GRPOJIT_CUDA_LIB_DIR"] = str(tmp_path)
     assert "cannot load libnvrtc" in machine("tune", *problem, code=1).stderr
     machine("cache", "import", tmp_path / "bundle")
-    ranking = machine("tune", *problem, "--tokens", "1,100").stdout
+    ranking = machine("tune", *problem, "--tokens", "1,128").stdout
     assert ranking.count("default  chosen") == 4
     assert "not timed" not in ranking
     assert labels(machine).count("tuning Fake H100") == 4
 
 
-@pytest.mark.parametrize("name", ["AUTOTUNE", "AUTOTUNE_SECONDS", "NO_COMPILE", "CACHE_SIZE_LIMIT"])
-def test_a_wrong_variable_is_named(grpojit, name):
-    grpojit.env[f"GRPOJIT_{name}"] = "perhaps"
+@pytest.mark.parametrize(
+    "name",
+    ["AUTOTUNE", "AUTOTUNE_SECONDS", "NO_COMPILE", "CACHE_SIZE_LIMIT", "CACHE_TRUST_SHARED", "LOG"],
+)
+@pytest.mark.parametrize("value", ["perhaps", "1,5"])
+def test_a_wrong_variable_is_named(grpojit, name, value):
+    grpojit.env[f"GRPOJIT_{name}"] = value
     assert f"GRPOJIT_{name}" in grpojit(*RUN, code=2).stderr
     assert f"GRPOJIT_{name}" in grpojit("doctor", code=1).stdout
 

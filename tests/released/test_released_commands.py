@@ -29,7 +29,7 @@ def test_a_warm_start_from_a_recorded_manifest(cold, tmp_path):
     counts = cold.json("prewarm", HERE / "recorded-manifest.json", "--arch", "host", "--jobs", 2)
     assert (counts["cached"], counts["failed"]) == (0, 0)
     bundle = tmp_path / "warm.bundle"
-    assert cold.json("cache", "export", "--out", bundle)["exported"] == counts["compiled"]
+    assert cold.json("cache", "export", bundle)["exported"] == counts["compiled"]
     node = Command(tmp_path / "node")
     node.env |= {"GRPOJIT_NO_COMPILE": "1", "GRPOJIT_AUTOTUNE": "cached"}
     node(*RUN, code=1)
@@ -44,7 +44,7 @@ def test_a_warm_start_from_a_recorded_manifest(cold, tmp_path):
 @pytest.mark.parametrize(
     "problems",
     [
-        ["--manifest", GOLDEN / "manifest-v1.json"],
+        [GOLDEN / "manifest-v1.json"],
         ["--model", HERE / "model", "--loss-type", "dapo,grpo"],
         [
             "--vocab",

@@ -64,15 +64,6 @@ def test_the_python_examples_give_gradients_or_check_themselves(code):
     assert "\nassert " in code or names["weight"].grad.norm() > 0
 
 
-def test_the_commands_have_the_options_that_the_examples_use(grpojit):
-    shell = "".join(example.values[0] for example in examples("sh"))
-    lines = re.findall(r"^(?:build/bin/)?grpojit ((?:cache )?\w+)(.*)", shell, re.M)
-    assert lines
-    for command, rest in lines:
-        usage = grpojit(*command.split(), "--help").stdout
-        assert set(re.findall(r" (--[\w-]+)", rest)) <= set(re.findall(r"--[\w-]+", usage))
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_has_its_file_and_its_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -87,14 +87,15 @@ class CacheCommand {
     if (!entries.ok())
       return invalid(options_.bundle, " is not a usable bundle: ", entries.status().message());
     GRPOJIT_RETURN_IF_ERROR(check_trust());
+    if (bytes->size() > store_.size_limit) {
+      return absl::ResourceExhaustedError(concat(
+          "the bundle takes ", format_bytes(bytes->size()), " and the cache's size limit is ",
+          format_bytes(store_.size_limit), "; raise GRPOJIT_CACHE_SIZE_LIMIT"));
+    }
     for (cache::Entry& entry : *entries) {
       entry.pinned = true;
       GRPOJIT_RETURN_IF_ERROR(directory_.write(entry));
     }
-    if (bytes->size() > store_.size_limit)
-      absl::FPrintF(stderr,
-                    "grpojit: warning: the bundle is above the cache's size limit; raise "
-                    "GRPOJIT_CACHE_SIZE_LIMIT\n");
     return report({{"imported", entries->size()}},
                   concat("imported ", entries->size(), " entries into ", directory_.path()));
   }

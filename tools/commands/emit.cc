@@ -14,13 +14,9 @@ using kernels::Family;
 
 enum class Format : uint8_t { kSummary, kSource, kAssembly, kBinary };
 
-absl::StatusOr<Format> parse_format(const std::string& text) {
-  static constexpr std::string_view kNames[] = {"summary", "source",   "ptx",
-                                                "cubin",   "assembly", "object"};
-  static constexpr Format kFormats[] = {Format::kSummary, Format::kSource,   Format::kAssembly,
-                                        Format::kBinary,  Format::kAssembly, Format::kBinary};
-  GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("format", text, kNames));
-  return kFormats[index];
+Names names_of(Format /*type*/) {
+  static constexpr std::string_view kNames[] = {"summary", "source", "ptx", "cubin"};
+  return kNames;
 }
 
 // With contiguous tensors and every gradient.
@@ -29,7 +25,12 @@ absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   GRPOJIT_ASSIGN_OR_RETURN(const ops::Descriptor* operation,
                            ops::parse_operation("op", options.op));
   problem.op = &operation->kind;
-  if (!problem.has_tokens()) return problem;
+  if (!problem.is_linear() && (options.hidden > 0 || options.bias || options.with_tolerance))
+    return invalid(problem.op->name, " takes no --hidden, --bias or --with-tolerance; see --op");
+  if (!problem.has_tokens()) {
+    if (options.vocab == 0 && options.settings.empty()) return problem;
+    return invalid(problem.op->name, " takes no --vocab or --set");
+  }
   if (options.vocab == 0) return invalid(problem.op->name, " needs --vocab");
   if (problem.is_linear() && options.hidden == 0)
     return invalid(problem.op->name, " needs --hidden");
@@ -38,12 +39,12 @@ absl::StatusOr<Problem> problem_of(const EmitOptions& options) {
   GRPOJIT_RETURN_IF_ERROR(apply_settings(options.settings, objective, transform));
   GRPOJIT_ASSIGN_OR_RETURN(problem.dtype, parse_model_dtype("dtype", options.dtype));
   problem.vocab = options.vocab;
-  problem.hidden = problem.is_linear() ? options.hidden : 0;
+  problem.hidden = options.hidden;
   problem.aligned = (problem.is_linear() ? problem.hidden : problem.vocab) *
                         size_of(problem.dtype) % abi::kPackBytes ==
                     0;
   problem.softcap = transform.logit_softcap.has_value();
-  problem.bias = problem.is_linear() && options.bias;
+  problem.bias = options.bias;
   problem.grad_input = problem.is_loss() || problem.is_backward();
   problem.grad_weight = problem.grad_input && problem.is_linear();
   problem.has_tolerance = problem.grad_weight && options.with_tolerance;
@@ -93,7 +94,7 @@ std::string summarise(Family family, const kernels::Config& config,
 }  // namespace
 
 absl::Status emit_command(const EmitOptions& options) {
-  GRPOJIT_ASSIGN_OR_RETURN(const Format format, parse_format(options.format));
+  GRPOJIT_ASSIGN_OR_RETURN(const Format format, parse_name<Format>("format", options.format));
   GRPOJIT_ASSIGN_OR_RETURN(const Target target, parse_target(options.arch));
   GRPOJIT_ASSIGN_OR_RETURN(const Problem problem, problem_of(options));
   GRPOJIT_ASSIGN_OR_RETURN(std::vector<Family> families, chosen_families(options, problem, target));

@@ -1,5 +1,3 @@
-#include <absl/strings/str_join.h>
-
 #include <iostream>
 
 #include "lib/prewarm/manifest.h"
@@ -43,18 +41,9 @@ absl::Status set_loss_type(PrewarmProblem& problem, const std::string& name) {
   return absl::OkStatus();
 }
 
-// A comma separates sizes, so 151,936 is two. Real models have none below `least_real`.
-void note_thousands_separator(const char* flag, const std::vector<int>& sizes, int least_real) {
-  if (sizes.size() < 2 || sizes.front() >= least_real || sizes[1] >= 1000) return;
-  std::cerr << "grpojit: note: " << flag << " gives " << sizes.size() << " sizes, "
-            << absl::StrJoin(sizes, " and ") << ". Write each size without commas.\n";
-}
-
 }  // namespace
 
 absl::StatusOr<Manifest> ProblemOptions::to_manifest() const {
-  note_thousands_separator("--vocab", vocabs, 1000);
-  note_thousands_separator("--hidden", hiddens, 32);
   Manifest result;
   std::vector<PrewarmProblem>& problems = result.problems;
   if (!manifest.empty()) {
