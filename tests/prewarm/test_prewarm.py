@@ -127,7 +127,7 @@ def test_manifests_as_people_save_them(grpojit, tmp_path, encoding, arch):
         ('{"problems": [{"vocab": 1.5}]}', "vocab is 1.5"),
         ('{"problems": [{"vocab": 9, "dtype": "int8"}]}', "dtype 'int8'"),
         ('{"problems": [{"vocab": 9, "bias": "perhaps"}]}', "bias is 'perhaps'"),
-        ('{"problems": [{"vocab": 9, "loss_type": "gpro"}]}', "did you mean 'grpo'"),
+        ('{"problems": [{"vocab": 9, "loss_type": "gpro"}]}', "unknown loss_type 'gpro'"),
         ('{"problems": [], "arch": "sm_60"}', "arch: unknown arch 'sm_60'"),
         ('{"problems": [], "arch": "8,9"}', "arch: unknown arch '8'"),
         ('{"problems": [{"vocab": "151,936"}]}', "wanted a whole number"),

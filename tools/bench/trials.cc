@@ -113,10 +113,11 @@ void add_trainer_trials(const WorkloadShape& shape, std::vector<Trial>& trials) 
        .target = 1.12,
        .writes_grad_weight = false});
   // With a share s of the scores kept, the work is 4 - s products.
+  constexpr size_t kLeastMiB = 16;  // For a shape that was made small.
   const size_t scores_mib = size_t{2} * tokens * shape.vocab >> 20;
   for (const int percent : {25, 50, 75}) {
     add({concat("scores-", percent, "%"),
-         forward_and_backward(nullptr, within(std::max<size_t>(scores_mib * percent / 100, 1))),
+         forward_and_backward(nullptr, within(std::max(scores_mib * percent / 100, kLeastMiB))),
          "3 products", three, 1.06 * (4 - percent / 100.0) / 3});
   }
 }
