@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from workloads import Decoding, Workload, support_logprobs
 
+from grpojit.tolerance.accuracy import first_adam_step, relative_error
+
 # A larger batch has only this many checked, and so not its weight gradient.
 _MOST_CHECKED_TOKENS = 8192
-_ADAM_EPSILON = 1e-8
 
 
 class Outcome(NamedTuple):
@@ -59,14 +60,6 @@ def of_live_rows(want: Outcome, mask: Tensor) -> Outcome:
     return want._replace(logprobs=want.logprobs[live], grad_hidden=want.grad_hidden[live])
 
 
-def _distance(got: Tensor, want: Tensor) -> float:
-    return float((got - want).norm() / want.norm())
-
-
-def _first_adam_step(gradient: Tensor) -> Tensor:
-    return gradient.float() / (gradient.float().abs() + _ADAM_EPSILON)
-
-
 def errors(got: Outcome, want: Outcome) -> dict[str, float]:
     """That of the log-probs is the largest absolute one. The others are relative, in norm."""
     found = {}
@@ -79,9 +72,9 @@ def errors(got: Outcome, want: Outcome) -> dict[str, float]:
         found["logprob_error"] = float(differences.abs().max())
     if got.grad_hidden is not None and want.grad_hidden is not None:
         rows = got.grad_hidden.flatten(0, -2)[: len(want.grad_hidden)]
-        found["grad_hidden_error"] = _distance(rows, want.grad_hidden)
+        found["grad_hidden_error"] = relative_error(rows, want.grad_hidden)
     if got.grad_weight is not None and want.grad_weight is not None:
         pair = got.grad_weight, want.grad_weight
-        found["grad_weight_error"] = _distance(*pair)
-        found["adam_step_error"] = _distance(*map(_first_adam_step, pair))
+        found["grad_weight_error"] = relative_error(*pair)
+        found["adam_step_error"] = relative_error(*map(first_adam_step, pair))
     return found

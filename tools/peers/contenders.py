@@ -1,4 +1,4 @@
-"""Each library's way from hidden states to the DAPO loss. Each imports its library when called."""
+"""Each library's way from hidden states to the DAPO loss. A peer is imported when it is called."""
 
 import dataclasses
 import functools
@@ -11,6 +11,8 @@ from answers import Outcome
 from torch import Tensor
 from verl_modules import import_verl
 from workloads import EPSILON, Workload, support_logprobs
+
+import grpojit
 
 # The loss, and the log-probs if the library gives them.
 Result = tuple[Tensor, Tensor | None]
@@ -66,8 +68,6 @@ def bare_gemms(w: Workload) -> Work:
 
 
 def grpojit_loss(w: Workload, **keywords: Any) -> Result:
-    import grpojit
-
     loss, metrics = grpojit.linear_grpo_loss(
         w.hidden,
         w.weight,
@@ -83,8 +83,6 @@ def grpojit_loss(w: Workload, **keywords: Any) -> Result:
 
 
 def grpojit_logprobs(w: Workload, **keywords: Any) -> Tensor:
-    import grpojit
-
     return grpojit.linear_logprobs(
         w.hidden, w.weight, w.token_ids, mask=w.mask, support_ids=w.support_ids, **keywords
     )[0]

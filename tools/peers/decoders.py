@@ -10,6 +10,8 @@ from contenders import Work
 from torch import Tensor
 from workloads import Decoding
 
+import grpojit
+
 
 def in_a_graph(work: Work) -> Work:
     work()
@@ -36,8 +38,6 @@ def bare_gemm(d: Decoding) -> Work:
 
 
 def grpojit_sample(d: Decoding) -> Work:
-    import grpojit
-
     seeds = torch.arange(len(d.hidden), device=d.hidden.device)
 
     def work() -> Outcome:

@@ -4,7 +4,6 @@ The workloads stay in the first process's GPU memory, which the others map.
 """
 
 import contextlib
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -15,8 +14,10 @@ from answers import Outcome, errors, of_live_rows
 from contenders import Work
 from crowding import crowded
 from groups import GROUPS
-from timing import seconds_of
 from workloads import Decoding, Workload
+
+from grpojit._torch import calls
+from grpojit.tolerance.timing import seconds_of
 
 # After an entrant's name: it gets only the unmasked tokens, packed.
 LIVE_ROWS = ", live rows"
@@ -65,8 +66,7 @@ def compile_for(name: str, group: str, workload: Workload | Decoding) -> float:
         _prepare(name, group, workload)()
     torch.cuda.empty_cache()
     # Had the others left it short of memory, grpojit would keep to a lower limit from now on.
-    if "grpojit._torch.calls" in sys.modules:
-        sys.modules["grpojit._torch.calls"]._layouts.clear()
+    calls._layouts.clear()
     return time.perf_counter() - begin
 
 

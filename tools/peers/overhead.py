@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from contenders import eager, grpojit_loss
-from timing import interleaved, seconds_of
 from workloads import Workload, make_workload
 
 import grpojit
 from grpojit._native import abi
 from grpojit._torch.layout import Layout
+from grpojit.tolerance.timing import interleaved, seconds_of
 
 
 def library_alone(w: Workload) -> Callable[[], object]:

@@ -48,27 +48,22 @@ def styles(names: list[str]) -> dict[str, dict[str, str]]:
     }
 
 
-def time_against_tokens(axes: Any, races: list[Race]) -> None:
-    races = sorted(races, key=lambda race: race["tokens"])
-    tokens = [race["tokens"] for race in races]
-
-    def microseconds_a_token(name: str) -> list[float]:
-        return [milliseconds(race, name) * 1e3 / race["tokens"] for race in races]
-
-    for name, style in reversed(styles(timed(races[0])).items()):
-        axes.plot(tokens, microseconds_a_token(name), linewidth=1, **style)
-    axes.plot(tokens, microseconds_a_token("floor"), "k--", lw=1, label="three bare GEMMs")
-    axes.set(xscale="log", xlabel="tokens", ylabel="µs a token for the loss and both gradients")
-    axes.set_xticks(tokens, [str(count) for count in tokens])
-
-
-def time_against_memory(axes: Any, races: list[Race]) -> None:
-    (race,) = races
+def time_against_memory(race: Race, path: Path) -> None:
+    axes = plt.subplots(figsize=(8, 4), layout="constrained")[1]
     for name, style in reversed(styles(timed(race)).items()):
         axes.scatter(race["results"][name]["peak_bytes"] / 2**30, milliseconds(race, name), **style)
     axes.axhline(milliseconds(race, "floor"), color="k", ls="--", lw=1, label="three bare GEMMs")
-    axes.set(ylabel="ms for the loss and both gradients")
     axes.set(xlim=0, xlabel=f"peak GiB above the inputs, at {race['tokens']} tokens")
+    axes.set(yscale="log", ylabel="ms for the loss and both gradients")
+    axes.set(title="{device}, bf16, H = {hidden}, V = {vocab}".format(**race))
+    low, high = axes.get_ylim()
+    ticks = [step * 10**power for power in range(4) for step in (1, 2, 3, 5)]
+    ticks = [tick for tick in ticks if low <= tick <= high]
+    axes.set_yticks(ticks, [str(tick) for tick in ticks])
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.figure.legend(loc="outside right center", frameon=False, reverse=True)
+    write(axes, path)
 
 
 def against_the_fastest_peer(races: list[Race], path: Path) -> None:
@@ -101,18 +96,6 @@ def write(axes: Any, path: Path) -> None:
     axes.figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def save(axes: Any, title: str, path: Path) -> None:
-    axes.set(yscale="log", title=title)
-    low, high = axes.get_ylim()
-    ticks = [step * 10**power for power in range(4) for step in (1, 2, 3, 5)]
-    ticks = [tick for tick in ticks if low <= tick <= high]
-    axes.set_yticks(ticks, [str(tick) for tick in ticks])
-    axes.minorticks_off()
-    axes.grid(alpha=0.25)
-    axes.figure.legend(loc="outside right center", frameon=False, reverse=True)
-    write(axes, path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("json", type=Path, help="the plots are written beside it")
@@ -120,13 +103,9 @@ def main() -> None:
     options = parser.parse_args()
     report = json.loads(options.json.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "grpojit"})
-    plots = {"tokens": ("tokens", time_against_tokens), "dense": ("memory", time_against_memory)}
-    for group, (name, draw) in plots.items():
-        if races := [race for race in report["races"] if race["group"] == group]:
-            axes = plt.subplots(figsize=(8, 4), layout="constrained")[1]
-            draw(axes, races)
-            title = "{device}, bf16, H = {hidden}, V = {vocab}".format(**races[0])
-            save(axes, title, options.json.with_name(f"time-{name}.{options.format}"))
+    for race in report["races"]:
+        if race["group"] == "dense":
+            time_against_memory(race, options.json.with_name(f"time-memory.{options.format}"))
     against_the_fastest_peer(report["races"], options.json.with_name(f"summary.{options.format}"))
 
 

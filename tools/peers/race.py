@@ -17,8 +17,9 @@ import lanes
 import torch
 from answers import answers
 from groups import GROUPS, Inputs
-from timing import interleaved
 from workloads import Decoding, Workload
+
+from grpojit.tolerance.timing import interleaved
 
 PACKAGES = [
     "grpojit",

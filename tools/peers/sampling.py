@@ -18,10 +18,10 @@ from pathlib import Path
 
 import torch
 from decoders import sample_plainly
-from timing import seconds_of
 from torch import Tensor
 
 import grpojit
+from grpojit.tolerance.timing import seconds_of
 
 VOCAB = 128256
 CALLS = 10  # In each graph, so that its launch counts for little.

@@ -6,6 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from grpojit.tolerance.rollout import Rollout
+
 DEVICE = "cuda"
 EPSILON = 0.2
 # As published for top-p 0.95: nearly half of the supports are one id, and the mean is 8.
@@ -129,8 +131,6 @@ def make_workload(tokens: int, width: int, vocab: int, *, rollout: bool = False)
 
 
 def real_workload(path: Path) -> Workload:
-    from grpojit.tolerance.rollout import Rollout
-
     torch.manual_seed(0)
     real = Rollout.load(path, DEVICE)
     head = real.hidden.requires_grad_(), real.weight.requires_grad_(), real.token_ids

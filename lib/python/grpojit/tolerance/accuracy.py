@@ -42,5 +42,5 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 def first_adam_step(gradient: Tensor) -> Tensor:
     """In units of the learning rate. Every coordinate counts alike, so rare ids weigh fully."""
-    gradient = gradient.double()
+    gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
     return gradient / (gradient.abs() + _ADAM_EPSILON)

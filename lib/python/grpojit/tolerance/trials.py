@@ -12,7 +12,7 @@ import grpojit
 from grpojit.tolerance import accuracy
 from grpojit.tolerance.accuracy import Gradients, first_adam_step, relative_error
 from grpojit.tolerance.rollout import Rollout
-from grpojit.tolerance.timing import median_seconds
+from grpojit.tolerance.timing import interleaved, seconds_of, seconds_on_cpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,8 +98,10 @@ def _compare(
     ways.append(("bf16 logits", None, trial.from_bf16_logits))
     errors = [_errors(run(), want) for _, _, run in ways]
     trial.bare_gemms()
+    timer = seconds_of if want.hidden.is_cuda else seconds_on_cpu
     works = [trial.bare_gemms, *(run for _, _, run in ways)]
-    floor, *times = median_seconds(works, rounds, want.hidden.device)
+    timers = {str(i): functools.partial(timer, work) for i, work in enumerate(works)}
+    floor, *times = interleaved(timers, rounds).values()
     return [
         Result(name, seconds, seconds / floor, trial.work_done(tolerance), error)
         for (name, tolerance, _), seconds, error in zip(ways, times, errors)
