@@ -139,10 +139,10 @@ def test_an_operator_gives_what_its_function_does():
     batch = make_batch()
     arguments = batch.logits, batch.token_ids, batch.advantages
     settings = {"names": ["loss_type", "loss_scale"], "texts": ["grpo"], "numbers": [4.0]}
-    loss, metrics = torch.ops.grpojit.grpo_loss(*arguments, mask=batch.mask, **settings)
+    loss, *metrics = torch.ops.grpojit.grpo_loss(*arguments, mask=batch.mask, **settings)
     want, named = grpojit.grpo_loss(*arguments, mask=batch.mask, loss_type="grpo", loss_scale=4)
     assert loss == want
-    assert metrics.tolist() == list(named.values())
+    assert metrics == list(named.values())
 
 
 @pytest.mark.parametrize(
@@ -264,6 +264,8 @@ def test_an_input_that_would_get_no_gradient_may_not_require_one(device, name, s
     batch = make_batch(device)
     arguments = batch.logits, batch.token_ids, batch.advantages
     keywords = {name: torch.ones(shape, device=device, requires_grad=True)}
+    if name == "surrogate_input":
+        keywords["surrogate"] = "return -ratio * surrogate_input;"
     with pytest.raises(ValueError, match=f"{name} requires a gradient"):
         grpojit.grpo_loss(*arguments, **keywords)
     with torch.no_grad():
@@ -330,6 +332,8 @@ def test_a_surrogate_is_source_or_a_path(tmp_path, mark):
         ("logprobs", {"surrogate": "return 0;"}, TypeError, "setting of the loss"),
         ("logprobs", {"process_group": 0}, TypeError, "process_group is a int"),
         ("grpo_loss", {"data_parallel_group": True}, TypeError, "data_parallel_group is a bool"),
+        ("grpo_loss", {"route": "fused"}, ValueError, "only the direct one"),
+        ("grpo_loss", {"surrogate_input": torch.ones(4, 24)}, ValueError, "there is none"),
         ("grpo_loss", {"loss_type": 3}, TypeError, "loss_type is a int"),
         ("grpo_loss", {"validate": 2}, ValueError, "validate is 2"),
         ("grpo_loss", {"label_smoothing": 0.1}, ValueError, "option 'label_smoothing'$"),

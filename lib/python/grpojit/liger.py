@@ -16,30 +16,6 @@ _CHOICES = {
     "importance_sampling_level": ("token", "sequence"),
 }
 _BY_GLOBAL_TOKENS = ("dapo", "cispo", "vespo")
-# The settings that have the same name in both libraries.
-_SHARED_SETTINGS = (
-    "loss_type",
-    "importance_sampling_level",
-    "beta",
-    "temperature",
-    "delta",
-    "use_bias_correction_kl",
-    "sapo_temperature_pos",
-    "sapo_temperature_neg",
-    "vespo_k_pos",
-    "vespo_lambda_pos",
-    "vespo_k_neg",
-    "vespo_lambda_neg",
-)
-# The class's attributes that are keywords of our loss.
-_LOSS_ATTRIBUTES = (
-    *_SHARED_SETTINGS,
-    "epsilon_low",
-    "epsilon_high",
-    "max_completion_length",
-    "gradient_tolerance",
-    "gradient_work",
-)
 # Liger does not clamp a log-ratio.
 _UNCLAMPED: dict[str, Any] = {"log_ratio_min": -math.inf, "log_ratio_max": math.inf}
 
@@ -122,7 +98,9 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
     ) -> None:
         given = dict(locals())
         super().__init__()
-        settings = {name: given[name] for name in _LOSS_ATTRIBUTES}
+        # Liger's names for these are ours.
+        self._setting_names = [name for name in given if name in LINEAR_LOSS.kinds]
+        settings = {name: given[name] for name in self._setting_names}
         settings |= LINEAR_LOSS.check(settings)
         _check_choices(settings)
         if loss_type == "dr_grpo" and max_completion_length is None:
@@ -170,7 +148,7 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
             or self.beta != 0
             or (vllm_is_ratio is not None and vllm_is_ratio.numel() > len(vllm_is_ratio))
         )
-        settings = {name: getattr(self, name) for name in _LOSS_ATTRIBUTES}
+        settings = {name: getattr(self, name) for name in self._setting_names}
         loss, metrics = with_head_like_hidden(
             linear_grpo_loss,
             _input,
@@ -321,9 +299,10 @@ def triton_grpo_loss(
     vespo_lambda_neg: float = 2.0,
 ) -> tuple[Any, ...]:
     """From [B, T + 1, V] logits: (loss, metrics) if `reduce`, else (loss, KL, clipped) by token."""
-    given = locals()
-    settings = {name: given[name] for name in _SHARED_SETTINGS}
-    settings |= {"epsilon_low": eps_low, "epsilon_high": eps_high}
+    settings = {name: value for name, value in locals().items() if name in LINEAR_LOSS.kinds}
+    settings |= {"epsilon_low": eps_low, "epsilon_high": eps_high, **_UNCLAMPED}
+    # Only some losses divide by it.
+    del settings["num_items_in_batch"]
     _check_choices(settings)
     if beta != 0 and ref_logp is None:
         raise ValueError(f"beta is {beta}, so ref_logp is needed")
@@ -337,6 +316,7 @@ def triton_grpo_loss(
         if completion_mask is None
         else completion_mask != 0
     )
+    settings["max_completion_length"] = max_completion_length or positions
     token_ids, mask = _with_last_position(completion_ids), _with_last_position(live)
     rollout = {
         "old_logprobs": old_logp,
@@ -363,7 +343,6 @@ def triton_grpo_loss(
         advantages,
         mask=mask,
         inplace=inplace and "backward",
-        max_completion_length=max_completion_length or positions,
         autotune=drop_in_autotune(),
         **{
             name: _with_last_position(value)
@@ -371,7 +350,6 @@ def triton_grpo_loss(
             else value
             for name, value in rollout.items()
         },
-        **_UNCLAMPED,
         **settings,
         **_normalisers(loss_type, mask, positions, num_items_in_batch, luspo_by_token=True),
     )

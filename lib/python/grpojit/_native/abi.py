@@ -178,9 +178,9 @@ _runtime = c_void_p()
 _runtime_lock = threading.Lock()
 
 
-def runtime() -> c_void_p:
+def runtime() -> int | None:
     """The process's one runtime. It is never destroyed, as a CUDA graph may outlive any owner."""
     with _runtime_lock:
         if not _runtime:
             _bind_checked("runtime_create", c_void_p, c_void_p)(None, ctypes.byref(_runtime))
-    return _runtime
+    return _runtime.value

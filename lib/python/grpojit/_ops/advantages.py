@@ -46,4 +46,5 @@ def group_advantages(
         "keep_lone_rewards": keep_lone_rewards,
         "validate": validate,
     }
-    return _ADVANTAGES.run({"rewards": rewards}, keywords)["advantages"]
+    (advantages,), _ = _ADVANTAGES.run({"rewards": rewards}, keywords)
+    return advantages

@@ -43,8 +43,8 @@ def _cross_entropy(
         if name not in _KNOWN:
             raise TypeError(f"cross-entropy does not take {name}{hint(name, _KNOWN)}")
     target = arguments[-1]
-    if not isinstance(target, Tensor):
-        raise TypeError(f"target is a {type(target).__name__}; wanted a tensor")
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        raise TypeError("target must be a tensor of ids; there are no soft targets")
     mask = target != to_whole("ignore_index", ignore_index)
     reduction = _REDUCTIONS[index_of("reduction", reduction, _REDUCTIONS)]
     if reduction == "none":

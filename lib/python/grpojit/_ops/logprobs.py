@@ -16,7 +16,7 @@ from grpojit._torch import autograd, calls
 from grpojit._torch.autograd import Gradients
 from grpojit._torch.layout import Wanted
 from grpojit._torch.memory import Tensors
-from grpojit._torch.operation import DIFFERENTIABLE_OUTPUTS, Operation
+from grpojit._torch.operation import DIFFERENTIABLE_OUTPUTS, Operation, by_name
 from grpojit._torch.request import Request
 
 
@@ -87,7 +87,7 @@ def _wanted(inputs: Tensors, settings: Settings) -> Wanted:
     )
 
 
-class _Function(torch.autograd.Function):
+class _TokenStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients_wanted = request.gradients_wanted(before_factor=False)
@@ -121,13 +121,13 @@ class _Function(torch.autograd.Function):
             )
 
 
-_LOGPROBS = Operation("logprobs", "logprobs", LogprobsKeywords, _wanted, _Function)
-_STATS = Operation("token_stats", "logprobs", StatsKeywords, _wanted, _Function)
+_LOGPROBS = Operation("logprobs", "logprobs", LogprobsKeywords, _wanted, _TokenStats)
+_STATS = Operation("token_stats", "logprobs", StatsKeywords, _wanted, _TokenStats)
 _LINEAR_LOGPROBS = Operation(
-    "linear_logprobs", "linear_logprobs", LinearLogprobsKeywords, _wanted, _Function
+    "linear_logprobs", "linear_logprobs", LinearLogprobsKeywords, _wanted, _TokenStats
 )
 LINEAR_STATS = Operation(
-    "linear_token_stats", "linear_logprobs", LinearStatsKeywords, _wanted, _Function
+    "linear_token_stats", "linear_logprobs", LinearStatsKeywords, _wanted, _TokenStats
 )
 
 
@@ -140,8 +140,8 @@ def logprobs(
     `logits` is [B, T, V] or [N, V], and position t predicts `token_ids[t]`. None stands for a
     keyword's default, and docs/objectives.md defines those not below.
     """
-    outputs = _LOGPROBS.run({"logits": logits, "token_ids": token_ids}, keywords)
-    return outputs["logprobs"], outputs["entropy"]
+    (chosen, entropy), _ = _LOGPROBS.run({"logits": logits, "token_ids": token_ids}, keywords)
+    return chosen, entropy
 
 
 @spelled_out(LinearLogprobsKeywords)
@@ -150,14 +150,14 @@ def linear_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """`logprobs` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids}
-    outputs = _LINEAR_LOGPROBS.run(inputs, keywords)
-    return outputs["logprobs"], outputs["entropy"]
+    (chosen, entropy), _ = _LINEAR_LOGPROBS.run(inputs, keywords)
+    return chosen, entropy
 
 
 @spelled_out(StatsKeywords)
 def token_stats(logits: Tensor, token_ids: Tensor, **keywords: Unpack[StatsKeywords]) -> TokenStats:
     """Like `logprobs`, with a choice of `outputs`, and the log-probs of `score_ids`."""
-    return TokenStats(**_STATS.run({"logits": logits, "token_ids": token_ids}, keywords))
+    return TokenStats(**by_name(*_STATS.run({"logits": logits, "token_ids": token_ids}, keywords)))
 
 
 @spelled_out(LinearStatsKeywords)
@@ -166,4 +166,4 @@ def linear_token_stats(
 ) -> TokenStats:
     """`token_stats` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids}
-    return TokenStats(**LINEAR_STATS.run(inputs, keywords))
+    return TokenStats(**by_name(*LINEAR_STATS.run(inputs, keywords)))

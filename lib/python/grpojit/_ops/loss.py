@@ -12,13 +12,12 @@ from typing_extensions import Unpack
 from grpojit._keywords import Batch, FromHidden, FromLogits, Objective, spelled_out
 from grpojit._native.schema import METRICS
 from grpojit._native.settings import Settings
-from grpojit._native.values import plain_name
 from grpojit._ops.logprobs import DEFAULT_STATS
 from grpojit._torch import autograd, calls, tracing
 from grpojit._torch.autograd import Gradients
 from grpojit._torch.layout import Wanted
 from grpojit._torch.memory import Tensors, require_storage
-from grpojit._torch.operation import Operation
+from grpojit._torch.operation import Operation, by_name
 from grpojit._torch.request import Request
 
 
@@ -40,33 +39,36 @@ class LinearLossKeywords(_Loss, FromHidden, total=False):
     accumulate_in_forward: bool | None
 
 
-# Each set of tensors and settings that some metrics need, and the names of those metrics.
-_METRICS_BY_NEEDS = [
-    ((needs or "").split(), " ".join(name for name in METRICS if METRICS[name]["needs"] == needs))
-    for needs in dict.fromkeys(metric["needs"] for metric in METRICS.values())
-]
+def _metrics_that_need(needs: str | None) -> Wanted:
+    return tuple((name, torch.float32) for name in METRICS if METRICS[name]["needs"] == needs)
 
 
-def _is_set(value: Any) -> bool:
-    """Whether a setting is other than 0 and "none". A traced tensor may be, so it counts."""
-    if isinstance(value, str):
-        return plain_name(value) != "none"
-    return isinstance(value, Tensor) or bool(value != 0)
+_ALWAYS: Wanted = (("loss", torch.float32), *_metrics_that_need(None))
+# The other metrics, by the tensor or setting without which they mean nothing.
+_METRICS_BY_NEED = {
+    metric["needs"]: _metrics_that_need(metric["needs"])
+    for metric in METRICS.values()
+    if metric["needs"]
+}
 
 
 def _wanted(inputs: Tensors, settings: Settings) -> Wanted:
     """The loss, the metrics that apply to the call, and if asked the log-probs and the entropy."""
-    has_buffer = "grad_weight_buffer" in settings or "grad_bias_buffer" in settings
-    if settings.get("accumulate_in_forward") and not has_buffer:
+    if settings.get("accumulate_in_forward") and not (
+        "grad_weight_buffer" in settings or "grad_bias_buffer" in settings
+    ):
         raise ValueError("accumulate_in_forward needs a grad_weight_buffer or a grad_bias_buffer")
-    metrics = []
-    for needs, names in _METRICS_BY_NEEDS:
-        for need in needs:
-            if need not in inputs and not (need in settings and _is_set(settings[need])):
-                break
-        else:
-            metrics.append(names)
-    wanted = ("loss", torch.float32), (" ".join(metrics), torch.float32)
+    if "surrogate_input" in inputs and not (
+        "surrogate" in settings or "_surrogate_file" in settings
+    ):
+        raise ValueError("surrogate_input is for your own surrogate, and there is none")
+    wanted = _ALWAYS
+    for need, metrics in _METRICS_BY_NEED.items():
+        # A traced number that is still a tensor may be other than 0, so it counts.
+        if need in inputs or (
+            need in settings and (isinstance(settings[need], Tensor) or settings[need] != 0)
+        ):
+            wanted += metrics
     return wanted + DEFAULT_STATS if settings.get("return_logprobs") else wanted
 
 
@@ -103,7 +105,7 @@ def _check_what_the_forward_added(request: Request, factor: Tensor, in_use: Tens
     tracing.require(factor == 1, RuntimeError, scaled)
 
 
-class _Function(torch.autograd.Function):
+class _PolicyLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients_wanted = request.gradients_wanted(before_factor=True)
@@ -118,7 +120,8 @@ class _Function(torch.autograd.Function):
                     "accumulate_in_forward cannot be used under activation checkpointing, which"
                     " runs a forward twice"
                 )
-            request.cast_head()
+            if request.compute_dtype:
+                request.cast_head()
             results = request.differentiate(
                 request.operation, request.inputs, request.wanted, ctx.gradients_wanted, buffers
             )
@@ -153,15 +156,10 @@ class _Function(torch.autograd.Function):
             )
 
 
-_LOSS = Operation("grpo_loss", "grpo_loss", LossKeywords, _wanted, _Function)
+_LOSS = Operation("grpo_loss", "grpo_loss", LossKeywords, _wanted, _PolicyLoss)
 LINEAR_LOSS = Operation(
-    "linear_grpo_loss", "linear_grpo_loss", LinearLossKeywords, _wanted, _Function
+    "linear_grpo_loss", "linear_grpo_loss", LinearLossKeywords, _wanted, _PolicyLoss
 )
-
-
-def _loss_and_metrics(outputs: Tensors) -> tuple[Tensor, Tensors]:
-    (_, loss), (names, vector), *by_token = outputs.items()
-    return loss, dict([*zip(names.split(), vector.unbind()), *by_token])
 
 
 @spelled_out(LossKeywords)
@@ -173,7 +171,8 @@ def grpo_loss(
     None stands for a keyword's default, and docs/objectives.md defines those not below.
     """
     inputs = {"logits": logits, "token_ids": token_ids, "advantages": advantages}
-    return _loss_and_metrics(_LOSS.run(inputs, keywords))
+    outputs = by_name(*_LOSS.run(inputs, keywords))
+    return outputs.pop("loss"), outputs
 
 
 @spelled_out(LinearLossKeywords)
@@ -186,4 +185,5 @@ def linear_grpo_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """`grpo_loss` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids, "advantages": advantages}
-    return _loss_and_metrics(LINEAR_LOSS.run(inputs, keywords))
+    outputs = by_name(*LINEAR_LOSS.run(inputs, keywords))
+    return outputs.pop("loss"), outputs

@@ -12,7 +12,7 @@ from grpojit._keywords import Planning, Transform, spelled_out
 from grpojit._native.settings import Settings
 from grpojit._torch.layout import LIST_LENGTHS, Wanted
 from grpojit._torch.memory import Tensors
-from grpojit._torch.operation import Operation
+from grpojit._torch.operation import Operation, by_name
 
 # In a row of `support_ids`, it makes every operation take that row over the whole vocabulary.
 WHOLE_VOCABULARY = 2**31 - 1
@@ -86,7 +86,7 @@ def sample(logits: Tensor, seeds: Tensor, **keywords: Unpack[SampleKeywords]) ->
     `logits` is [N, V] or [B, T, V], and `seeds` has an int64 for each row. None stands for a
     keyword's default, and docs/sampling.md defines those not below.
     """
-    return Samples(**SAMPLE.run({"logits": logits, "seeds": seeds}, keywords))
+    return Samples(**by_name(*SAMPLE.run({"logits": logits, "seeds": seeds}, keywords)))
 
 
 @spelled_out(LinearSampleKeywords)
@@ -95,4 +95,4 @@ def linear_sample(
 ) -> Samples:
     """`sample` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
     inputs = {"hidden": hidden, "weight": weight, "seeds": seeds}
-    return Samples(**_LINEAR_SAMPLE.run(inputs, keywords))
+    return Samples(**by_name(*_LINEAR_SAMPLE.run(inputs, keywords)))

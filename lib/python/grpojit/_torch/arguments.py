@@ -120,7 +120,7 @@ def _refuse_gradient(name: str) -> None:
 
 def _stays_on_device(setting: Tensor) -> bool:
     """One number on the CPU is read at once, and so is checked like any number."""
-    return bool(setting.numel() != 1 or not setting.is_cpu)
+    return not setting.is_cpu or setting.numel() != 1
 
 
 def _tensor_setting(name: str, kind: str, value: Tensor, inputs: Tensors) -> Tensor:

@@ -135,17 +135,15 @@ def call(
     layout = known or Layout(operation, inputs, wanted, settings, shard)
 
     words = _Words.from_buffer_copy(layout.call)
-    for word, name in zip(layout.input_words, inputs):
+    for word, name in layout.inputs:
         words[word] = address = inputs[name].data_ptr()
         if address < FREED_ADDRESSES:
             memory.require_storage(name, inputs[name])
     results = []
     empty = memory.allocator_for(layout.is_cuda, layout.index)
-    for shape, strides, dtype, places in layout.outputs:
+    for word, shape, strides, dtype in layout.outputs:
         results.append(output := empty(shape, strides, dtype))
-        address = output.data_ptr()
-        for word, offset in places:
-            words[word] = address + offset
+        words[word] = output.data_ptr()
 
     try:
         held = layout.idle_settings.pop()
@@ -186,7 +184,8 @@ def call(
     if shard:
         shard.buffers += [buffer for buffer in (workspace, state) if buffer is not None]
         words[_SHARD] = id(shard)
-    error = abi.run(layout.runtime, layout.operation, words, ctypes.byref(words, _OPTIONS_OFFSET))
+    address = ctypes.addressof(words)
+    error = abi.run(layout.runtime, layout.operation, address, address + _OPTIONS_OFFSET)
     layout.idle_settings.append(held)
     if error is not None:
         try:

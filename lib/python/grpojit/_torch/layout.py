@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from grpojit._native import abi
-from grpojit._native.schema import METRICS, OPERATIONS, TENSORS
+from grpojit._native.schema import OPERATIONS, ROUTES, TENSORS
 from grpojit._native.settings import LibrarySettings, Settings, call_options
 from grpojit._native.values import dtype_index
 from grpojit._torch import shards
 from grpojit._torch.memory import Tensors
 
-# The outputs to allocate, each with its dtype. Metrics share one vector, and one name with spaces.
+# The outputs to allocate, each with its dtype.
 Wanted = tuple[tuple[str, torch.dtype], ...]
 
 # The keyword that gives the length of each list that a sampler writes.
@@ -29,8 +29,6 @@ _WORKING_BYTES = 64 << 20
 
 
 def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tuple[int, ...]:
-    if name.split()[0] in METRICS:
-        return (len(name.split()),)
     if "seeds" in inputs:
         rows = tuple(inputs["hidden" if "hidden" in inputs else "logits"].shape[:-1])
         return (*rows, settings[LIST_LENGTHS[name]]) if name in LIST_LENGTHS else rows
@@ -62,6 +60,8 @@ class Layout:
         self.call = abi.Call(abi.new(abi.Args), call_options(settings))
         self.args, self.options = self.call.args, self.call.options
         self.options.device_kind, self.options.device_index = self.is_cuda, self.index
+        if "logits" in inputs and ROUTES[self.options.route] not in ("auto", "direct"):
+            raise ValueError(f"route is {settings['route']}, but logits take only the direct one")
         self.args.max_seqlen = settings.get("max_seqlen", 0)
         self.args.accumulate = "_accumulate" in settings
         self.args.frozen_head = "_frozen_head" in settings
@@ -75,21 +75,19 @@ class Layout:
         # Stands for the latest plan, and so for the route of the states that are saved under it.
         self.plan_id: object = None
 
-        self.input_words = []
+        self.inputs = []
         for name, tensor in inputs.items():
             if tensor.device != self.device:
                 raise ValueError(f"{name} is on {tensor.device}, but {first_name} on {self.device}")
             word = self._describe(name, tensor.shape, tensor.stride(), tensor.dtype)
-            self.input_words.append(word)
+            self.inputs.append((word, name))
         self.outputs = []
         for name, dtype in wanted:
             shape = output_shape(name, inputs, settings)
             strides = contiguous_strides(shape)
-            places = []
-            for i, part in enumerate(name.split()):
-                axes = ((), ()) if part in METRICS else (shape, strides)
-                places.append((self._describe(part, *axes, dtype), i * dtype.itemsize))
-            self.outputs.append((shape, strides, dtype, places))
+            self.outputs.append(
+                (self._describe(name, shape, strides, dtype), shape, strides, dtype)
+            )
 
     def _describe(
         self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype

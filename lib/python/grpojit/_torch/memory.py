@@ -14,7 +14,8 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 # A tensor whose storage was freed has a null base, so its address is its offset: below this.
 FREED_ADDRESSES = 1 << 40
 
-_BY_ROWS = ("logits", "hidden", "weight", "bias")
+_BY_ROWS = {"logits", "hidden", "weight", "bias"}
+_STRIDED = torch.strided
 # The allocators that PyTorch's own compiler uses, which skip the dispatcher.
 _SHORTCUTS: Any = torch._C._dynamo.guards
 empty_on_cpu: Allocator = _SHORTCUTS._empty_strided_cpu
@@ -32,7 +33,7 @@ def require_storage(name: str, tensor: Tensor) -> None:
 
 def with_values_in_memory(tensor: Tensor) -> Tensor:
     """PyTorch keeps some values elsewhere: in a sparse layout, or in a flag for zero or negated."""
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not _STRIDED:
         return tensor.to_dense()
     return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
 
@@ -40,7 +41,7 @@ def with_values_in_memory(tensor: Tensor) -> Tensor:
 def make_readable(inputs: Tensors) -> None:
     """Also copies those whose V or H axis is not contiguous. Any other strides need no copy."""
     for name, tensor in inputs.items():
-        if tensor.layout is not torch.strided or tensor.is_neg() or tensor._is_zerotensor():
+        if tensor.layout is not _STRIDED or tensor.is_neg() or tensor._is_zerotensor():
             inputs[name] = tensor = with_values_in_memory(tensor)
         if name not in _BY_ROWS or tensor.is_contiguous():
             continue
@@ -65,4 +66,4 @@ def buffer(size: int, empty: Allocator) -> Tensor:
 def span_of(memory: Tensor) -> tuple[int, int]:
     """The aligned address of a `buffer`, and its size."""
     aligned = (memory.data_ptr() + BUFFER_ALIGNMENT - 1) & -BUFFER_ALIGNMENT
-    return aligned, memory.numel() - BUFFER_ALIGNMENT
+    return aligned, memory.nbytes - BUFFER_ALIGNMENT

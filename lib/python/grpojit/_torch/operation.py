@@ -26,6 +26,10 @@ _OUTSIDE_GRAPHS = (
 )
 
 
+def by_name(outputs: Sequence[Tensor], wanted: Wanted) -> Tensors:
+    return {name: output for output, (name, _) in zip(outputs, wanted)}
+
+
 class Operation(Interface):
     """`wanted` gives a call's outputs, and the autograd `function` their gradients, if any."""
 
@@ -55,8 +59,8 @@ class Operation(Interface):
             check_fp32_output("gradient_work", settings["gradient_work"], [2])
         return settings
 
-    def run(self, inputs: Tensors, keywords: Mapping[str, Any]) -> Tensors:
-        """The outputs, by name."""
+    def run(self, inputs: Tensors, keywords: Mapping[str, Any]) -> tuple[Sequence[Tensor], Wanted]:
+        """The outputs, and what each is."""
         settings = self.sort(inputs, keywords)
         if "data_parallel_group" in settings:
             distributed.count_across(inputs, settings)
@@ -73,7 +77,7 @@ class Operation(Interface):
             else:
                 tensors = [inputs.get(name) for name in self.required + self.optional]
                 outputs = getattr(torch.ops.grpojit, self.name)(*tensors, *tracing.encode(settings))
-        return {name: output for (name, _), output in zip(wanted, outputs)}
+        return outputs, wanted
 
     def _dispatched(self, *arguments: Any) -> list[Tensor]:
         names = self.required + self.optional

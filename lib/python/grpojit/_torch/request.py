@@ -97,7 +97,7 @@ class Request:
 
     def cast_head(self) -> None:
         """Under autocast, and outside autograd, so that fp32 weights get unrounded gradients."""
-        for name in ("hidden", "weight") if self.compute_dtype else ():
+        for name in ("hidden", "weight"):
             if self.eager:
                 require_storage(name, self.inputs[name])
             if self.inputs[name].dtype in _AUTOCAST_DTYPES:
@@ -105,7 +105,8 @@ class Request:
 
     def forward(self, saved_bytes: int = 0) -> list[Tensor]:
         """The outputs with no gradients, and after them the saved state if there is one."""
-        self.cast_head()
+        if self.compute_dtype:
+            self.cast_head()
         return self.call(self.operation, self.inputs, self.wanted, self.settings, None, saved_bytes)
 
     def gradients_wanted(self, *, before_factor: bool) -> Wanted:

@@ -34,7 +34,7 @@ def is_tracing() -> bool:
 
 def is_eager(tensors: Iterable[Tensor]) -> bool:
     """Whether the dispatcher would only pass these on, at several times a small call's cost."""
-    if is_tracing():
+    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():
         return False
     for tensor in tensors:  # noqa: SIM110 - a generator would double the time.
         if type(tensor) not in _PLAIN_TYPES:
