@@ -1,11 +1,13 @@
-"""Run by test_distributed.py as each rank: RANK RANKS DEVICE RENDEZVOUS_FILE."""
+"""Starts the ranks of test_distributed.py: RANKS DEVICE RENDEZVOUS_FILE."""
 
 import copy
+import datetime
 import itertools
 import sys
 
 import pytest
 import torch
+import torch._dynamo
 import torch.distributed as dist
 from support import OPERATIONS, assert_near, make_batch, make_ids, mix, tolerance_of
 from torch.distributed.device_mesh import init_device_mesh
@@ -14,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 import grpojit
 import grpojit.verl
 
-rank, ranks, device = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+rank, ranks, device = None, int(sys.argv[1]), sys.argv[2]
 
 
 class Policy(torch.nn.Module):
@@ -137,28 +139,38 @@ def check_verls_even_shards():
     assert_near(term, torch.autograd.grad(want, wide)[0], tolerance_of(shard.dtype))
 
 
-dist.init_process_group("gloo", init_method=f"file://{sys.argv[4]}", rank=rank, world_size=ranks)
-if device == "cpu":
-    for packed, counts_empty in itertools.product([False, True], [True, "false"]):
-        check_counts(packed, loss_type="grpo", count_empty_sequences=counts_empty)
-    for loss_type in ["dapo", "grpo"]:
-        check_data_parallel(torch.nn.parallel.DistributedDataParallel, loss_type)
-        if torch.__version__ < "2.7":
-            print("SKIPPED: FSDP2, which runs on the CPU from PyTorch 2.7")
-            continue
-        check_data_parallel(
-            lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (ranks,))), loss_type
-        )
-for operation in OPERATIONS:
-    check_vocabulary_parallel(operation, [150, 53] if ranks == 2 else [100, 3, 100])
-    check_vocabulary_parallel(operation, [128] * ranks, vocab_size=203)
-check_vocabulary_parallel(
-    "linear_logprobs", [128] * ranks, compiled=True, vocab_size=203, vocab_offset=128 * rank
-)
-for operation in ["token_stats", "linear_token_stats"]:
-    for with_support in [False, True]:
-        check_token_stats(operation, [150, 53] if ranks == 2 else [100, 3, 100], with_support)
-check_verls_even_shards()
-dist.barrier()
-dist.destroy_process_group()
-print("all match")
+def check_all(own_rank):
+    global rank
+    rank = own_rank
+    dist.init_process_group(
+        "gloo", f"file://{sys.argv[3]}", datetime.timedelta(seconds=120), ranks, rank
+    )
+    if device == "cpu":
+        for packed, counts_empty in itertools.product([False, True], [True, "false"]):
+            check_counts(packed, loss_type="grpo", count_empty_sequences=counts_empty)
+        for loss_type in ["dapo", "grpo"]:
+            check_data_parallel(torch.nn.parallel.DistributedDataParallel, loss_type)
+            if torch.__version__ < "2.7":
+                print("SKIPPED: FSDP2, which runs on the CPU from PyTorch 2.7")
+                continue
+            check_data_parallel(
+                lambda model: fully_shard(model, mesh=init_device_mesh("cpu", (ranks,))), loss_type
+            )
+    for operation in OPERATIONS:
+        check_vocabulary_parallel(operation, [150, 53] if ranks == 2 else [100, 3, 100])
+        check_vocabulary_parallel(operation, [128] * ranks, vocab_size=203)
+    check_vocabulary_parallel(
+        "linear_logprobs", [128] * ranks, compiled=True, vocab_size=203, vocab_offset=128 * rank
+    )
+    for operation in ["token_stats", "linear_token_stats"]:
+        for with_support in [False, True]:
+            check_token_stats(operation, [150, 53] if ranks == 2 else [100, 3, 100], with_support)
+    check_verls_even_shards()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # Forked ranks share the imports, which take longer than the checks. CUDA cannot be forked.
+    method = "spawn" if torch.cuda.is_available() else "fork"
+    torch.multiprocessing.start_processes(check_all, nprocs=ranks, start_method=method)

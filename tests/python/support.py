@@ -7,6 +7,9 @@ import torch
 
 import grpojit
 
+# The tensors are tiny, and pytest's other workers want the other cores.
+torch.set_num_threads(1)
+
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 OPERATIONS = ["logprobs", "linear_logprobs", "grpo_loss", "linear_grpo_loss"]

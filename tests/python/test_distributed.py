@@ -13,21 +13,9 @@ from support import needs_gpu
 )
 def test_ranks_match_one_process(tmp_path, ranks, device):
     script = Path(__file__).with_name("ranks.py")
-    processes = [
-        subprocess.Popen(
-            [sys.executable, script, str(rank), str(ranks), device, tmp_path / "rendezvous"],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for rank in range(ranks)
-    ]
-    try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert all("all match" in output for output in outputs), "\n".join(outputs)
-    for line in outputs[0].splitlines():
+    command = [sys.executable, script, str(ranks), device, tmp_path / "rendezvous"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    for line in result.stdout.splitlines():
         if line.startswith("SKIPPED: "):
             pytest.skip(f"all else matches, but not tried: {line.removeprefix('SKIPPED: ')}")

@@ -30,22 +30,11 @@ def run_ranks(folder):
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
     }
-    with (folder / "log").open("w") as log:
-        ranks = [
-            subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("trl_ranks.py"), folder],
-                env=os.environ | variables | {"RANK": rank, "LOCAL_RANK": rank},
-                stdout=log,
-                stderr=log,
-            )
-            for rank in "01"
-        ]
-    try:
-        codes = [rank.wait(timeout=900) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert codes == [0, 0], (folder / "log").read_text()[-8000:]
+    command = [sys.executable, Path(__file__).with_name("trl_ranks.py"), folder]
+    result = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=900
+    )
+    assert result.returncode == 0, result.stderr[-8000:]
 
 
 # One test for all the wrappers, since starting the ranks costs more than any of them.

@@ -1,11 +1,12 @@
-"""One of two gloo ranks that train under each wrapper, for test_trl_distributed.py.
+"""Two gloo ranks that train under each wrapper, for test_trl_distributed.py.
 
-Usage: trl_ranks.py FOLDER, with RANK set. FOLDER holds the model, and gets the results.
+Usage: trl_ranks.py FOLDER, which holds the model, and gets the results.
 """
 
 import contextlib
 import copy
 import datetime
+import gc
 import importlib
 import json
 import os
@@ -86,12 +87,11 @@ def run_on_the_cpu():
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 
 
-def main(folder):
-    rank = int(os.environ["RANK"])
+def main(rank, folder):
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     torch.distributed.init_process_group(
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank
     )
-    run_on_the_cpu()
     for wrapper in WRAPPERS:
         results = {}
         for run in "stock", "enable", "trainer", "hook":
@@ -102,4 +102,7 @@ def main(folder):
     torch.distributed.destroy_process_group()
 
 
-main(sys.argv[1])
+run_on_the_cpu()
+gc.freeze()
+# Forked ranks share the imports, which take as long as the training.
+torch.multiprocessing.start_processes(main, sys.argv[1:], nprocs=2, start_method="fork")

@@ -1,6 +1,7 @@
 """Tiny random models for the tests of `grpojit.trl`."""
 
 import contextlib
+import gc
 
 import peft
 import pytest
@@ -10,6 +11,9 @@ from trl_runs import numbered_tokenizer
 
 import grpojit
 import grpojit.trl
+
+# Each trainer collects garbage, and would spend most of its time on what these imports hold.
+gc.freeze()
 
 VOCAB = 96
 SIZES = {

@@ -5,6 +5,7 @@ It trains with each `external_lib` in turn, where an empty one is none.
 """
 
 import functools
+import gc
 import itertools
 import sys
 from types import SimpleNamespace
@@ -165,4 +166,6 @@ def main(folder, *external_libs):
     torch.save(results, f"{folder}/results.pt")
 
 
+# Each engine collects garbage, and would spend most of its time on what the imports hold.
+gc.freeze()
 main(*sys.argv[1:])
