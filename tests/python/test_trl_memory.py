@@ -17,7 +17,7 @@ OUTPUTS = ("entropy", "mean_logits", "is_top1")
     [
         (torch.bfloat16, 896, True, 803),
         (torch.bfloat16, 896, False, 284),
-        (torch.float32, 896, True, 101),
+        (torch.float32, 896, True, 94),
         (torch.float32, 1536, True, None),
     ],
 )

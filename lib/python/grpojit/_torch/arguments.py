@@ -21,7 +21,7 @@ _PLAIN_TYPES = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (s
 _CONSTANTS = ("old_logprobs", "ref_logprobs", "sampling_logprobs", "importance_weights")
 _SAMPLERS_ALONE = ("top_k", "top_p", "min_p", "max_support", "top_logprobs")
 _SCALARS = [name for name, tensor in TENSORS.items() if tensor["shape"] == "scalar"]
-# Keywords that only the drop-ins pass.
+# Only the drop-ins pass these: a limit that may rise, and a stand-in for `calls.call`.
 _INTERNAL = ("_preferred_limit", "_caller")
 
 

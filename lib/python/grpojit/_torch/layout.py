@@ -24,8 +24,6 @@ LIST_LENGTHS = {
     "top_logprobs": "top_logprobs",
 }
 WORD = ctypes.sizeof(ctypes.c_uint64)
-# Beyond the least that a call needs, this is enough for GEMMs of a useful size.
-_WORKING_BYTES = 64 << 20
 
 
 def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tuple[int, ...]:
@@ -120,7 +118,8 @@ class Layout:
         except abi.ExhaustedError as refusal:
             if self._limit_is_callers:
                 raise
-            self.options.workspace_limit = refusal.least_bytes() + _WORKING_BYTES
+            # In the very least, its GEMMs would be of a few rows each.
+            self.options.workspace_limit = refusal.least_bytes() * 5 // 4
             plan()
 
     def plan(self, args: Any, stream: int) -> None:

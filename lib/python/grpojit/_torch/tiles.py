@@ -19,7 +19,7 @@ from grpojit._torch.layout import Wanted
 from grpojit._torch.memory import Tensors
 from grpojit._torch.shards import Shard
 
-# The inputs that have a row for each id. The others have one for each token, or are scalars.
+# The inputs that have a row for each id. All the others but `gradient_work` go by token.
 _BY_ID = ("weight", "bias", "grad_weight", "grad_bias")
 
 

@@ -17,25 +17,27 @@ _TILE_ROWS = 4096
 _LEAST_LIMIT = 4 << 20
 
 
-def _trains(tensor: Tensor) -> bool:
-    return bool(torch.is_grad_enabled() and tensor.requires_grad)
+def _room_in_one_call(hidden: Tensor, weight: Tensor, dtype: torch.dtype, tile_columns: int) -> int:
+    """What TRL holds beside its tile, less our casts of the whole inputs. It may be negative."""
+    trained = [each for each in (hidden, weight) if torch.is_grad_enabled() and each.requires_grad]
+    # It sums each gradient in fp32, where ours are rounded at once.
+    narrow = sum(each.numel() for each in trained if each.dtype == dtype != torch.float32)
+    room: int = -hidden.numel() * dtype.itemsize * (hidden.dtype != dtype)
+    if weight.dtype == dtype:
+        return room + narrow * torch.float32.itemsize
+    # It casts the weight in parts, and its backward holds two of them before it rounds any sum.
+    beyond_parts = max(len(weight) - tile_columns * (2 if trained else 1), 0) * weight.shape[1]
+    return room + int(narrow - beyond_parts) * dtype.itemsize
 
 
 def within_stock_memory(
     hidden: Tensor, weight: Tensor, targets: Tensor, tile_columns: int, keywords: dict[str, Any]
 ) -> TokenStats:
     """In one call if that fits, and otherwise a tile at a time, as TRL does it."""
-    kind, (vocab, width) = hidden.device.type, weight.shape
+    kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    rows, row_bytes = min(len(hidden), _TILE_ROWS), width * dtype.itemsize
-    tile = rows * tile_columns * dtype.itemsize
-    # Beside its tile, TRL holds an fp32 sum for each gradient of a narrower type.
-    narrow = [each for each in (hidden, weight) if _trains(each) and each.dtype != torch.float32]
-    room = tile + sum(each.numel() for each in narrow) * torch.float32.itemsize
-    # It casts a tile's inputs at a time, and its backward holds two such parts of the weight.
-    cast_columns = min(vocab, tile_columns * (2 if _trains(hidden) or _trains(weight) else 1))
-    room -= (len(hidden) - rows) * row_bytes * (hidden.dtype != dtype)
-    room -= (vocab - cast_columns) * row_bytes * (weight.dtype != dtype)
+    tile = min(len(hidden), _TILE_ROWS) * tile_columns * dtype.itemsize
+    room = tile + _room_in_one_call(hidden, weight, dtype, tile_columns)
     # With much less, the GEMMs would be too small to fill a GPU.
     if room >= tile // 4:
         with contextlib.suppress(ExhaustedError):
@@ -46,7 +48,7 @@ def within_stock_memory(
             return stats
 
     # A quarter of TRL's tile, and of its cast, is left for what lies beside the scores.
-    columns = vocab if weight.dtype == dtype else tile_columns * 3 // 4
+    columns = len(weight) if weight.dtype == dtype else tile_columns * 3 // 4
     tiled = keywords | {
         "_caller": InTiles(_TILE_ROWS, columns, dtype),
         "_preferred_limit": max(tile * 7 // 8, _LEAST_LIMIT),
