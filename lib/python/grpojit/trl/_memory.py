@@ -22,12 +22,12 @@ def _room_in_one_call(hidden: Tensor, weight: Tensor, dtype: torch.dtype, tile_c
     trained = [each for each in (hidden, weight) if torch.is_grad_enabled() and each.requires_grad]
     # It sums each gradient in fp32, where ours are rounded at once.
     narrow = sum(each.numel() for each in trained if each.dtype == dtype != torch.float32)
-    room: int = -hidden.numel() * dtype.itemsize * (hidden.dtype != dtype)
+    room = -hidden.numel() * dtype.itemsize * (hidden.dtype != dtype)
     if weight.dtype == dtype:
-        return room + narrow * torch.float32.itemsize
+        return int(room + narrow * torch.float32.itemsize)
     # It casts the weight in parts, and its backward holds two of them before it rounds any sum.
     beyond_parts = max(len(weight) - tile_columns * (2 if trained else 1), 0) * weight.shape[1]
-    return room + int(narrow - beyond_parts) * dtype.itemsize
+    return int(room + (narrow - beyond_parts) * dtype.itemsize)
 
 
 def within_stock_memory(
