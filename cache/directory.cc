@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <dirent.h>
 #include <fcntl.h>
+#include <llvm/Support/FileSystem.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -16,16 +17,6 @@ namespace grpojit::cache {
 namespace {
 
 constexpr std::string_view kEntrySuffix = ".grpojit";
-
-absl::Status make_directories(const std::string& path) {
-  // A parent that cannot be made shows as the last one's failure.
-  for (size_t slash = path.find('/', 1); slash != std::string::npos;
-       slash = path.find('/', slash + 1)) {
-    mkdir(path.substr(0, slash).c_str(), 0755);
-  }
-  if (mkdir(path.c_str(), 0755) != 0 && errno != EEXIST) return error_from_errno("create", path);
-  return absl::OkStatus();
-}
 
 std::chrono::system_clock::time_point modified(const struct stat& info) {
   return std::chrono::system_clock::from_time_t(info.st_mtim.tv_sec) +
@@ -75,7 +66,11 @@ absl::StatusOr<Entry> Directory::read(const Key& key) const {
 }
 
 absl::Status Directory::write(const Entry& entry) const {
-  if (absl::Status made = make_directories(path_); !made.ok()) return made;
+  namespace fs = llvm::sys::fs;
+  // Others must not be able to write to it, whatever the umask.
+  const fs::perms permissions = fs::owner_all | fs::all_read | fs::all_exe;
+  if (const std::error_code error = fs::create_directories(path_, true, permissions))
+    return absl::ErrnoToStatus(error.value(), "cannot create " + path_);
   return write_file_atomically(path_of(entry.key), encode_entry(entry));
 }
 

@@ -1,6 +1,7 @@
 #include "cache/wire.h"
 
 #include <absl/strings/str_cat.h>
+#include <llvm/Support/Endian.h>
 
 #include <algorithm>
 
@@ -11,7 +12,8 @@ WireWriter::WireWriter(std::string_view magic, uint32_t version) : bytes_(magic)
 }
 
 void WireWriter::put_number(uint32_t value) {
-  for (int shift = 0; shift < 32; shift += 8) bytes_.push_back(static_cast<char>(value >> shift));
+  bytes_.append(sizeof(value), 0);
+  llvm::support::endian::write32le(&bytes_[bytes_.size() - sizeof(value)], value);
 }
 
 void WireWriter::put_key(const Key& key) { bytes_.append(key.begin(), key.end()); }
@@ -55,13 +57,8 @@ std::string_view WireReader::take(size_t count) {
 }
 
 uint32_t WireReader::take_number() {
-  uint32_t value = 0;
-  int shift = 0;
-  for (const char byte : take(sizeof(value))) {
-    value |= uint32_t{static_cast<uint8_t>(byte)} << shift;
-    shift += 8;
-  }
-  return value;
+  const std::string_view bytes = take(sizeof(uint32_t));
+  return overran_ ? 0 : llvm::support::endian::read32le(bytes.data());
 }
 
 Key WireReader::take_key() {

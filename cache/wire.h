@@ -33,7 +33,6 @@ class WireReader {
   uint32_t take_number();
   Key take_key();
   std::string_view take_bytes();
-  bool overran() const { return overran_; }
   bool finished() const { return !overran_ && rest_.empty(); }
 
  private:

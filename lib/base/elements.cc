@@ -4,9 +4,18 @@
 #include <cmath>
 #include <cstring>
 
+// fp16 is converted a hundred times faster by the CPUs that have an instruction for it. Clang's way
+// to pick the clone crashes under its thread sanitizer.
+#ifdef __clang__
+#define GRPOJIT_FOR_EACH_CPU
+#else
+#define GRPOJIT_FOR_EACH_CPU [[gnu::target_clones("arch=x86-64-v3", "default")]]
+#endif
+
 namespace grpojit {
 namespace {
 
+// GCC 12 has no type for bf16, which is the upper half of an fp32.
 float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
 uint16_t to_bf16(float value) {
@@ -14,23 +23,13 @@ uint16_t to_bf16(float value) {
   return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-float from_fp16(uint16_t bits) {
-  // Read as a float, the magnitude is 2^112 too small; that also holds for subnormals.
-  const uint32_t magnitude = (bits & 0x7fffU) << 13;
-  const float value = magnitude >= 0x0f800000U ? std::bit_cast<float>(magnitude | 0x7f800000U)
-                                               : std::bit_cast<float>(magnitude) * 0x1p112F;
-  return (bits & 0x8000U) != 0 ? -value : value;
+GRPOJIT_FOR_EACH_CPU void from_fp16(const uint16_t* from, size_t count, float* to) {
+  for (size_t i = 0; i < count; ++i) to[i] = std::bit_cast<_Float16>(from[i]);
 }
 
-uint16_t to_fp16(float value) {
-  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000U;
-  const float magnitude = std::fabs(value);
-  if (std::isnan(value)) return 0x7e00;
-  if (magnitude >= 65520.0F) return sign | 0x7c00U;
-  // Adding a half leaves a subnormal's count of 2^-24 in the low bits, rounded.
-  if (magnitude < 0x1p-14F) return sign | (std::bit_cast<uint32_t>(magnitude + 0.5F) & 0x7ffU);
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  return sign | (bits - (112U << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+GRPOJIT_FOR_EACH_CPU void to_fp16(const float* from, size_t count, uint16_t* to) {
+  for (size_t i = 0; i < count; ++i)
+    to[i] = std::bit_cast<uint16_t>(static_cast<_Float16>(from[i]));
 }
 
 // Calls `visit` with a value of the C++ type that holds `dtype`, which is not a 16-bit float.
@@ -63,7 +62,7 @@ void widen(const void* source, abi::Element element, size_t count, float* destin
   if (element == abi::Element::kBF16) {
     for (size_t i = 0; i < count; ++i) destination[i] = from_bf16(halves[i]);
   } else if (element == abi::Element::kF16) {
-    for (size_t i = 0; i < count; ++i) destination[i] = from_fp16(halves[i]);
+    from_fp16(halves, count, destination);
   } else {
     std::memcpy(destination, source, count * sizeof(float));
   }
@@ -74,7 +73,7 @@ void narrow(const float* source, size_t count, abi::Element element, void* desti
   if (element == abi::Element::kBF16) {
     for (size_t i = 0; i < count; ++i) halves[i] = to_bf16(source[i]);
   } else if (element == abi::Element::kF16) {
-    for (size_t i = 0; i < count; ++i) halves[i] = to_fp16(source[i]);
+    to_fp16(source, count, halves);
   } else {
     std::memcpy(destination, source, count * sizeof(float));
   }

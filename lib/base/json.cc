@@ -1,8 +1,6 @@
 #include "lib/base/json.h"
 
-#include <llvm/Support/ConvertUTF.h>
-
-#include "lib/base/errors.h"
+#include "lib/base/names.h"
 
 namespace grpojit {
 namespace {
@@ -37,14 +35,7 @@ absl::StatusOr<std::string> check_nesting(std::string_view text) {
 }  // namespace
 
 absl::StatusOr<llvm::json::Value> parse_json(std::string_view text) {
-  // PowerShell saves UTF-16.
-  std::string converted;
-  const llvm::ArrayRef<char> bytes(text.data(), text.size());
-  if (llvm::hasUTF16ByteOrderMark(bytes) && text.size() % 2 == 0 &&
-      llvm::convertUTF16ToUTF8String(bytes, converted)) {
-    text = converted;
-  }
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  GRPOJIT_ASSIGN_OR_RETURN(text, utf8_text(text));
   GRPOJIT_ASSIGN_OR_RETURN(const std::string plain, check_nesting(text));
   llvm::Expected<llvm::json::Value> value = llvm::json::parse(plain);
   if (!value) return invalid("it is not JSON: ", llvm::toString(value.takeError()));

@@ -10,7 +10,7 @@ namespace grpojit {
 
 inline constexpr int kMaxJsonDepth = 32;
 
-// Takes a byte-order mark, and refuses deep nesting before the parser can recurse into it. NaN,
+// Takes UTF-8, and refuses deep nesting before the parser can recurse into it. NaN,
 // Infinity and -Infinity become those strings.
 absl::StatusOr<llvm::json::Value> parse_json(std::string_view text);
 

@@ -5,12 +5,20 @@
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_format.h>
 #include <absl/strings/strip.h>
-#include <llvm/ADT/StringRef.h>
+#include <llvm/Support/JSON.h>
 
 #include <algorithm>
 #include <cmath>
 
 namespace grpojit {
+
+absl::StatusOr<std::string_view> utf8_text(std::string_view bytes) {
+  llvm::StringRef text(bytes);
+  text.consume_front("\xef\xbb\xbf");
+  if (llvm::json::isUTF8(text) && !text.contains('\0')) return std::string_view(text);
+  return invalid(
+      "it is not UTF-8 text; if it was saved as UTF-16 or in a code page, save it as UTF-8");
+}
 
 std::string normalise_name(std::string_view text) {
   std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(for_abseil(text)));

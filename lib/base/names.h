@@ -31,6 +31,9 @@ constexpr bool is_indexed_by_id(const Table& table) {
       table, [&](const auto& row) { return static_cast<size_t>(row.id) == index++; });
 }
 
+// The text of a file, without its byte order mark.
+absl::StatusOr<std::string_view> utf8_text(std::string_view bytes);
+
 // Lower case, without surrounding space, and with `_` for `-`.
 std::string normalise_name(std::string_view text);
 

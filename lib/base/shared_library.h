@@ -22,8 +22,6 @@ class SharedLibrary {
   const absl::Status& status() const { return status_; }
 
   const std::string& path() const { return path_; }
-  // The ELF build id in hex; without one, the file's name and size.
-  std::string build_id() const;
 
  private:
   explicit SharedLibrary(void* handle);

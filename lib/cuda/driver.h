@@ -51,6 +51,10 @@
   X(cuEventSynchronize, 2000)                 \
   X(cuEventElapsedTime, 2000)
 
+// Calls a function that the library itself has no use for, and gives a status.
+#define GRPOJIT_CALL_DRIVER(driver, name, version, ...) \
+  (driver)->call<PFN_##name##_v##version>(#name, version, __VA_ARGS__)
+
 namespace grpojit::cuda {
 
 struct Driver {
@@ -71,6 +75,12 @@ struct Driver {
     return result == CUDA_SUCCESS ? absl::OkStatus() : explain(result, action);
   }
   absl::Status explain(CUresult result, const char* action) const;
+
+  template <typename Function, typename... Args>
+  absl::Status call(const char* name, int symbol_version, Args... args) const {
+    const auto function = reinterpret_cast<Function>(find(name, symbol_version));
+    return check(function != nullptr ? function(args...) : CUDA_ERROR_NOT_SUPPORTED, name);
+  }
 };
 
 // Loaded and initialised.

@@ -11,17 +11,11 @@ bool has_green_contexts() { return std::min(CUDA_VERSION, installed_driver_versi
 
 absl::StatusOr<GreenContext> make_green_context([[maybe_unused]] const jit::DeviceInfo& info,
                                                 [[maybe_unused]] Share share) {
-  absl::Status too_old = absl::UnavailableError("a green context's streams need CUDA 12.5");
 #if CUDA_VERSION < 12050
-  return too_old;
+  return absl::UnavailableError("a green context's streams need CUDA 12.5");
 #else
   GRPOJIT_ASSIGN_OR_RETURN(const Driver* cu, driver());
-#define GRPOJIT_CALL(name, version, ...)                                                       \
-  {                                                                                            \
-    const auto function = reinterpret_cast<PFN_##name##_v##version>(cu->find(#name, version)); \
-    if (function == nullptr) return too_old;                                                   \
-    GRPOJIT_RETURN_IF_ERROR(cu->check(function(__VA_ARGS__), #name));                          \
-  }
+#define GRPOJIT_CALL(...) GRPOJIT_RETURN_IF_ERROR(GRPOJIT_CALL_DRIVER(cu, __VA_ARGS__))
   CUdevice device = 0;
   CUdevResource whole{};
   CUdevResource taken{};

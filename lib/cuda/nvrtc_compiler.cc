@@ -61,7 +61,7 @@ absl::StatusOr<Nvrtc> open_nvrtc() {
   int minor = 0;
   api.nvrtcVersion(&major, &minor);
   // The version has no patch level.
-  api.identity = concat("NVRTC ", major, ".", minor, " ", library.build_id());
+  api.identity = concat("NVRTC ", major, ".", minor, " ", jit::build_id_of(library.path()));
   api.path = library.path();
   api.major = major;
   int count = 0;

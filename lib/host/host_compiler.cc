@@ -10,12 +10,6 @@
 namespace grpojit::host {
 namespace {
 
-#ifdef __x86_64__
-constexpr const char* kTriple = "x86_64-unknown-linux-gnu";
-#else
-constexpr const char* kTriple = "aarch64-unknown-linux-gnu";
-#endif
-
 absl::StatusOr<const Plugin*> open_plugin() {
   const std::string name = "libgrpojit_host.so";
   std::vector<std::string> candidates{own_directory() + "/" + name,
@@ -44,7 +38,7 @@ class HostCompiler final : public jit::Compiler {
   std::vector<std::string> flags(const Target& target) const override {
     // Without contraction, a formula gives the same bits in every kernel that inlines it.
     return {"-triple",
-            kTriple,
+            "x86_64-unknown-linux-gnu",
             "-target-cpu",
             target.compiler_arch,
             "-std=c++20",

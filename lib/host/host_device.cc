@@ -10,7 +10,6 @@
 #include "lib/base/fork_guard.h"
 #include "lib/host/host_compiler.h"
 #include "lib/host/host_product.h"
-#include "lib/host/thread_pool.h"
 #include "lib/jit/parallel.h"
 
 namespace grpojit::host {
@@ -57,7 +56,7 @@ class HostDevice final : public jit::Device {
   absl::Status launch(jit::KernelHandle kernel, const jit::LaunchShape& shape, const void* args,
                       jit::Stream /*stream*/) override {
     auto* function = reinterpret_cast<void (*)(const void*, abi::i64)>(kernel);
-    parallel_for(shape.blocks, [&](int64_t block) { function(args, block); });
+    jit::run_loop(shape.blocks, [&](abi::i64 block) { function(args, block); });
     return absl::OkStatus();
   }
 

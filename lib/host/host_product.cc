@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "lib/base/elements.h"
-#include "lib/host/thread_pool.h"
+#include "lib/jit/parallel.h"
 
 namespace grpojit::host {
 namespace {
@@ -39,12 +39,13 @@ class Tile {
 
   void load() const {
     if (in_place_) return;
-    parallel_for(rows_.count,
-                 [&](int64_t i) { widen(source_row(i), matrix_.element, columns_.count, row(i)); });
+    jit::run_loop(rows_.count, [&](int64_t i) {
+      widen(source_row(i), matrix_.element, columns_.count, row(i));
+    });
   }
   void store() const {
     if (in_place_) return;
-    parallel_for(rows_.count, [&](int64_t i) {
+    jit::run_loop(rows_.count, [&](int64_t i) {
       narrow(row(i), columns_.count, matrix_.element, source_row(i));
     });
   }

@@ -2,10 +2,9 @@
 
 #include <sched.h>
 
-#include <algorithm>
 #include <atomic>
+#include <functional>
 #include <future>
-#include <vector>
 
 namespace grpojit::jit {
 
@@ -16,16 +15,25 @@ int available_processors() {
 
 void run_jobs(size_t count, int jobs, absl::FunctionRef<void(size_t)> work) {
   std::atomic<size_t> next = 0;
-  const auto drain = [&] {
-    for (size_t index = next++; index < count; index = next++) work(index);
-  };
-  std::vector<std::future<void>> helpers;
-  for (size_t i = 1; i < std::min<size_t>(count, std::max(jobs, 1)); ++i) {
+  // Each thread starts one more while work is left, so a short loop starts few.
+  const std::function<void(int)> drain = [&](int threads) {
+    size_t index = next++;
     // With both policies, a helper that gets no thread runs in `get`.
-    helpers.push_back(std::async(std::launch::async | std::launch::deferred, drain));
-  }
-  drain();
-  for (std::future<void>& helper : helpers) helper.get();
+    std::future<void> helper;
+    if (threads > 1 && index + 1 < count)
+      helper = std::async(std::launch::async | std::launch::deferred, drain, threads - 1);
+    for (; index < count; index = next++) work(index);
+    if (helper.valid()) helper.get();
+  };
+  drain(jobs);
+}
+
+void run_loop(size_t count, absl::FunctionRef<void(size_t)> work) {
+  const auto alone_until = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+  size_t done = 0;
+  while (done < count && std::chrono::steady_clock::now() < alone_until) work(done++);
+  if (done < count)
+    run_jobs(count - done, available_processors(), [&](size_t i) { work(done + i); });
 }
 
 }  // namespace grpojit::jit

@@ -43,14 +43,7 @@ Target blackwell(int capability) {
 std::span<const Target> cpu_targets() {
   return made_once([] {
     return std::vector<Target>{
-#ifdef __x86_64__
-        {"x86-64-v2", "x86-64-v2"},
-        {"x86-64-v3", "x86-64-v3"},
-        {"x86-64-v4", "x86-64-v4"},
-#else
-        {"aarch64", "generic"},
-#endif
-    };
+        {"x86-64-v2", "x86-64-v2"}, {"x86-64-v3", "x86-64-v3"}, {"x86-64-v4", "x86-64-v4"}};
   });
 }
 
@@ -69,7 +62,6 @@ std::span<const Target> gpu_targets() {
 }
 
 const Target& host_target() {
-#ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
     return cpu_targets()[2];
@@ -78,7 +70,6 @@ const Target& host_target() {
       __builtin_cpu_supports("bmi2")) {
     return cpu_targets()[1];
   }
-#endif
   return cpu_targets().front();
 }
 

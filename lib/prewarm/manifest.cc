@@ -172,10 +172,8 @@ json::Object manifest_entry(const Problem& problem) {
       entry[std::string(setting.name)] = setting_to_json(setting, value);
   }
   if (covering.objective.surrogate) {
-    const std::string& source = problem.objective.user_source;
-    entry["surrogate"] =
-        json::Object{{"source", json::isUTF8(source) ? source : json::fixUTF8(source)},
-                     {"parameters", problem.objective.user_parameters}};
+    entry["surrogate"] = json::Object{{"source", problem.objective.user_source},
+                                      {"parameters", problem.objective.user_parameters}};
   }
   return entry;
 }

@@ -9,7 +9,7 @@ namespace grpojit {
 
 // Compilers recurse over an expression, so these bound the stack and the time that they take.
 inline constexpr size_t kMaxSurrogateBytes = size_t{64} * 1024;
-inline constexpr int kMaxSurrogateTokens = 2048;  // Words and symbols, with macros expanded.
+inline constexpr int kMaxSurrogateTokens = 2048;  // Words and symbols.
 inline constexpr size_t kMaxSurrogateNesting = 64;
 
 bool is_identifier(std::string_view text);

@@ -111,12 +111,18 @@ def test_the_golden_manifest_is_read_whole(cold):
         assert part in labels(cold)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("arch", ['"9.0"', "9.0", '"sm90"', '["SM_90a"]', "[90]"])
 def test_manifests_as_people_save_them(grpojit, tmp_path, encoding, arch):
     manifest = tmp_path / "manifest.json"
     manifest.write_bytes(f'{{\r\n"arch": {arch},\r\n"problems": []\r\n}}\r\n'.encode(encoding))
     assert "sm_90 advantages" in grpojit("prewarm", manifest).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_manifest_in_another_encoding_is_refused_for_that(grpojit, tmp_path, encoding):
+    (tmp_path / "manifest").write_text('{"problems": [], "arch": "é"}', encoding)
+    assert "save it as UTF-8" in grpojit("prewarm", tmp_path / "manifest", code=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -30,21 +30,14 @@ TEST(SurrogateSource, EachLimitIsNamed) {
   EXPECT_THAT(refusal_of_source("\xFF\xFEr"), HasSubstr("UTF-16"));
 }
 
-TEST(SurrogateSource, MacrosCountAsTheyExpand) {
-  std::string doubling;
-  for (int i = 30; i > 0; --i) doubling += concat("#define A", i, " A", i - 1, "+A", i - 1, "\n");
-  doubling += "#define A0 ratio\n";
-  EXPECT_EQ(refusal_of_source(doubling + "return A8;"), "");
-  EXPECT_THAT(refusal_of_source(doubling + "return A30;"), HasSubstr("as they expand"));
-  for (const std::string macro :
-       {"#define F(x) x * x\n", "#define F(...) __VA_ARGS__ * __VA_ARGS__\n"}) {
-    const auto nested = [&](size_t depth) {
-      return macro + "return " + repeated("F(", depth) + "ratio" + repeated(")", depth) + ";";
-    };
-    EXPECT_EQ(refusal_of_source(nested(4)), "");
-    EXPECT_THAT(refusal_of_source(nested(30)), HasSubstr("as they expand"));
-  }
-  EXPECT_EQ(refusal_of_source("#define ratio ratio * 2\nreturn ratio;"), "");
+TEST(SurrogateSource, DirectivesAreRefused) {
+  for (const std::string line : {"#define A ratio", "/* */ # if 1", "%:define A ratio"})
+    EXPECT_THAT(refusal_of_source(line + "\nreturn ratio;"), HasSubstr("directives are refused"));
+}
+
+TEST(SurrogateSource, AByteOrderMarkIsLeftOut) {
+  EXPECT_EQ(must(check_surrogate_source("\xEF\xBB\xBFreturn 0; // \xCE\xB5")),
+            "return 0; // \xCE\xB5");
 }
 
 TEST(SurrogateSource, CommentsAreNotCode) {

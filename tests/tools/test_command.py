@@ -107,7 +107,7 @@ def test_a_damaged_file_is_refused(grpojit, tmp_path, content, message):
         (["run", CASE, "--workspace-limit", "1,024MiB"], "wanted a size"),
         (["run", CASE, "--set", "beta=0,04"], "wanted a number"),
         (["bench", "--sample-seconds", "nan"], "not a number of seconds"),
-        (["bench", "--only", "sparse"], "--only matches nothing"),
+        (["bench", "--only", "dense,sparse"], "--only matches nothing with 'sparse'"),
         (["bench", "--only", "logits-32000", "--config", "batch:stages=9"], "batch has no config"),
     ],
 )

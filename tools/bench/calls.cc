@@ -1,91 +1,83 @@
 #include "tools/bench/calls.h"
 
-#include <algorithm>
-
 namespace grpojit::tools {
 namespace {
 
-// One of `parts` equal runs of a call's tokens. The later ones add to the weight gradient.
-template <typename Args>
-Args micro_batch(Args args, int part, int parts) {
-  for_each_tensor(args, [&]<typename Field>(tensor::Id id, Field& tensor) {
-    if (!tensor.present() || id == tensor::kWeight || id == tensor::kGradWeight) return;
-    tensor.shape[0] /= parts;
-    using Byte = std::conditional_t<std::is_same_v<Field, ConstTensor>, const char, char>;
-    tensor.data = static_cast<Byte*>(tensor.data) +
-                  part * tensor.shape[0] * tensor.strides[0] * size_of(tensor.dtype);
-  });
-  if constexpr (requires { args.gradients; }) args.gradients.accumulate = part > 0;
-  return args;
-}
-
-absl::StatusOr<Prepared> prepare_both(const Vary& vary, const PlanOptions& options, int parts,
+absl::StatusOr<Prepared> prepare_both(const VaryBoth& vary, const PlanOptions& options, int parts,
                                       Workload& workload, Engine& engine, jit::Device& device) {
   const auto saved = std::make_shared<SavedState>();
-  LinearLogprobsArgs forward = workload.linear_logprobs(workload.shape().tokens());
+  LinearLogprobsArgs forward = workload.linear_logprobs();
   LinearLogprobsBackwardArgs backward = workload.linear_logprobs_backward();
   if (vary) vary(workload, forward, backward);
   forward.saved = backward.saved = saved.get();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan first,
-                           engine.plan(micro_batch(forward, 0, parts), options, device));
-  // A backward whose state is not filled yet cannot know that its forward will save a gradient.
-  backward.head.frozen = forward.head.frozen;
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan second,
-                           engine.plan(micro_batch(backward, parts - 1, parts), options, device));
-  GRPOJIT_ASSIGN_OR_RETURN(const auto kept, shared_memory(device, first.saved_bytes()));
+  const int tokens = workload.shape().tokens() / parts;
+  // The later micro-batches add to the weight gradient.
+  const auto backward_of = [=](int part) {
+    LinearLogprobsBackwardArgs args = part_of(backward, 0, tokens, part);
+    args.gradients.accumulate = part > 0;
+    return args;
+  };
+  Prepared prepared;
   GRPOJIT_ASSIGN_OR_RETURN(
-      const auto memory,
-      shared_memory(device, std::max(first.workspace_bytes(), second.workspace_bytes())));
-  Prepared prepared{
-      [=] {
-        saved->buffer = {kept->data(), kept->bytes()};
-        const Launch launch{nullptr, {memory->data(), memory->bytes()}};
-        for (int i = 0; i < parts; ++i) {
-          GRPOJIT_RETURN_IF_ERROR(from_public(first.run(micro_batch(forward, i, parts), launch)));
-          GRPOJIT_RETURN_IF_ERROR(from_public(second.run(micro_batch(backward, i, parts), launch)));
-        }
-        return absl::OkStatus();
-      },
-      kept->bytes() + memory->bytes(), first.explain()};
-  GRPOJIT_RETURN_IF_ERROR(note_problem(forward, first, prepared));
-  GRPOJIT_RETURN_IF_ERROR(note_problem(backward, second, prepared));
+      const Plan first, plan_into(prepared, part_of(forward, 0, tokens), options, engine, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan second,
+                           plan_into(prepared, backward_of(parts - 1), options, engine, device));
+  const auto stage = std::make_shared<Stage>(device);
+  saved->buffer = stage->scratch("saved", first.saved_bytes());
+  const Launch launch{.workspace = stage->scratch("workspace", std::max(first.workspace_bytes(),
+                                                                        second.workspace_bytes()))};
+  GRPOJIT_RETURN_IF_ERROR(stage->status());
+  prepared.memory_bytes = saved->buffer.bytes + launch.workspace.bytes;
+  prepared.run = [=, keep = std::pair(stage, saved)] {
+    for (int i = 0; i < parts; ++i) {
+      GRPOJIT_RETURN_IF_ERROR(from_public(first.run(part_of(forward, 0, tokens, i), launch)));
+      GRPOJIT_RETURN_IF_ERROR(from_public(second.run(backward_of(i), launch)));
+    }
+    return absl::OkStatus();
+  };
   return prepared;
 }
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<jit::Memory>> shared_memory(jit::Device& device, size_t bytes) {
-  GRPOJIT_ASSIGN_OR_RETURN(jit::Memory memory, jit::Memory::allocate(device, bytes));
-  return std::make_shared<jit::Memory>(std::move(memory));
+absl::StatusOr<Plan> plan_into(Prepared& prepared, ArgsRef args, const PlanOptions& options,
+                               Engine& engine, jit::Device& device) {
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));
+  GRPOJIT_ASSIGN_OR_RETURN(FamilyConfigs configs, configs_of_call(args, plan.route(), device));
+  prepared.configs.merge(configs);
+  if (prepared.plan.empty()) prepared.plan = plan.explain();
+  return plan;
 }
 
-absl::Status note_problem(ArgsRef args, const Plan& plan, Prepared& prepared) {
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
-  prepared.problems.emplace_back(call.problem, plan.route());
-  return absl::OkStatus();
+Prepare linear_loss(const VaryLoss& vary, const PlanOptions& options) {
+  const auto make_args = [=](Workload& workload) {
+    LinearGrpoLossArgs args = workload.linear_grpo_loss();
+    if (vary) vary(workload, args);
+    return args;
+  };
+  return one_call(make_args, options);
 }
 
-Prepare forward_and_backward(const Vary& vary, const PlanOptions& options, int micro_batches) {
+Prepare forward_and_backward(const VaryBoth& vary, const PlanOptions& options, int micro_batches) {
   return std::bind_front(prepare_both, vary, options, micro_batches);
 }
 
-Prepare products(int count, int tokens) {
-  return floor_of([=](Workload& workload) { return workload.library_products(count, tokens); });
+void freeze(Workload& /*workload*/, LinearLogprobsArgs& forward,
+            LinearLogprobsBackwardArgs& backward) {
+  // A backward whose state is not filled yet cannot know that its forward will save a gradient.
+  forward.head.frozen = backward.head.frozen = true;
+  backward.gradients.grad_weight = {};
 }
 
-Prepare linear_loss(const Objective& objective, const PlanOptions& options) {
-  return one_call(
-      [=](const Workload& workload) {
-        LinearGrpoLossArgs args = workload.linear_grpo_loss();
-        args.objective = objective;
-        return args;
-      },
-      options);
+Floor floor_of(const std::string& name, const std::function<absl::Status(Workload&)>& run) {
+  return {name, [=](Workload& workload, Engine& /*engine*/, jit::Device& /*device*/) {
+            return Prepared{[run, &workload] { return run(workload); }};
+          }};
 }
 
-Prepare linear_forward(int tokens) {
-  return one_call([=](const Workload& workload) { return workload.linear_logprobs(tokens); });
+Floor products(int count) {
+  return floor_of(concat(count, count == 1 ? " product" : " products"),
+                  [=](Workload& workload) { return workload.library_products(count, nullptr); });
 }
 
 }  // namespace grpojit::tools

@@ -4,13 +4,21 @@
 #include <chrono>
 
 #include "lib/jit/forwarding_device.h"
-#include "tools/bench/workload.h"
+#include "tools/bench/calls.h"
+#include "tools/bench/timing.h"
 
 namespace grpojit::tools {
 namespace {
 
 double seconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+RuntimeOptions with_no_cache(Autotune autotune) {
+  return {.cache_dir = "",
+          .read_only_cache_dirs = std::vector<std::string>{},
+          .no_compile = false,
+          .autotune = autotune};
 }
 
 // Does everything for a call but queue its kernels and products.
@@ -44,8 +52,7 @@ absl::StatusOr<double> host_overhead(Engine& engine, IdleDevice& device, ArgsRef
     for (int i = 0; i < kCalls; ++i) GRPOJIT_RETURN_IF_ERROR(engine.run(args, {}, launch, device));
     samples.push_back(seconds_since(start) / kCalls);
   }
-  std::ranges::sort(samples);
-  return samples[kBatches / 2];
+  return median(samples);
 }
 
 }  // namespace
@@ -57,12 +64,7 @@ absl::StatusOr<Latency> cold_start(jit::Device& device) {
                           .rollout = {Tensor(nullptr, DType::kFloat32, {8})},
                           .grad_logits = logits};
   const auto start = std::chrono::steady_clock::now();
-  GRPOJIT_RETURN_IF_ERROR(Engine({.cache_dir = "",
-                                  .read_only_cache_dirs = std::vector<std::string>{},
-                                  .no_compile = false,
-                                  .autotune = Autotune::kOff})
-                              .plan(args, {}, device)
-                              .status());
+  GRPOJIT_RETURN_IF_ERROR(Engine(with_no_cache(Autotune::kOff)).plan(args, {}, device).status());
   return Latency{"cold grpo_loss", seconds_since(start), 1};
 }
 
@@ -87,10 +89,7 @@ absl::StatusOr<Latency> cached_start(RuntimeOptions options, jit::Device& device
 
 absl::StatusOr<std::vector<Latency>> background_stalls(jit::Device& device) {
   constexpr double kPatienceSeconds = 60;
-  Engine engine({.cache_dir = "",
-                 .read_only_cache_dirs = std::vector<std::string>{},
-                 .no_compile = false,
-                 .autotune = Autotune::kBackground});
+  Engine engine(with_no_cache(Autotune::kBackground));
   GRPOJIT_ASSIGN_OR_RETURN(const auto workload,
                            Workload::create({"", 8, 1024, 4096, 128256}, engine, device));
   GRPOJIT_ASSIGN_OR_RETURN(const jit::Memory workspace,
@@ -100,11 +99,7 @@ absl::StatusOr<std::vector<Latency>> background_stalls(jit::Device& device) {
   const auto begin = std::chrono::steady_clock::now();
   // Each length is in a bucket of its own, and is called until its tuning is over.
   for (const int positions : {1024, 256, 32}) {
-    LinearGrpoLossArgs args = workload->linear_grpo_loss();
-    const auto shorten = [&](auto&... tensors) { ((tensors.shape[1] = positions), ...); };
-    shorten(args.head.hidden, args.tokens.token_ids, args.tokens.mask, args.rollout.advantages,
-            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy,
-            args.gradients.grad_hidden);
+    const LinearGrpoLossArgs args = part_of(workload->linear_grpo_loss(), 1, positions);
     for (const int64_t before = engine.counters().tunings; engine.counters().tunings == before;) {
       if (seconds_since(begin) > kPatienceSeconds)
         return absl::DeadlineExceededError("a tuning in the background does not end");

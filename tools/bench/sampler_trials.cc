@@ -1,21 +1,13 @@
-#include "tools/bench/sampler_trials.h"
-
-#include <cmath>
+// The trials of `linear_sample`.
 
 #include "lib/cuda/driver.h"
-#include "tools/bench/timing.h"
-
-// A driver function that the library itself has no use for.
-#define GRPOJIT_DRIVER(name, version, ...) \
-  driver->check(                           \
-      reinterpret_cast<PFN_##name##_v##version>(driver->find(#name, version))(__VA_ARGS__), #name)
+#include "tools/bench/trials.h"
+#include "tools/case/watched_device.h"
 
 namespace grpojit::tools {
 namespace {
 
 constexpr int64_t kMaxSupport = 128;
-
-using Run = std::function<absl::Status()>;
 
 // Gives a function that replays `work` on the default stream.
 absl::StatusOr<Run> as_graph(jit::Device& device,
@@ -26,40 +18,26 @@ absl::StatusOr<Run> as_graph(jit::Device& device,
   CUgraph graph = nullptr;
   GRPOJIT_RETURN_IF_ERROR(device.aside([&](jit::Stream stream) {
     auto* const own = static_cast<CUstream>(stream);
-    GRPOJIT_RETURN_IF_ERROR(
-        GRPOJIT_DRIVER(cuStreamBeginCapture, 10010, own, CU_STREAM_CAPTURE_MODE_RELAXED));
+    GRPOJIT_RETURN_IF_ERROR(GRPOJIT_CALL_DRIVER(driver, cuStreamBeginCapture, 10010, own,
+                                                CU_STREAM_CAPTURE_MODE_RELAXED));
     absl::Status status = work(stream);
-    status.Update(GRPOJIT_DRIVER(cuStreamEndCapture, 10000, own, &graph));
+    status.Update(GRPOJIT_CALL_DRIVER(driver, cuStreamEndCapture, 10000, own, &graph));
     return status;
   }));
   CUgraphExec executable = nullptr;
   GRPOJIT_RETURN_IF_ERROR(
-      GRPOJIT_DRIVER(cuGraphInstantiateWithFlags, 11040, &executable, graph, 0));
-  return Run(
-      [driver, executable] { return GRPOJIT_DRIVER(cuGraphLaunch, 10000, executable, nullptr); });
+      GRPOJIT_CALL_DRIVER(driver, cuGraphInstantiateWithFlags, 11040, &executable, graph, 0));
+  return Run([driver, executable] {
+    return GRPOJIT_CALL_DRIVER(driver, cuGraphLaunch, 10000, executable, nullptr);
+  });
 }
 
 absl::StatusOr<Prepared> prepare_bare_product(Workload& workload, Engine& /*engine*/,
                                               jit::Device& device) {
-  const WorkloadShape& shape = workload.shape();
-  const Head head = workload.linear_logprobs(shape.tokens()).head;
-  const auto stage = std::make_shared<Stage>(device);
-  const auto matrix = [](const ConstTensor& tensor) {
-    return jit::Matrix{const_cast<void*>(tensor.data), abi::Element::kBF16, tensor.shape[0],
-                       tensor.shape[1], tensor.strides[0]};
-  };
-  const jit::Product product{
-      .a = matrix(head.hidden),
-      .b = matrix(head.weight),
-      .transpose_b = true,
-      .out = matrix(stage->output("logits", DType::kBFloat16, {shape.tokens(), shape.vocab})),
-      .scratch = stage->scratch("scratch", jit::kProductScratchBytes).data,
-      .scratch_bytes = jit::kProductScratchBytes};
-  GRPOJIT_RETURN_IF_ERROR(stage->status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Run run, as_graph(device, [=, &device](jit::Stream stream) {
-                             return device.multiply(product, stream);
+  GRPOJIT_ASSIGN_OR_RETURN(const Run run, as_graph(device, [&workload](jit::Stream stream) {
+                             return workload.library_products(1, stream);
                            }));
-  return Prepared{[run, stage] { return run(); }};
+  return Prepared{run};
 }
 
 // Against `linear_logprobs`, which the other workloads hold to float64. A support that overflowed
@@ -73,11 +51,10 @@ absl::StatusOr<Errors> replay_errors(const LinearSampleArgs& drawn, Stage& stage
   GRPOJIT_RETURN_IF_ERROR(engine.run(replay, {.autotune = Autotune::kOff}, {}, stage.device()));
   GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, stage.download());
   Errors errors;
-  for (int64_t i = 0; i < tokens && !std::isnan(errors.logprob); ++i) {
+  for (int64_t i = 0; i < tokens; ++i) {
     if (results.contains("support_sizes") && results.at("support_sizes").get(i) > kMaxSupport)
       continue;
-    errors.logprob = std::max(
-        std::abs(results.at("replayed").get(i) - results.at("logprobs").get(i)), errors.logprob);
+    keep_worst(errors.logprob, results.at("replayed").get(i) - results.at("logprobs").get(i));
   }
   return errors;
 }
@@ -89,7 +66,7 @@ absl::StatusOr<Prepared> prepare_sampler(double top_p, Workload& workload, Engin
   for (int i = 0; i < tokens; ++i) seeds.set(i, i);
   const auto stage = std::make_shared<Stage>(device);
   LinearSampleArgs args{
-      .head = workload.linear_logprobs(tokens).head,
+      .head = workload.linear_logprobs().head,
       .sampling = {.seeds = stage->input("seeds", seeds), .top_p = top_p},
       .outputs = {.token_ids = stage->output("token_ids", DType::kInt64, {tokens}),
                   .logprobs = stage->output("logprobs", DType::kFloat32, {tokens}),
@@ -110,7 +87,7 @@ absl::StatusOr<Prepared> prepare_sampler(double top_p, Workload& workload, Engin
       .plan = plan.explain(),
       .own_errors = [args, stage, &engine] { return replay_errors(args, *stage, engine); }};
   // A profile waits for each kernel, which a capture forbids.
-  if (dynamic_cast<ProfilingDevice*>(&device) != nullptr) return prepared;
+  if (dynamic_cast<WatchedDevice*>(&device) != nullptr) return prepared;
   GRPOJIT_ASSIGN_OR_RETURN(prepared.run, as_graph(device, work));
   return prepared;
 }
@@ -119,12 +96,9 @@ absl::StatusOr<Prepared> prepare_sampler(double top_p, Workload& workload, Engin
 
 std::vector<Trial> sampler_trials(int tokens) {
   const bool few = tokens <= 64;
-  return {{"draw", std::bind_front(prepare_sampler, 1.0), "1 product", prepare_bare_product,
-           few ? 1.10 : 1.25, tokens},
-          {"top-p", std::bind_front(prepare_sampler, 0.95), "1 product", prepare_bare_product,
-           few ? 1.25 : 1.40, tokens}};
+  const Floor floor{"1 product", prepare_bare_product};
+  return {{"draw", std::bind_front(prepare_sampler, 1.0), floor, few ? 1.10 : 1.25},
+          {"top-p", std::bind_front(prepare_sampler, 0.95), floor, few ? 1.25 : 1.40}};
 }
 
 }  // namespace grpojit::tools
-
-#undef GRPOJIT_DRIVER

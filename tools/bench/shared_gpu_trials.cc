@@ -1,6 +1,7 @@
-#include "tools/bench/shared_gpu_trials.h"
+// Trials on a GPU that the call does not have to itself.
 
 #include "lib/cuda/green_context.h"
+#include "tools/bench/trials.h"
 #include "tools/case/crowding.h"
 
 namespace grpojit::tools {
@@ -40,19 +41,12 @@ Prepare in_green_context(const Prepare& prepare) {
 std::vector<Trial> shared_gpu_trials(const Trial& alone) {
   std::vector<Trial> trials;
   for (const int held : {1, 8, 16}) {
-    Trial& trial = trials.emplace_back(alone);
-    trial.name = concat("crowded-", held);
-    trial.prepare = crowded(alone.prepare, held);
-    trial.floor = crowded(alone.floor, held);
-    trial.target = 1.10;
+    const Floor floor{alone.floor.name, crowded(alone.floor.prepare, held)};
+    trials.push_back({concat("crowded-", held), crowded(alone.prepare, held), floor, 1.10});
   }
-  if (!cuda::has_green_contexts()) return trials;
-  Trial& trial = trials.emplace_back(alone);
-  trial.name = "green-context";
-  trial.prepare = in_green_context(alone.prepare);
-  trial.floor_name = "whole card";
-  trial.floor = alone.prepare;
-  trial.target = 1.20;
+  const Floor whole{"whole card", alone.prepare};
+  if (cuda::has_green_contexts())
+    trials.push_back({"green-context", in_green_context(alone.prepare), whole, 1.20});
   return trials;
 }
 

@@ -1,4 +1,4 @@
-#include "tools/bench/tolerance_trials.h"
+// The workloads and trials of `gradient_tolerance`.
 
 #include "tools/bench/calls.h"
 
@@ -6,30 +6,24 @@ namespace grpojit::tools {
 namespace {
 
 constexpr double kBenchTolerance = 2e-3;
+constexpr Checks kWithWork{.gradient_work = true};
 
-Prepare tolerant_loss(Route route) {
-  return one_call(
-      [](const Workload& workload) {
-        LinearGrpoLossArgs args = workload.linear_grpo_loss();
-        args.head.gradient_tolerance = kBenchTolerance;
-        args.gradients.gradient_work = workload.gradient_work_output();
-        return args;
-      },
-      {.route = route});
-}
+constexpr auto kTolerate = [](Workload& workload, auto& args) {
+  args.head.gradient_tolerance = kBenchTolerance;
+  args.gradients.gradient_work = workload.stage().output("gradient_work", DType::kFloat32, {2});
+};
 
 Prepare tolerant_logprobs(bool frozen) {
   return forward_and_backward([=](Workload& workload, auto& forward, auto& backward) {
-    forward.head.gradient_tolerance = backward.head.gradient_tolerance = kBenchTolerance;
-    forward.head.frozen = frozen;
-    if (frozen) backward.gradients.grad_weight = {};
-    backward.gradients.gradient_work = workload.gradient_work_output();
+    forward.head.gradient_tolerance = kBenchTolerance;
+    kTolerate(workload, backward);
+    if (frozen) freeze(workload, forward, backward);
   });
 }
 
 }  // namespace
 
-absl::StatusOr<WorkloadShape> real_workload(const Case& rollout) {
+absl::StatusOr<Suite> real_suite(const Case& rollout) {
   const auto shape_of = [&](const char* name) {
     return rollout.inputs.contains(name) ? rollout.inputs.at(name).shape : std::vector<int64_t>();
   };
@@ -52,43 +46,24 @@ absl::StatusOr<WorkloadShape> real_workload(const Case& rollout) {
       return invalid("token ", token, " of --rollout has the id ", ids.get(token),
                      ", which the weight lacks");
   }
-  return WorkloadShape{.name = "real",
-                       .sequences = static_cast<int>(hidden[0]),
-                       .positions = static_cast<int>(hidden[1]),
-                       .hidden = static_cast<int>(hidden[2]),
-                       .vocab = static_cast<int>(weight[0]),
-                       .recorded = &rollout};
+  const WorkloadShape shape{.name = "real",
+                            .sequences = static_cast<int>(hidden[0]),
+                            .positions = static_cast<int>(hidden[1]),
+                            .hidden = static_cast<int>(hidden[2]),
+                            .vocab = static_cast<int>(weight[0]),
+                            .recorded = &rollout};
+  const Checks frozen{.grad_weight = false, .gradient_work = true};
+  const Prepare portable = linear_loss(kTolerate, {.route = Route::kPortable});
+  return Suite{shape,
+               {{"exact", linear_loss(), products(3)},
+                {"loss", linear_loss(kTolerate), products(3), 0.62, kWithWork},
+                {"logprobs+backward", tolerant_logprobs(false), products(3), 0.62, kWithWork},
+                {"frozen", tolerant_logprobs(true), products(2), 0.70, frozen},
+                {"loss-portable", portable, products(3), 0, kWithWork}}};
 }
 
-WorkloadShape flat_workload() {
-  return {.name = "flat",
-          .sequences = 8,
-          .positions = 1024,
-          .hidden = 4096,
-          .vocab = 49152,
-          .flat = true};
-}
-
-std::vector<Trial> tolerance_trials(const WorkloadShape& shape) {
-  const int tokens = shape.tokens();
-  const auto trial = [&](const char* name, Prepare prepare, int gemms, double target) {
-    return Trial{.name = name,
-                 .prepare = std::move(prepare),
-                 .floor_name = gemms == 0 ? "exact" : concat(gemms, " products"),
-                 .floor = gemms == 0 ? linear_loss() : products(gemms, tokens),
-                 .target = target,
-                 .tokens = tokens,
-                 .has_true_gradients = true,
-                 .writes_grad_weight = gemms != 2,
-                 .reports_work = true};
-  };
-  if (shape.flat) return {trial("loss", tolerant_loss(Route::kAuto), 0, 1.06)};
-  Trial exact = trial("exact", linear_loss(), 3, 0);
-  exact.reports_work = false;
-  return {exact, trial("loss", tolerant_loss(Route::kAuto), 3, 0.62),
-          trial("logprobs+backward", tolerant_logprobs(/*frozen=*/false), 3, 0.62),
-          trial("frozen", tolerant_logprobs(/*frozen=*/true), 2, 0.70),
-          trial("loss-portable", tolerant_loss(Route::kPortable), 3, 0)};
+std::vector<Trial> flat_trials() {
+  return {{"loss", linear_loss(kTolerate), {"exact", linear_loss()}, 1.06, kWithWork}};
 }
 
 }  // namespace grpojit::tools

@@ -1,39 +1,42 @@
 #include "tools/bench/trials.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "tools/bench/calls.h"
-#include "tools/bench/fp32_trials.h"
-#include "tools/bench/sampler_trials.h"
-#include "tools/bench/shared_gpu_trials.h"
-#include "tools/bench/tolerance_trials.h"
 
 namespace grpojit::tools {
 namespace {
 
-constexpr int kLongBatch = 10;
+constexpr Checks kNoGradient{.grad_input = false, .grad_weight = false};
+constexpr Checks kNoWeightGradient{.grad_weight = false};
 
 // PPO's clip, as a user would write it.
 constexpr const char* kUserClip =
     "return -min(ratio * advantage, clamp(ratio, 1 - epsilon, 1 + epsilon) * advantage);";
 
 Objective gspo() { return {.importance_sampling_level = ImportanceSamplingLevel::kSequence}; }
+PlanOptions within(size_t mib) { return {.workspace_limit = mib << 20}; }
 
-std::vector<Trial> logits_trials(const WorkloadShape& shape) {
-  const Prepare copy = floor_of([](Workload& workload) { return workload.copy_logits(); });
-  const auto loss = [](const Objective& objective) {
-    return one_call([=](const Workload& workload) {
-      GrpoLossArgs args = workload.grpo_loss();
-      args.objective = objective;
-      return args;
-    });
-  };
-  const Prepare logprobs = one_call([](const Workload& workload) { return workload.logprobs(); });
-  const int tokens = shape.tokens();
-  return {{"loss", loss({}), "copy", copy, shape.vocab % 8 == 0 ? 1.15 : 1.25, tokens, true},
-          {"logprobs", logprobs, "copy", copy, shape.vocab >= 128256 ? 0.58 : 0, tokens},
-          {"gspo", loss(gspo()), "copy", copy, 1.65, tokens}};
+std::vector<Trial> logits_trials(int vocab) {
+  const Floor copy = floor_of("copy", &Workload::copy_logits);
+  const Prepare by_sequence = one_call([](const Workload& workload) {
+    GrpoLossArgs args = workload.grpo_loss();
+    args.objective = gspo();
+    return args;
+  });
+  return {
+      {"loss", one_call(&Workload::grpo_loss), copy, vocab % 8 == 0 ? 1.15 : 1.25},
+      {"logprobs", one_call(&Workload::logprobs), copy, vocab >= 128256 ? 0.58 : 0, kNoGradient},
+      {"gspo", by_sequence, copy, 1.65, kNoGradient}};
+}
+
+std::vector<Trial> loss_trials(double target, double portable_target, const Target& device) {
+  std::vector<Trial> trials{{"loss", linear_loss(), products(3), target}};
+  if (device.has_wgmma) {
+    trials.push_back({"loss-portable", linear_loss(nullptr, {.route = Route::kPortable}),
+                      products(3), portable_target});
+  }
+  return trials;
 }
 
 void add_every_statistic(Workload& workload, LinearLogprobsArgs& forward,
@@ -64,181 +67,140 @@ void add_score_ids(Workload& workload, LinearLogprobsArgs& forward,
 }
 
 // Each is 1, so that the true answers still hold.
-LinearGrpoLossArgs with_token_temperatures(Workload& workload) {
+void add_token_temperatures(Workload& workload, LinearGrpoLossArgs& args) {
   Array ones(DType::kFloat32, {workload.shape().sequences, workload.shape().positions});
   for (int64_t i = 0; i < ones.size(); ++i) ones.set(i, 1);
-  LinearGrpoLossArgs args = workload.linear_grpo_loss();
   args.tokens.temperature = workload.stage().input("temperature", ones);
-  return args;
 }
 
 // The sampler agrees with the old policy, so that the true answers still hold.
-LinearGrpoLossArgs with_sampler_correction(const Workload& workload) {
-  LinearGrpoLossArgs args = workload.linear_grpo_loss();
+void add_sampler_correction(Workload& /*workload*/, LinearGrpoLossArgs& args) {
   args.rollout.sampling_logprobs = args.rollout.old_logprobs;
   args.objective.sampler_correction = SamplerCorrection::kTruncate;
   args.objective.sampler_ratio_max = 2;
-  return args;
 }
 
-PlanOptions within(size_t mib) { return {.workspace_limit = mib << 20}; }
+void sum_in_fp32(Workload& workload, LinearLogprobsArgs& /*forward*/,
+                 LinearLogprobsBackwardArgs& backward) {
+  backward.gradients.grad_weight = workload.stage().output(
+      "main_grad", DType::kFloat32, {workload.shape().vocab, workload.shape().hidden});
+}
 
-// How trainers really call the head.
-void add_trainer_trials(const WorkloadShape& shape, std::vector<Trial>& trials) {
-  const int tokens = shape.tokens();
-  const Vary freeze = [](Workload& /*workload*/, auto& forward, auto& backward) {
-    forward.head.frozen = true;
-    backward.gradients.grad_weight = {};
+// What other objectives and outputs add to the plain call.
+std::vector<Trial> option_trials() {
+  const Floor dapo{"dapo", linear_loss()};
+  const Floor logprobs{"logprobs", forward_and_backward()};
+  const auto loss = [](const Objective& objective) {
+    return linear_loss([=](Workload& /*workload*/, auto& args) { args.objective = objective; });
   };
-  const Vary sum_in_fp32 = [](Workload& workload, auto& /*forward*/, auto& backward) {
-    backward.gradients.grad_weight = workload.stage().output(
-        "main_grad", DType::kFloat32, {workload.shape().vocab, workload.shape().hidden});
+  const UserSurrogate clip{kUserClip, {{"epsilon", 0.2}}};
+  return {{"gspo", loss(gspo()), dapo, 1.02, kNoGradient},
+          {"cispo", loss({.loss_type = LossType::kCispo, .epsilon_high = 1.2}), dapo, 1.02,
+           kNoGradient},
+          {"user-surrogate", loss({.surrogate = clip}), dapo, 1.02, kNoGradient},
+          {"entropy-bonus", loss({.entropy_coef = 0.01}), dapo, 1.06, kNoGradient},
+          {"token-temperatures", linear_loss(add_token_temperatures), dapo, 1.01},
+          {"sampler-correction", linear_loss(add_sampler_correction), dapo, 1.01},
+          {"every-statistic", forward_and_backward(add_every_statistic), logprobs, 1.05},
+          {"score-ids", forward_and_backward(add_score_ids), logprobs, 1.12, kNoGradient}};
+}
+
+std::vector<Trial> dense_trials(const WorkloadShape& shape, const Target& device) {
+  std::vector<Trial> trials = loss_trials(1.03, 1.12, device);
+  const auto add = [&](const std::vector<Trial>& more) {
+    trials.insert(trials.end(), more.begin(), more.end());
   };
-  const Prepare three = products(3, tokens);
-  const auto add = [&](Trial trial) {
-    trial.tokens = tokens;
-    trial.has_true_gradients = true;
-    trials.push_back(std::move(trial));
-  };
-  add({.name = "frozen-384MiB",
-       .prepare = forward_and_backward(freeze, within(384)),
-       .floor_name = "2 products",
-       .floor = products(2, tokens),
-       .target = 1.06,
-       .writes_grad_weight = false});
-  add({.name = "micro-batches",
-       .prepare = forward_and_backward(sum_in_fp32, {}, shape.sequences),
-       .floor_name = "3 products",
-       .floor = three,
-       .target = 1.12,
-       .writes_grad_weight = false});
+  add({{"logprobs+backward", forward_and_backward(), products(3), 1.03},
+       {"loss-256MiB", linear_loss(nullptr, within(256)), products(3), 1.42},
+       {"logprobs", one_call(&Workload::linear_logprobs), products(1), 1.07, kNoGradient}});
+  for (const int few : {1, 16, 64}) {
+    if (few > shape.tokens()) continue;
+    const auto first = [=](Workload& all) { return part_of(all.linear_logprobs(), 0, few); };
+    trials.push_back({concat("logprobs-", few),
+                      one_call(first),
+                      floor_of("weight read", &Workload::read_weight),
+                      1.25,
+                      {.grad_input = false, .grad_weight = false, .tokens = few}});
+  }
+  add(option_trials());
+  add({{"frozen-384MiB", forward_and_backward(freeze, within(384)), products(2), 1.06,
+        kNoWeightGradient},
+       {"micro-batches", forward_and_backward(sum_in_fp32, {}, shape.sequences), products(3), 1.12,
+        kNoWeightGradient}});
   // With a share s of the scores kept, the work is 4 - s products.
   constexpr size_t kLeastMiB = 16;  // For a shape that was made small.
-  const size_t scores_mib = size_t{2} * tokens * shape.vocab >> 20;
+  const size_t scores_mib = size_t{2} * shape.tokens() * shape.vocab >> 20;
   for (const int percent : {25, 50, 75}) {
-    add({concat("scores-", percent, "%"),
-         forward_and_backward(nullptr, within(std::max(scores_mib * percent / 100, kLeastMiB))),
-         "3 products", three, 1.06 * (4 - percent / 100.0) / 3});
+    const PlanOptions limit = within(std::max(scores_mib * percent / 100, kLeastMiB));
+    trials.push_back({concat("scores-", percent, "%"), forward_and_backward(nullptr, limit),
+                      products(3), 1.06 * (4 - percent / 100.0) / 3});
   }
+  if (device.has_wgmma) add(shared_gpu_trials(trials.front()));
+  return trials;
 }
 
-std::vector<Trial> replay_trials(int tokens) {
-  const auto loss = [](EntropyOver over, Route route) {
-    return one_call(
-        [=](const Workload& workload) {
-          LinearGrpoLossArgs args = workload.linear_grpo_loss();
-          args.transform.entropy_over = over;
-          return args;
-        },
-        {.workspace_limit = route == Route::kAuto ? std::optional(size_t{256} << 20) : std::nullopt,
-         .route = route});
+absl::StatusOr<Prepared> products_in_bf16(Workload& workload, Engine& engine, jit::Device& device) {
+  WorkloadShape shape = workload.shape();
+  shape.input_dtype = shape.weight_dtype = DType::kBFloat16;
+  GRPOJIT_ASSIGN_OR_RETURN(const std::shared_ptr<Workload> narrow,
+                           Workload::create(shape, engine, device));
+  return Prepared{[narrow] { return narrow->library_products(3, nullptr); }};
+}
+
+std::vector<Trial> fp32_trials() {
+  const Floor floor{"3 in bf16", products_in_bf16};
+  return {{"loss", linear_loss(), floor, 3.5},
+          {"loss-1GiB", linear_loss(nullptr, within(1024)), floor}};
+}
+
+std::vector<Trial> replay_trials() {
+  const VaryLoss over_support = [](Workload& /*workload*/, auto& args) {
+    args.transform.entropy_over = EntropyOver::kSupport;
   };
-  const Prepare three = products(3, tokens);
-  return {{"loss", loss(EntropyOver::kVocabulary, Route::kAuto), "3 products", three, 0.44, tokens,
-           true},
-          {"loss-support-entropy", loss(EntropyOver::kSupport, Route::kAuto), "3 products", three,
-           0.10, tokens, true, EntropyOver::kSupport},
-          {"loss-portable", loss(EntropyOver::kVocabulary, Route::kPortable), "3 products", three,
-           0, tokens, true}};
+  return {{"loss", linear_loss(nullptr, within(256)), products(3), 0.44},
+          {"loss-support-entropy", linear_loss(over_support, within(256)), products(3), 0.10,
+           Checks{.entropy_over = EntropyOver::kSupport}},
+          {"loss-portable", linear_loss(nullptr, {.route = Route::kPortable}), products(3)}};
 }
 
-void add_dense_trials(int tokens, std::vector<Trial>& trials) {
-  const Prepare three = products(3, tokens);
-  trials.push_back(
-      {"logprobs+backward", forward_and_backward(), "3 products", three, 1.03, tokens, true});
-  trials.push_back(
-      {"loss-256MiB", linear_loss({}, within(256)), "3 products", three, 1.42, tokens, true});
-  trials.push_back(
-      {"logprobs", linear_forward(tokens), "1 product", products(1, tokens), 1.07, tokens});
-  for (const int few : {1, 16, 64}) {
-    if (few > tokens) continue;
-    trials.push_back({concat("logprobs-", few), linear_forward(few), "weight read",
-                      floor_of([](Workload& workload) { return workload.read_weight(); }), 1.25,
-                      few});
-  }
-  const auto against_dapo = [&](const char* name, const Objective& objective, double target) {
-    trials.push_back({name, linear_loss(objective), "dapo", linear_loss(), target, tokens});
+std::vector<Trial> long_trials() {
+  const VaryLoss take_a_tenth = [](Workload& workload, auto& args) {
+    args = part_of(args, 0, workload.shape().sequences / 10);
   };
-  against_dapo("gspo", gspo(), 1.02);
-  against_dapo("cispo", {.loss_type = LossType::kCispo, .epsilon_high = 1.2}, 1.02);
-  against_dapo("user-surrogate", {.surrogate = UserSurrogate{kUserClip, {{"epsilon", 0.2}}}}, 1.02);
-  against_dapo("entropy-bonus", {.entropy_coef = 0.01}, 1.06);
-  trials.push_back({"token-temperatures", one_call(with_token_temperatures), "dapo", linear_loss(),
-                    1.01, tokens, true});
-  trials.push_back({"sampler-correction", one_call(with_sampler_correction), "dapo", linear_loss(),
-                    1.01, tokens, true});
-  trials.push_back({"every-statistic", forward_and_backward(add_every_statistic), "logprobs",
-                    forward_and_backward(), 1.05, tokens, true});
-  trials.push_back({"score-ids", forward_and_backward(add_score_ids), "logprobs",
-                    forward_and_backward(), 1.12, tokens});
-}
-
-Prepare loss_of_a_tenth() {
-  return one_call([](const Workload& workload) {
-    LinearGrpoLossArgs args = workload.linear_grpo_loss();
-    const auto shorten = [](auto&... tensors) {
-      ((tensors.shape[0] = std::max<int64_t>(tensors.shape[0] / kLongBatch, 1)), ...);
-    };
-    shorten(args.head.hidden, args.tokens.token_ids, args.tokens.mask, args.rollout.advantages,
-            args.rollout.old_logprobs, args.outputs.logprobs, args.outputs.entropy,
-            args.gradients.grad_hidden);
-    return args;
-  });
+  return {{"loss", linear_loss(), {"a tenth", linear_loss(take_a_tenth)}, 10.5}};
 }
 
 }  // namespace
 
-std::vector<WorkloadShape> standard_workloads() {
-  std::vector<WorkloadShape> shapes;
+std::vector<Suite> standard_suites(const WorkloadShape& sizes, const Target& target) {
+  using Kind = WorkloadShape::Kind;
+  constexpr DType kFloat = DType::kFloat32;
+  const auto sized = [&](WorkloadShape shape) {
+    if (sizes.positions > 0) shape.positions = sizes.positions;
+    if (sizes.hidden > 0 && shape.hidden > 0) shape.hidden = sizes.hidden;
+    if (sizes.vocab > 0) shape.vocab = sizes.vocab;
+    return shape;
+  };
+  std::vector<Suite> suites;
+  const auto add = [&](const WorkloadShape& shape, std::vector<Trial> trials) {
+    suites.push_back({sized(shape), std::move(trials)});
+  };
   for (const int vocab : {32000, 50257, 128256, 151936, 262144})
-    shapes.push_back({concat("logits-", vocab), 8, 1024, 0, vocab});
-  shapes.push_back({"dense", 8, 1024, 4096, 128256});
-  for (const WorkloadShape& shape : fp32_workloads(shapes.back())) shapes.push_back(shape);
-  shapes.push_back({"small-head", 8, 2048, 1536, 151936});
-  shapes.push_back({"rollout", 8, 1024, 4096, 128256, true});
-  shapes.push_back({.name = "replay",
-                    .sequences = 8,
-                    .positions = 1024,
-                    .hidden = 4096,
-                    .vocab = 128256,
-                    .replay = true});
-  shapes.push_back(flat_workload());
-  shapes.push_back({"twice-dense", 16, 1024, 4096, 128256});
-  shapes.push_back({"long", 8 * kLongBatch, 1024, 4096, 128256});
+    add({concat("logits-", vocab), 8, 1024, 0, vocab}, logits_trials(vocab));
+  const WorkloadShape dense{"dense", 8, 1024, 4096, 128256};
+  add(dense, dense_trials(sized(dense), target));
+  add({"fp32-head", 8, 1024, 4096, 128256, Kind::kPeaked, kFloat, kFloat}, fp32_trials());
+  add({"fp32-weight", 8, 1024, 4096, 128256, Kind::kPeaked, kFloat}, fp32_trials());
+  add({"small-head", 8, 2048, 1536, 151936}, loss_trials(1.08, 1.30, target));
+  add({"rollout", 8, 1024, 4096, 128256, Kind::kRollout}, loss_trials(0.5, 0, target));
+  add({"replay", 8, 1024, 4096, 128256, Kind::kReplay}, replay_trials());
+  add({"flat", 8, 1024, 4096, 49152, Kind::kFlat}, flat_trials());
+  add({"twice-dense", 16, 1024, 4096, 128256},
+      {{"loss-256MiB", linear_loss(nullptr, within(256)), products(3)}});
+  add({"long", 80, 1024, 4096, 128256}, long_trials());
   for (const int tokens : {1, 16, 64, 256})
-    shapes.push_back({concat("sample-", tokens), 1, tokens, 4096, 128256});
-  return shapes;
-}
-
-std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target) {
-  if (shape.hidden == 0) return logits_trials(shape);
-  const int tokens = shape.tokens();
-  if (shape.weight_dtype == DType::kFloat32) {
-    return {{"loss", linear_loss(), "3 in bf16", bf16_floor, 3.5, tokens, true},
-            {"loss-1GiB", linear_loss({}, within(1024)), "3 in bf16", bf16_floor, 0, tokens, true}};
-  }
-  if (shape.name.starts_with("sample-")) return sampler_trials(tokens);
-  if (shape.recorded != nullptr || shape.flat) return tolerance_trials(shape);
-  if (shape.replay) return replay_trials(tokens);
-  if (shape.name == "long")
-    return {{"loss", linear_loss(), "a tenth", loss_of_a_tenth(), 10.5, tokens, true}};
-  if (shape.name == "twice-dense") {
-    return {{"loss-256MiB", linear_loss({}, within(256)), "3 products", products(3, tokens), 0,
-             tokens, true}};
-  }
-  const bool dense = shape.name == "dense";
-  const Prepare three = products(3, tokens);
-  std::vector<Trial> trials{{"loss", linear_loss(), "3 products", three,
-                             shape.rollout ? 0.5 : (dense ? 1.03 : 1.08), tokens, true}};
-  if (target.has_wgmma) {
-    trials.push_back({"loss-portable", linear_loss({}, {.route = Route::kPortable}), "3 products",
-                      three, shape.rollout ? 0 : (dense ? 1.12 : 1.30), tokens, true});
-  }
-  if (dense) add_dense_trials(tokens, trials);
-  if (dense) add_trainer_trials(shape, trials);
-  if (dense && target.has_wgmma)
-    std::ranges::move(shared_gpu_trials(trials.front()), std::back_inserter(trials));
-  return trials;
+    add({concat("sample-", tokens), 1, tokens, 4096, 128256}, sampler_trials(tokens));
+  return suites;
 }
 
 }  // namespace grpojit::tools

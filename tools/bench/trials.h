@@ -4,35 +4,55 @@
 #include <functional>
 
 #include "tools/bench/workload.h"
+#include "tools/case/staged_case.h"
 
 namespace grpojit::tools {
 
+using Run = std::function<absl::Status()>;
+
 // Plans that are ready to run, with their memory.
 struct Prepared {
-  std::function<absl::Status()> run;
+  Run run;
   size_t memory_bytes = 0;
   std::string plan;
-  std::vector<std::pair<Problem, Route>> problems;
+  FamilyConfigs configs;
   // For results that the workload has no answers to.
   std::function<absl::StatusOr<Errors>()> own_errors;
 };
 
 using Prepare = std::function<absl::StatusOr<Prepared>(Workload&, Engine&, jit::Device&)>;
 
+struct Floor {
+  std::string name;
+  Prepare prepare;
+};
+
 struct Trial {
   std::string name;
   Prepare prepare;
-  std::string floor_name;
-  Prepare floor;
+  Floor floor;
   double target = 0;  // The most that the ratio to the floor should be; 0 for none.
-  int tokens = 0;
-  bool has_true_gradients = false;
-  EntropyOver entropy_over = EntropyOver::kVocabulary;
-  bool writes_grad_weight = true;  // The workload's own, which is the one that can be checked.
-  bool reports_work = false;
+  Checks checks;
 };
 
-std::vector<WorkloadShape> standard_workloads();
-std::vector<Trial> trials_for(const WorkloadShape& shape, const Target& target);
+struct Suite {
+  WorkloadShape shape;
+  std::vector<Trial> trials;
+};
+
+// The sizes that are above 0 replace those of every workload.
+std::vector<Suite> standard_suites(const WorkloadShape& sizes, const Target& target);
+
+// The workload `real`, which points to `rollout`.
+absl::StatusOr<Suite> real_suite(const Case& rollout);
+// For a policy on which `gradient_tolerance` can save nothing.
+std::vector<Trial> flat_trials();
+
+// `linear_sample` with and without top-p, against the bare product. On a GPU each is a CUDA graph.
+std::vector<Trial> sampler_trials(int tokens);
+
+// `alone` again: with multiprocessors held by another stream, against its floor in the same
+// conditions, and in a green context of most of the card, against itself on the whole.
+std::vector<Trial> shared_gpu_trials(const Trial& alone);
 
 }  // namespace grpojit::tools

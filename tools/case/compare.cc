@@ -71,4 +71,11 @@ std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, D
   return comparisons;
 }
 
+absl::Status check_close(const Arrays& results, const Arrays& expected, DType model_dtype) {
+  for (const Comparison& comparison : compare(results, expected, model_dtype)) {
+    if (!comparison.passed()) return absl::AbortedError(comparison.text());
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace grpojit::tools

@@ -1,6 +1,8 @@
 // Holds results to the tolerances of docs/numerics.md.
 #pragma once
 
+#include <absl/status/status.h>
+
 #include "tools/case/array.h"
 
 namespace grpojit::tools {
@@ -17,5 +19,7 @@ struct Comparison {
 
 // One comparison for each expected array. `model_dtype` is that of the logits or hidden states.
 std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, DType model_dtype);
+// Fails with the first that did not pass.
+absl::Status check_close(const Arrays& results, const Arrays& expected, DType model_dtype);
 
 }  // namespace grpojit::tools

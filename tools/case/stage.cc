@@ -89,26 +89,28 @@ Buffer Stage::scratch(const std::string& name, size_t bytes) {
   return {placed.view.data, bytes};
 }
 
+absl::StatusOr<Array> Stage::fetch(const std::string& name) const {
+  GRPOJIT_RETURN_IF_ERROR(status_);
+  const auto& [memory, view, fetched_as, is_scratch] = placed_.at(name);
+  std::string image(memory.bytes(), '\0');
+  GRPOJIT_RETURN_IF_ERROR(memory.download(image.data()));
+  Array array;
+  if (!is_scratch) array = Array(view.dtype, {view.shape.begin(), view.shape.begin() + view.rank});
+  for_each_run(view, memory.data(), [&](int64_t from, int64_t to, int64_t bytes) {
+    if (!array.bytes.empty()) std::memcpy(&array.bytes[to], &image[from], bytes);
+    std::memset(&image[from], kPoison, bytes);
+  });
+  if (image.find_first_not_of(kPoison) == std::string::npos) return array;
+  return absl::InternalError(concat("a byte outside ", name, " was written"));
+}
+
 absl::StatusOr<Arrays> Stage::download() const {
   GRPOJIT_RETURN_IF_ERROR(status_);
   Arrays results;
   for (const auto& [name, placed] : placed_) {
-    if (placed.fetched_as.empty() && !placed.is_scratch) continue;
-    std::string image(placed.memory.bytes(), '\0');
-    GRPOJIT_RETURN_IF_ERROR(placed.memory.download(image.data()));
-    const Tensor& view = placed.view;
-    Array* array = nullptr;
-    if (!placed.is_scratch) {
-      array = &(results[placed.fetched_as] =
-                    Array(view.dtype, {view.shape.begin(), view.shape.begin() + view.rank}));
-    }
-    for_each_run(view, placed.memory.data(), [&](int64_t from, int64_t to, int64_t bytes) {
-      if (array != nullptr) std::memcpy(&array->bytes[to], &image[from], bytes);
-      std::memset(&image[from], kPoison, bytes);
-    });
-    if (image.find_first_not_of(kPoison) != std::string::npos) {
-      return absl::InternalError(concat("a byte outside ", name, " was written"));
-    }
+    if (placed.is_scratch) GRPOJIT_RETURN_IF_ERROR(fetch(name).status());
+    if (placed.fetched_as.empty()) continue;
+    GRPOJIT_ASSIGN_OR_RETURN(results[placed.fetched_as], fetch(name));
   }
   return results;
 }

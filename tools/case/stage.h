@@ -34,7 +34,9 @@ class Stage {
   // With a guard band after it.
   Buffer scratch(const std::string& name, size_t bytes);
 
-  // The outputs. Fails if a spare byte of any was written.
+  // These fail if a spare byte was written.
+  absl::StatusOr<Array> fetch(const std::string& name) const;
+  // All the outputs.
   absl::StatusOr<Arrays> download() const;
 
  private:

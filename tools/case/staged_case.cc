@@ -46,6 +46,17 @@ absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const Pla
   return plan.explain();
 }
 
+absl::StatusOr<FamilyConfigs> configs_of_call(ArgsRef args, Route route,
+                                              const jit::Device& device) {
+  head::Call call;
+  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
+  const Target& target = device.info().target;
+  FamilyConfigs configs;
+  for (const kernels::Family family : ops::families_for(call.problem, target, route))
+    configs[family] = configs_of(family, call.problem, target);
+  return configs;
+}
+
 absl::StatusOr<Arrays> collect_results(const Stage& stage) {
   GRPOJIT_ASSIGN_OR_RETURN(Arrays results, stage.download());
   const auto word = static_cast<int64_t>(results.at("status").get(0));

@@ -50,6 +50,11 @@ class StagedCase {
 absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options,
                                          Stage& stage);
 
+using FamilyConfigs = std::map<kernels::Family, std::vector<kernels::Config>>;
+
+// Of the families that a call launches on this route.
+absl::StatusOr<FamilyConfigs> configs_of_call(ArgsRef args, Route route, const jit::Device& device);
+
 // The stage's outputs without the status word, or the fault that it reports.
 absl::StatusOr<Arrays> collect_results(const Stage& stage);
 

@@ -1,15 +1,17 @@
 #include <absl/strings/str_format.h>
 #include <fnmatch.h>
+#include <llvm/ADT/MapVector.h>
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "lib/base/json.h"
 #include "tools/bench/latency.h"
 #include "tools/bench/timing.h"
-#include "tools/bench/tolerance_trials.h"
 #include "tools/bench/trials.h"
+#include "tools/case/watched_device.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {
@@ -49,46 +51,50 @@ class Benchmark {
         table_(options.json == "-" ? stderr : stdout) {}
 
   absl::Status run() {
-    absl::FPrintF(table_, "%s (%s)\n", device_.info().model, device_.info().target.name);
-    if (selected("latency")) GRPOJIT_RETURN_IF_ERROR(run_latencies());
-    bool any = !latencies_.empty();
-    std::vector<WorkloadShape> shapes = standard_workloads();
-    for (WorkloadShape& shape : shapes) {
-      if (options_.positions > 0) shape.positions = options_.positions;
-      if (options_.hidden > 0 && shape.hidden > 0) shape.hidden = options_.hidden;
-      if (options_.vocab > 0) shape.vocab = options_.vocab;
-    }
+    std::vector<Suite> suites = standard_suites(
+        {.positions = options_.positions, .hidden = options_.hidden, .vocab = options_.vocab},
+        device_.info().target);
     Case rollout;
     if (!options_.rollout.empty()) {
       GRPOJIT_ASSIGN_OR_RETURN(rollout, read_case(options_.rollout));
-      GRPOJIT_ASSIGN_OR_RETURN(shapes.emplace_back(), real_workload(rollout));
+      GRPOJIT_ASSIGN_OR_RETURN(suites.emplace_back(), real_suite(rollout));
     }
-    for (const WorkloadShape& shape : shapes) {
-      std::vector<Trial> trials = trials_for(shape, device_.info().target);
-      std::erase_if(trials,
-                    [&](const Trial& trial) { return !selected(shape.name + "/" + trial.name); });
+    const bool times_host = select("latency");
+    for (Suite& suite : suites) {
+      std::erase_if(suite.trials, [&](const Trial& trial) {
+        return !select(suite.shape.name + "/" + trial.name);
+      });
+    }
+    for (const std::string& pattern : options_.only) {
+      if (matched_.contains(pattern)) continue;
+      return invalid(
+          "--only matches nothing with '", pattern,
+          "'; names look like dense, logits-32000/loss or latency, and real needs --rollout");
+    }
+
+    absl::FPrintF(table_, "%s (%s)\n", device_.info().model, device_.info().target.name);
+    if (times_host) GRPOJIT_RETURN_IF_ERROR(run_latencies());
+    for (const auto& [shape, trials] : suites) {
       if (trials.empty()) continue;
-      any = true;
       GRPOJIT_ASSIGN_OR_RETURN(const auto workload, Workload::create(shape, engine_, device_));
       for (const Trial& trial : trials) GRPOJIT_RETURN_IF_ERROR(run_trial(*workload, trial));
     }
-    if (!any)
-      return invalid(
-          "--only matches nothing; names look like dense, logits-32000/loss or latency, and real "
-          "needs --rollout");
     if (longest_tuning_ > 0) report_latency({"longest tuning", longest_tuning_, 10});
     if (!options_.json.empty()) GRPOJIT_RETURN_IF_ERROR(write_json());
     return wrong_ ? absl::AbortedError("a result is outside its tolerance") : absl::OkStatus();
   }
 
  private:
-  bool selected(const std::string& name) const {
-    return options_.only.empty() ||
-           std::ranges::any_of(options_.only, [&](const std::string& pattern) {
-             return std::ranges::any_of(std::array{"", "/*", "-[0-9]*/*"}, [&](const char* rest) {
-               return fnmatch((pattern + rest).c_str(), name.c_str(), 0) == 0;
-             });
-           });
+  bool select(const std::string& name) {
+    bool selected = options_.only.empty();
+    for (const std::string& pattern : options_.only) {
+      for (const char* rest : {"", "/*", "-[0-9]*/*"}) {
+        if (fnmatch((pattern + rest).c_str(), name.c_str(), 0) != 0) continue;
+        matched_.insert(pattern);
+        selected = true;
+      }
+    }
+    return selected;
   }
 
   // The targets are for the standard shapes on Hopper.
@@ -120,37 +126,29 @@ class Benchmark {
   }
 
   absl::Status run_trial(Workload& workload, const Trial& trial) {
-    GRPOJIT_ASSIGN_OR_RETURN(const Prepared floor, trial.floor(workload, engine_, device_));
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared floor, trial.floor.prepare(workload, engine_, device_));
     const double before = engine_.counters().tuning_seconds;
     GRPOJIT_ASSIGN_OR_RETURN(const Prepared tuned, trial.prepare(workload, engine_, device_));
     longest_tuning_ = std::max(longest_tuning_, engine_.counters().tuning_seconds - before);
     GRPOJIT_RETURN_IF_ERROR(measure(workload, trial, tuned, floor, ""));
     if (options_.profile) GRPOJIT_RETURN_IF_ERROR(profile(workload, trial));
-    if (!options_.sweep) return absl::OkStatus();
-    Trial against_tuned = trial;
-    against_tuned.floor_name = "tuned";
-    for (const auto& [problem, route] : tuned.problems) {
-      for (const kernels::Family family :
-           ops::families_for(problem, device_.info().target, route)) {
-        if (swept_.emplace(workload.shape().name, route, trial.tokens, family).second)
-          GRPOJIT_RETURN_IF_ERROR(sweep(workload, against_tuned, tuned, problem, family));
-      }
-    }
-    return absl::OkStatus();
+    return options_.sweep ? sweep(workload, trial, tuned) : absl::OkStatus();
   }
 
-  // The other families keep their tuned configs.
-  absl::Status sweep(Workload& workload, const Trial& trial, const Prepared& tuned,
-                     const Problem& problem, kernels::Family family) {
-    const std::vector<kernels::Config> configs = configs_of(family, problem, device_.info().target);
-    if (configs.size() == 1) return absl::OkStatus();
-    for (const kernels::Config& config : configs) {
-      ForcedConfigs forced = forced_;
-      forced[family] = config;
-      Engine engine(options_.runtime_options(), {forced});
-      GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
-      GRPOJIT_RETURN_IF_ERROR(
-          measure(workload, trial, prepared, tuned, concat(name_of(family), ":", config.text())));
+  // Each family once for each workload and plan. The other families keep their tuned configs.
+  absl::Status sweep(Workload& workload, Trial trial, const Prepared& tuned) {
+    trial.floor.name = "tuned";
+    for (const auto& [family, configs] : tuned.configs) {
+      if (configs.size() == 1 || !swept_.emplace(workload.shape().name, tuned.plan, family).second)
+        continue;
+      for (const kernels::Config& config : configs) {
+        ForcedConfigs forced = forced_;
+        forced[family] = config;
+        Engine engine(options_.runtime_options(), {forced});
+        GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
+        GRPOJIT_RETURN_IF_ERROR(
+            measure(workload, trial, prepared, tuned, concat(name_of(family), ":", config.text())));
+      }
     }
     return absl::OkStatus();
   }
@@ -158,22 +156,18 @@ class Benchmark {
   // Checks the result, then times it.
   absl::Status measure(Workload& workload, const Trial& trial, const Prepared& prepared,
                        const Prepared& floor, const std::string& config) {
-    GRPOJIT_RETURN_IF_ERROR(workload.poison_outputs());
+    GRPOJIT_RETURN_IF_ERROR(workload.reset_outputs());
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
-    GRPOJIT_ASSIGN_OR_RETURN(
-        Errors errors, prepared.own_errors ? prepared.own_errors()
-                                           : workload.errors(trial.tokens, trial.has_true_gradients,
-                                                             trial.entropy_over));
-    if (!trial.writes_grad_weight) errors.grad_weight = -1;
+    GRPOJIT_ASSIGN_OR_RETURN(const Errors errors, prepared.own_errors
+                                                      ? prepared.own_errors()
+                                                      : workload.errors(trial.checks));
     GRPOJIT_ASSIGN_OR_RETURN(const PairedTimes times,
                              time_against_floor(device_, prepared.run, floor.run, options_.rounds,
                                                 options_.sample_seconds));
     report(workload.shape(), trial, config, prepared, errors, times);
-    return trial.reports_work ? report_work(workload) : absl::OkStatus();
-  }
-
-  absl::Status report_work(const Workload& workload) {
-    GRPOJIT_ASSIGN_OR_RETURN(const std::vector<float> shares, workload.gradient_work());
+    if (!trial.checks.gradient_work) return absl::OkStatus();
+    GRPOJIT_ASSIGN_OR_RETURN(const Array work, workload.stage().fetch("gradient_work"));
+    const std::vector shares{work.get(0), work.get(1)};
     absl::FPrintF(table_, "    share of the GEMMs done: dX %.3f, dW %.3f\n", shares[0], shares[1]);
     (*results_.back().getAsObject())["gradient_work"] = shares;
     return absl::OkStatus();
@@ -195,7 +189,7 @@ class Benchmark {
     wrong_ = wrong_ || !right;
     absl::FPrintF(table_, "%-28s %9.3f %9.3f %-11s %6.3f %6s %8.1f %7s %7s %7s %7s%s%s%s\n",
                   config.empty() ? shape.name + "/" + trial.name : "", times.seconds * 1e3,
-                  times.floor_seconds * 1e3, trial.floor_name, ratio,
+                  times.floor_seconds * 1e3, trial.floor.name, ratio,
                   target > 0 ? absl::StrFormat("%.2f", target) : "-",
                   std::ldexp(static_cast<double>(prepared.memory_bytes), -20),
                   format_error(errors.logprob), format_error(errors.entropy),
@@ -203,38 +197,44 @@ class Benchmark {
                   target > 0 && ratio > target ? "  MISSED" : "", right ? "" : "  WRONG",
                   config.empty() ? "" : "  " + config);
     std::fflush(table_);
-    results_.push_back(json::Object{{"workload", shape.name},
-                                    {"trial", trial.name},
-                                    {"config", config},
-                                    {"tokens", trial.tokens},
-                                    {"hidden", shape.hidden},
-                                    {"vocab", shape.vocab},
-                                    {"plan", prepared.plan},
-                                    {"seconds", times.seconds},
-                                    {"floor", trial.floor_name},
-                                    {"floor_seconds", times.floor_seconds},
-                                    {"ratio", ratio},
-                                    {"target", target > 0 ? json::Value(target) : nullptr},
-                                    {"memory_bytes", prepared.memory_bytes},
-                                    {"logprob_error", json_error(errors.logprob)},
-                                    {"entropy_error", json_error(errors.entropy)},
-                                    {"grad_input_error", json_error(errors.grad_input)},
-                                    {"grad_weight_error", json_error(errors.grad_weight)},
-                                    {"within_tolerance", right}});
+    results_.push_back(
+        json::Object{{"workload", shape.name},
+                     {"trial", trial.name},
+                     {"config", config},
+                     {"tokens", trial.checks.tokens > 0 ? trial.checks.tokens : shape.tokens()},
+                     {"hidden", shape.hidden},
+                     {"vocab", shape.vocab},
+                     {"plan", prepared.plan},
+                     {"seconds", times.seconds},
+                     {"floor", trial.floor.name},
+                     {"floor_seconds", times.floor_seconds},
+                     {"ratio", ratio},
+                     {"target", target > 0 ? json::Value(target) : nullptr},
+                     {"memory_bytes", prepared.memory_bytes},
+                     {"logprob_error", json_error(errors.logprob)},
+                     {"entropy_error", json_error(errors.entropy)},
+                     {"grad_input_error", json_error(errors.grad_input)},
+                     {"grad_weight_error", json_error(errors.grad_weight)},
+                     {"within_tolerance", right}});
   }
 
   absl::Status profile(Workload& workload, const Trial& trial) {
     constexpr int kRuns = 5;
-    ProfilingDevice profiled(device_);
+    llvm::MapVector<std::string, std::vector<double>, std::map<std::string, unsigned>> launches;
+    WatchedDevice watched(device_, [&](const std::string& name, jit::Stream stream, auto work) {
+      GRPOJIT_ASSIGN_OR_RETURN(launches[name].emplace_back(), device_.time(stream, work));
+      return absl::OkStatus();
+    });
     Engine engine(options_.runtime_options(), {forced_});
-    GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, profiled));
+    GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, watched));
     GRPOJIT_RETURN_IF_ERROR(prepared.run());
-    profiled.take_totals();
+    launches.clear();
     for (int i = 0; i < kRuns; ++i) GRPOJIT_RETURN_IF_ERROR(prepared.run());
     absl::FPrintF(table_, "    %s\n", prepared.plan);
-    for (const ProfilingDevice::Total& total : profiled.take_totals()) {
-      absl::FPrintF(table_, "    %-24s %9.3f in %d\n", total.name, total.seconds / kRuns * 1e3,
-                    total.launches / kRuns);
+    for (const auto& [name, seconds] : launches) {
+      absl::FPrintF(table_, "    %-24s %9.3f in %d\n", name,
+                    std::reduce(seconds.begin(), seconds.end()) / kRuns * 1e3,
+                    seconds.size() / kRuns);
     }
     return absl::OkStatus();
   }
@@ -259,7 +259,8 @@ class Benchmark {
   std::FILE* table_;
   json::Array latencies_;
   json::Array results_;
-  std::set<std::tuple<std::string, Route, int, kernels::Family>> swept_;
+  std::set<std::tuple<std::string, std::string, kernels::Family>> swept_;
+  std::set<std::string> matched_;  // The patterns of --only.
   double longest_tuning_ = 0;
   bool wrong_ = false;
 };

@@ -4,13 +4,15 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <set>
+#include <thread>
 
 #include "cache/files.h"
 #include "lib/jit/parallel.h"
 #include "lib/runtime/engine.h"
+#include "tools/case/watched_device.h"
 #include "tools/commands/commands.h"
 #include "tools/selftest/checks.h"
-#include "tools/selftest/coverage_device.h"
 #include "tools/selftest/rehearsal_device.h"
 
 namespace grpojit::tools {
@@ -21,10 +23,16 @@ absl::Status run_checks(const std::vector<NamedCheck>& checks, RuntimeOptions ru
   runtime.autotune = Autotune::kOff;
   runtime.no_compile = false;
   runtime.record_manifest = "";
-  CoverageDevice device(real);
+  std::mutex mutex;
+  std::set<std::string> run;
+  WatchedDevice device(real, [&](const std::string& name, jit::Stream /*stream*/, auto work) {
+    if (const std::lock_guard lock(mutex); !name.starts_with("library")) run.insert(name);
+    return work();
+  });
   std::atomic<int> failures = 0;
   jit::run_jobs(checks.size(), jit::available_processors(), [&](size_t i) {
-    const absl::Status status = checks[i].run(runtime, device);
+    Rig rig{runtime, device};
+    const absl::Status status = checks[i].run(rig);
     failures += status.ok() ? 0 : 1;
     absl::PrintF("%s\n", status.ok() ? "ok      " + checks[i].name
                                      : concat("FAILED  ", checks[i].name, ": ", status.message()));
@@ -32,10 +40,11 @@ absl::Status run_checks(const std::vector<NamedCheck>& checks, RuntimeOptions ru
   });
   if (failures > 0)
     return absl::AbortedError(concat(failures.load(), " of ", checks.size(), " checks failed"));
-  absl::PrintF("%d checks of %d kernels passed\n", checks.size(), device.run_count());
-  if (const std::string not_run = device.not_run();
-      !not_run.empty() && !real.info().target.fused_needs_proof)
-    absl::PrintF("not run: %s\n", not_run);
+  absl::PrintF("%d checks of %d kernels passed\n", checks.size(), run.size());
+  for (const auto& [kernel, name] : device.loaded()) {
+    if (run.insert(name).second && !real.info().target.fused_needs_proof)
+      absl::PrintF("not run: %s\n", name);
+  }
   return absl::OkStatus();
 }
 

@@ -22,7 +22,9 @@ build_manylinux_wheel() (
   # Building the wheel from the source distribution shows that the latter is whole.
   python -m build --quiet --sdist --outdir dist
   tar -xf dist/grpojit-*.tar.gz -C "$work/source" --strip-components 1
-  python -m build --quiet --wheel --outdir "$work" -C build-dir=build "$work/source"
+  # An old libgcc_s lacks the conversions of _Float16, so they are linked in.
+  python -m build --quiet --wheel --outdir "$work" -C build-dir=build \
+    -C cmake.define.CMAKE_CXX_STANDARD_LIBRARIES=-lgcc "$work/source"
   # Only the CPU plugin needs the libraries that are left out, and they are larger than all the rest.
   auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --wheel-dir dist \
     --exclude 'libclang-cpp.so.*' --exclude 'libLLVM.so.*' --exclude 'libopenblas.so.*' "$work"/*.whl

@@ -1,11 +1,9 @@
 #include "tools/selftest/checks.h"
 
 #include "tools/case/compare.h"
-#include "tools/case/staged_case.h"
 #include "tools/reference/policies.h"
 #include "tools/reference/random_case.h"
 #include "tools/reference/reference.h"
-#include "tools/selftest/sampler_check.h"
 
 namespace grpojit::tools {
 namespace {
@@ -67,77 +65,55 @@ std::vector<SelfCheck> checks_for(const Target& target) {
   return checks;
 }
 
-absl::Status check_close(const Arrays& results, const Arrays& expected, DType dtype) {
-  for (const Comparison& comparison : compare(results, expected, dtype)) {
-    if (!comparison.passed()) return absl::AbortedError(comparison.text());
-  }
-  return absl::OkStatus();
-}
-
 // The smallest of a few limits that works, so that the call takes several chunks or slabs.
-absl::StatusOr<PlanOptions> tight_options(Engine& engine, const Case& source, Route route,
-                                          jit::Device& device) {
-  if (!source.is_linear()) return PlanOptions{};
-  Stage stage(device);
-  const LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, engine.plan(args, {.route = route}, device));
+absl::StatusOr<PlanOptions> tight_options(ArgsRef args, Route route, Rig& rig) {
+  if (route == Route::kDirect) return PlanOptions{};
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, rig.engine.plan(args, {.route = route}, rig.device));
   for (const int percent : {70, 80, 90}) {
     const PlanOptions options{.workspace_limit = roomy.workspace_bytes() / 100 * percent,
                               .route = route};
-    if (engine.plan(args, options, device).ok()) return options;
+    if (rig.engine.plan(args, options, rig.device).ok()) return options;
   }
   return PlanOptions{.route = route};
 }
 
 // The nth holds each family's nth config.
-absl::StatusOr<std::vector<ForcedConfigs>> config_sets(const Case& source, Route route,
-                                                       jit::Device& device) {
-  Stage stage(device);
-  StagedCase staged(source, stage);
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(
-      source.is_linear() ? ops::describe_call(staged.linear_grpo_loss(), ops::Purpose::kPlan, call)
-                         : ops::describe_call(staged.grpo_loss(), ops::Purpose::kPlan, call));
-  std::vector<ForcedConfigs> sets(1);
-  for (const kernels::Family family :
-       ops::families_for(call.problem, device.info().target, route)) {
-    const std::vector<kernels::Config> configs =
-        configs_of(family, call.problem, device.info().target);
+std::vector<ForcedConfigs> config_sets(const FamilyConfigs& families) {
+  std::vector<ForcedConfigs> sets;
+  for (const auto& [family, configs] : families) {
     sets.resize(std::max(sets.size(), configs.size()));
     for (size_t i = 1; i < configs.size(); ++i) sets[i][family] = configs[i];
   }
   return sets;
 }
 
-absl::Status run_check(const SelfCheck& check, const RuntimeOptions& runtime, jit::Device& device) {
+absl::Status run_check(const SelfCheck& check, Rig& rig) {
   Case source = reference::random_case(check.shape, 1);
   source.objective = check.objective;
   reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
   const Arrays loss = reference::loss(source);
   const Arrays logprobs = reference::logprobs(source);
-  const LayoutFor guarded = [](const std::string& /*name*/) { return Layout{.guard = 64}; };
+  StagedCase staged(source, rig.stage);
+  const auto linear = source.is_linear() ? staged.linear_grpo_loss() : LinearGrpoLossArgs{};
+  const auto direct = source.is_linear() ? GrpoLossArgs{} : staged.grpo_loss();
+  const ArgsRef args = source.is_linear() ? ArgsRef(linear) : ArgsRef(direct);
+  GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions tight, tight_options(args, check.route, rig));
   const auto run_with = [&](const ForcedConfigs& forced) -> absl::Status {
-    Engine engine(runtime, {.forced = forced, .trust_fused = true});
-    GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions tight,
-                             tight_options(engine, source, check.route, device));
-    Stage for_loss(device, guarded);
-    GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, tight, for_loss));
+    Engine engine(rig.runtime, {.forced = forced, .trust_fused = true});
+    Stage stage = rig.new_stage();
+    GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, tight, stage));
     GRPOJIT_RETURN_IF_ERROR(check_close(run.results, loss, check.shape.dtype));
-    if (check.route == Route::kFused && device.info().target.fused_needs_proof) {
-      Stage for_portable(device);
+    if (check.route == Route::kFused && rig.device.info().target.fused_needs_proof) {
       GRPOJIT_ASSIGN_OR_RETURN(const CaseRun portable,
-                               run_case(engine, source, {.route = Route::kPortable}, for_portable));
+                               run_case(engine, source, {.route = Route::kPortable}, stage));
       GRPOJIT_RETURN_IF_ERROR(check_close(run.results, portable.results, check.shape.dtype));
     }
-    Stage for_logprobs(device, guarded);
-    GRPOJIT_ASSIGN_OR_RETURN(
-        const CaseRun stats,
-        run_case_logprobs(engine, source, {.route = check.route}, for_logprobs));
+    GRPOJIT_ASSIGN_OR_RETURN(const CaseRun stats,
+                             run_case_logprobs(engine, source, {.route = check.route}, stage));
     return check_close(stats.results, logprobs, check.shape.dtype);
   };
-  GRPOJIT_ASSIGN_OR_RETURN(const std::vector<ForcedConfigs> sets,
-                           config_sets(source, check.route, device));
-  for (const ForcedConfigs& forced : sets) {
+  GRPOJIT_ASSIGN_OR_RETURN(const auto families, configs_of_call(args, check.route, rig.device));
+  for (const ForcedConfigs& forced : config_sets(families)) {
     const absl::Status status = run_with(forced);
     if (status.ok()) continue;
     std::string message(status.message());
@@ -148,7 +124,7 @@ absl::Status run_check(const SelfCheck& check, const RuntimeOptions& runtime, ji
   return absl::OkStatus();
 }
 
-absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device) {
+absl::Status check_advantages(Rig& rig) {
   Array rewards(DType::kFloat32, {6});
   Array expected = rewards;
   for (int i = 0; i < rewards.size(); ++i) {
@@ -156,14 +132,12 @@ absl::Status check_advantages(const RuntimeOptions& runtime, jit::Device& device
     // Each group of three has a deviation of 1 about its middle.
     expected.set(i, (i % 3 - 1) / (1 + GroupAdvantagesArgs{}.epsilon));
   }
-  Stage stage(device);
-  Engine engine(runtime);
   const GroupAdvantagesArgs args{
-      .rewards = stage.input("rewards", rewards),
+      .rewards = rig.stage.input("rewards", rewards),
       .group_size = 3,
-      .advantages = stage.output("advantages", DType::kFloat32, rewards.shape)};
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, stage.download());
+      .advantages = rig.stage.output("advantages", DType::kFloat32, rewards.shape)};
+  GRPOJIT_RETURN_IF_ERROR(rig.run(args));
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, rig.stage.download());
   return check_close(results, {{"advantages", expected}}, DType::kFloat32);
 }
 
@@ -175,18 +149,16 @@ VocabShard only_shard(const Head& head) {
 }
 
 // One rank with the whole vocabulary runs all that a shard does. Its gradient is then scaled.
-absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& device) {
+absl::Status check_shard_and_scale(Rig& rig) {
   Case source = reference::random_case({.hidden = 24}, 1);
-  Stage stage(device);
-  Engine engine(runtime);
-  LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
+  LinearGrpoLossArgs args = StagedCase(source, rig.stage).linear_grpo_loss();
   args.shard = only_shard(args.head);
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {}, stage).status());
+  GRPOJIT_RETURN_IF_ERROR(rig.run(args));
   Array factor(DType::kFloat32, {});
   factor.set(0, 3);
-  const ScaleGradientArgs scale{args.gradients.grad_hidden, stage.input("factor", factor)};
-  GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, scale, {}, stage).status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
+  const ScaleGradientArgs scale{args.gradients.grad_hidden, rig.stage.input("factor", factor)};
+  GRPOJIT_RETURN_IF_ERROR(rig.run(scale));
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(rig.stage));
   Arrays expected = reference::loss(source);
   source.objective.loss_scale = factor.get(0);
   expected["grad_hidden"] = reference::loss(source).at("grad_hidden");
@@ -194,28 +166,26 @@ absl::Status check_shard_and_scale(const RuntimeOptions& runtime, jit::Device& d
 }
 
 // With too little memory for the scores, a forward saves the hidden gradient or some of them.
-absl::Status check_short_of_memory(bool frozen_head, const RuntimeOptions& runtime,
-                                   jit::Device& device) {
+absl::Status check_short_of_memory(bool frozen_head, Rig& rig) {
   Case source = reference::random_case(
       {.sequences = 6, .positions = 131, .hidden = 72, .vocab = 3100, .dtype = DType::kBFloat16},
       1);
   reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
-  Stage stage(device);
-  Engine engine(runtime);
   SavedState saved;
-  LinearLogprobsArgs forward = StagedCase(source, stage).linear_logprobs();
+  LinearLogprobsArgs forward = StagedCase(source, rig.stage).linear_logprobs();
   forward.saved = &saved;
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, engine.plan(forward, {}, device));
+  GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, rig.engine.plan(forward, {}, rig.device));
   GRPOJIT_ASSIGN_OR_RETURN(
-      const CaseRun run, run_case_logprobs(engine, source, {.workspace_limit = roomy.saved_bytes()},
-                                           stage, frozen_head));
+      const CaseRun run,
+      run_case_logprobs(rig.engine, source, {.workspace_limit = roomy.saved_bytes()}, rig.stage,
+                        frozen_head));
   Arrays expected = reference::logprobs(source);
   if (frozen_head) expected.erase("grad_weight");
   return check_close(run.results, expected, DType::kBFloat16);
 }
 
 // One rank with the whole vocabulary again, so that the exchanges of these outputs run too.
-absl::Status check_token_stats(Route route, const RuntimeOptions& runtime, jit::Device& device) {
+absl::Status check_token_stats(Route route, Rig& rig) {
   Case source = reference::random_case({.sequences = 4,
                                         .positions = 50,
                                         .hidden = 264,
@@ -228,25 +198,22 @@ absl::Status check_token_stats(Route route, const RuntimeOptions& runtime, jit::
   reference::add_score_upstream(source, 3);
   reference::add_per_token(source, "temperature", 0.7, 1.3, 4);
   source.extra_statistics = true;
-  Stage stage(device);
-  Engine engine(runtime);
-  StagedCase staged(source, stage);
+  StagedCase staged(source, rig.stage);
   LinearLogprobsArgs forward = staged.linear_logprobs();
   LinearLogprobsBackwardArgs backward = staged.linear_logprobs_backward();
   forward.shard = backward.shard = only_shard(forward.head);
   for (const ArgsRef args : {ArgsRef(forward), ArgsRef(backward)})
-    GRPOJIT_RETURN_IF_ERROR(plan_and_run(engine, args, {.route = route}, stage).status());
-  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(stage));
+    GRPOJIT_RETURN_IF_ERROR(rig.run(args, route));
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results, collect_results(rig.stage));
   return check_close(results, reference::logprobs(source), DType::kBFloat16);
 }
 
-absl::Status check_tolerance(Route route, const RuntimeOptions& runtime, jit::Device& device) {
+absl::Status check_tolerance(Route route, Rig& rig) {
   Case source = reference::policy_case(reference::Policy::kPeaked,
                                        {.positions = 66, .dtype = DType::kBFloat16}, 5);
   source.gradient_tolerance = 2e-3;
-  Stage stage(device);
-  Engine engine(runtime);
-  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run, run_case(engine, source, {.route = route}, stage));
+  GRPOJIT_ASSIGN_OR_RETURN(const CaseRun run,
+                           run_case(rig.engine, source, {.route = route}, rig.stage));
   return check_close(run.results, reference::loss(source), DType::kBFloat16);
 }
 
