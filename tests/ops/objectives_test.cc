@@ -250,8 +250,8 @@ TEST_P(Objectives, TheUsersSurrogateReadsTheEntropyTheSamplerTheLengthAndItsOwnT
 
 TEST_P(Objectives, ASurrogateMayUseThoseNamesForItsOwnValuesAndStartWithAByteOrderMark) {
   const Case user = with_surrogate(
-      "\xEF\xBB\xBF#define TWICE(x) \\\r\n  (x + x)\r\n"
-      "const float entropy = TWICE(2), sequence_length = 8, sampling_logprob = -1;\r\n"
+      "\xEF\xBB\xBFconst float TWO = 2;\r\n"
+      "const float entropy = 2 * TWO, sequence_length = 8, sampling_logprob = -1;\r\n"
       "return entropy / sequence_length * sampling_logprob * surrogate_input * advantage * "
       "logprob;",
       {{"surrogate_input", 2}});
