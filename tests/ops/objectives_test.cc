@@ -250,7 +250,7 @@ TEST_P(Objectives, TheUsersSurrogateReadsTheEntropyTheSamplerTheLengthAndItsOwnT
 
 TEST_P(Objectives, ASurrogateMayUseThoseNamesForItsOwnValuesAndStartWithAByteOrderMark) {
   const Case user = with_surrogate(
-      "\xEF\xBB\xBFconst float TWO = 2;\r\n"
+      "\xEF\xBB\xBF/* Twice. */ const float TWO = 2;\r\n"
       "const float entropy = 2 * TWO, sequence_length = 8, sampling_logprob = -1;\r\n"
       "return entropy / sequence_length * sampling_logprob * surrogate_input * advantage * "
       "logprob;",
