@@ -1,7 +1,7 @@
 """Runs clang-tidy over every C++ source in a build directory's compile commands.
 
 Most of clang-tidy's time goes on the standard library, Abseil, LLVM and GoogleTest, so the sources
-of each directory are checked as one unit. The templates that the CPU can run are checked through
+of each program are checked as one unit. The templates that the CPU can run are checked through
 the sources that `grpojit emit` specialises.
 """
 
@@ -31,6 +31,9 @@ TEMPLATE_FAMILIES = {
     ),
 }
 
+# These define the functions of the driver and of libc.
+STAND_INS = {"fake_driver", "file_faults"}
+
 Unit = tuple[Path, list[str]]
 
 
@@ -48,18 +51,21 @@ def sources_of(compiled: Path, build: Path) -> list[Path]:
     return [file.resolve() for file in files if not file.resolve().is_relative_to(build)]
 
 
+def group_of(source: Path) -> Path:
+    """The sources that share a unit, by their folder."""
+    top = ROOT / source.relative_to(ROOT).parts[0]
+    if source.suffix == ".c" or top.name == "examples" or source.stem in STAND_INS:
+        return source
+    return ROOT / "lib" if top.name == "cache" else top
+
+
 def source_units(build: Path, scratch: Path) -> list[Unit]:
     sources: dict[Path, list[Path]] = defaultdict(list)
     flags: dict[Path, list[str]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         for source in sources_of(Path(entry["file"]), build):
-            # Programs cannot share a unit with each other.
-            alone = source.suffix == ".c" or source.parent.name == "examples"
-            group = source if alone else source.parent
-            if source.name.endswith("_test.cc") and source.name != "driver_test.cc":
-                group = ROOT / "tests"
-            sources[group].append(source)
-            flags[group] += parsing_flags(entry["command"])
+            sources[group_of(source)].append(source)
+            flags[group_of(source)] += parsing_flags(entry["command"])
     units = []
     for group, files in sorted(sources.items(), key=lambda item: -len(item[1])):
         unit = scratch / ("-".join(group.relative_to(ROOT).parts) + files[0].suffix)

@@ -21,10 +21,11 @@ class SharedLibrary {
   }
   const absl::Status& status() const { return status_; }
 
+  // It is whole once a symbol has been bound.
   const std::string& path() const { return path_; }
 
  private:
-  explicit SharedLibrary(void* handle);
+  SharedLibrary(void* handle, std::string name) : handle_(handle), path_(std::move(name)) {}
   void* find(const char* name);
 
   void* handle_;

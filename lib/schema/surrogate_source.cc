@@ -69,7 +69,7 @@ absl::StatusOr<std::string_view> check_surrogate_source(std::string_view source)
     return invalid("the surrogate has ", source.size(), " bytes, and the limit is ",
                    kMaxSurrogateBytes);
   }
-  const absl::StatusOr<std::string_view> text = utf8_text(source);
+  absl::StatusOr<std::string_view> text = utf8_text(source);
   if (!text.ok()) return invalid("the surrogate's source: ", text.status().message());
   if (!mentions(*text, "return")) return invalid("the surrogate's source returns nothing");
   GRPOJIT_RETURN_IF_ERROR(check_tokens(*text));

@@ -56,18 +56,19 @@ def readers_files(tmp_path, monkeypatch):
     save_file(rollout, "real.safetensors")
 
 
-@pytest.mark.parametrize("page", filter(lines_of, PAGES), ids=lambda page: page.name)
 @pytest.mark.usefixtures("readers_files")
-def test_each_line_runs_or_is_excused(cold, shared_cache, page):
-    # The lines prune and fill a cache of their own, and need not compile what other tests have.
-    cold.env["GRPOJIT_CACHE_PATH"] = str(shared_cache)
-    for line in lines_of(page):
-        program, *arguments = words_of(line)
-        if program == "export":
-            cold.env |= dict(argument.split("=") for argument in arguments)
-            continue
-        assert program == "grpojit", f"neither run nor excused: {line}"
-        cold(*arguments, *(SMALL_BENCH.split() if arguments[0] == "bench" else []))
+def test_each_line_runs_or_is_excused(cold, shared_cache):
+    # One test takes all pages, so that no kernel is compiled twice.
+    environment = cold.env | {"GRPOJIT_CACHE_PATH": f"{shared_cache}:{cold.cache}"}
+    for page in PAGES:
+        cold.env = dict(environment)
+        for line in lines_of(page):
+            program, *arguments = words_of(line)
+            if program == "export":
+                cold.env |= dict(argument.split("=") for argument in arguments)
+                continue
+            assert program == "grpojit", f"{page.name}: neither run nor excused: {line}"
+            cold(*arguments, *(SMALL_BENCH.split() if arguments[0] == "bench" else []))
 
 
 def test_the_manual_shows_every_subcommand(grpojit):

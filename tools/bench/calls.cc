@@ -42,7 +42,7 @@ absl::StatusOr<Prepared> prepare_both(const VaryBoth& vary, const PlanOptions& o
 
 absl::StatusOr<Plan> plan_into(Prepared& prepared, ArgsRef args, const PlanOptions& options,
                                Engine& engine, jit::Device& device) {
-  GRPOJIT_ASSIGN_OR_RETURN(const Plan plan, engine.plan(args, options, device));
+  GRPOJIT_ASSIGN_OR_RETURN(Plan plan, engine.plan(args, options, device));
   GRPOJIT_ASSIGN_OR_RETURN(FamilyConfigs configs, configs_of_call(args, plan.route(), device));
   prepared.configs.merge(configs);
   if (prepared.plan.empty()) prepared.plan = plan.explain();
