@@ -10,7 +10,9 @@ template <typename Args>
 Args part_of(Args args, int axis, int64_t size, int index = 0) {
   for_each_tensor(args, [&](tensor::Id id, auto& tensor) {
     if constexpr (requires { tensor.shape; }) {
-      if (tensor.rank <= axis || id == tensor::kWeight || id == tensor::kGradWeight) return;
+      if (tensor.rank <= axis || id == tensor::kWeight || id == tensor::kGradWeight ||
+          id == tensor::kGradientWork)
+        return;
       tensor.shape[axis] = size;
       tensor.data = static_cast<char*>(const_cast<void*>(static_cast<const void*>(tensor.data))) +
                     index * size * tensor.strides[axis] * size_of(tensor.dtype);
