@@ -64,7 +64,8 @@ file(GLOB_RECURSE template_files CONFIGURE_DEPENDS templates/*.h)
 grpojit_embed(embedded_templates.cc grpojit::jit template_files ${template_files})
 
 # The library with its internals in reach, for the command and the tests.
-file(GLOB library_sources CONFIGURE_DEPENDS cache/*.cc lib/*/*.cc)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS cache/*.cc lib/*.cc)
+list(FILTER library_sources EXCLUDE REGEX /lib/host/plugin/)
 add_library(grpojit_internal STATIC ${library_sources} embedded_templates.cc)
 grpojit_unite_by_directory(grpojit_internal ${library_sources})
 target_include_directories(grpojit_internal PUBLIC ${PROJECT_SOURCE_DIR} lib/include)

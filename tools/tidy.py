@@ -22,6 +22,7 @@ SAMPLE = ["--op", "linear_sample", "--vocab", "20000", "--hidden", "8"]
 WITH_TOLERANCE = [*HEAD, "--with-tolerance"]
 TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
+    "scale": ["--op", "scale_gradient"],
     "row_one_pass": HEAD,
     **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
     **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], WITH_TOLERANCE),
@@ -77,11 +78,11 @@ def source_units(build: Path, scratch: Path) -> list[Unit]:
 def template_units(build: Path, scratch: Path) -> list[Unit]:
     units = []
     # Headers that none of these problems includes are checked with a family that suits them.
-    common = ROOT / "templates/common"
+    head = ROOT / "templates/head"
     riders = {
         "objective": sorted((ROOT / "templates/objective").glob("*.h")),
-        "matrix": [common / "shards.h", common / "extras.h", common / "scratch.h"],
-        "selection": [common / "entries/logprobs.h", common / "entries/gradients.h"],
+        "matrix": [head / "shards.h", head / "extras.h", ROOT / "templates/scratch/scratch.h"],
+        "selection": [head / "sparse/logprobs.h", head / "sparse/gradients.h"],
     }
     for family, problem in TEMPLATE_FAMILIES.items():
         emit = [f"{build}/bin/grpojit", "emit", "--arch", "host", "--format", "source"]

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "grpojit/tensor.h"
-#include "templates/abi/basics.h"
+#include "templates/device/basics.h"
 
 namespace grpojit {
 

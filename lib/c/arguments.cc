@@ -6,8 +6,7 @@ namespace {
 static_assert(GRPOJIT_INT64 == static_cast<int>(DType::kInt64) &&
               std::size(grpojit_tensor{}.shape) == kMaxRank);
 
-static_assert(GRPOJIT_WHOLE_VOCABULARY == kWholeVocabulary &&
-              abi::kWholeVocabulary == kWholeVocabulary);
+static_assert(GRPOJIT_WHOLE_VOCABULARY == kWholeVocabulary);
 
 ConstTensor view(const grpojit_tensor& tensor) {
   // Calls refuse a view with too many axes by its rank, and read none of them.
@@ -44,9 +43,10 @@ absl::Status with_arguments(int32_t operation, const grpojit_args* given,
                             absl::FunctionRef<absl::Status(const Arguments&)> use) {
   grpojit_args args;
   GRPOJIT_RETURN_IF_ERROR(read_struct("args", given, args));
-  if (operation < 0 || operation >= std::ssize(ops::kOperations))
+  const op::Descriptor* descriptor = registry::find_operation(static_cast<Operation>(operation));
+  if (descriptor == nullptr)
     return invalid("operation is ", operation, ", which is none of its values");
-  const ops::Signature& signature = ops::kOperations[operation]->signature;
+  const op::Signature& signature = descriptor->signature;
   const SettingSet& settings = or_defaults(args.settings);
   const VocabShard shard = shard_of(args);
   Arguments flat{.operation = static_cast<Operation>(operation),

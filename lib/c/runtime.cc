@@ -152,7 +152,7 @@ grpojit_error* grpojit_plan_run(const grpojit_plan* plan, const grpojit_args* ar
     GRPOJIT_RETURN_IF_ERROR(require({{"plan", plan}}));
     GRPOJIT_ASSIGN_OR_RETURN(const auto call, call_options_of(options));
     return grpojit::c::with_arguments(
-        static_cast<int32_t>(plan->state->problem.op->id), args,
+        static_cast<int32_t>(plan->state->operation), args,
         [&](const Arguments& flat) { return plan->state->run(flat, call.launch); });
   });
 }

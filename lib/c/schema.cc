@@ -87,7 +87,7 @@ json::Value describe_setting(const SettingInfo& setting) {
       {"compiled", name_to_json(setting.compiled)}};
 }
 
-json::Value describe_operation(const ops::Descriptor& operation) {
+json::Value describe_operation(const op::Descriptor& operation) {
   const auto names = [](const TensorSet& set) {
     json::Array array;
     for (const TensorInfo& info : kTensors) {
@@ -95,14 +95,14 @@ json::Value describe_operation(const ops::Descriptor& operation) {
     }
     return array;
   };
-  const ops::Signature& signature = operation.signature;
+  const op::Signature& signature = operation.signature;
   json::Array groups;
   for (size_t group = 0; group < signature.setting_groups.size(); ++group) {
     if (signature.setting_groups[group])
       groups.push_back(name_to_json(static_cast<SettingGroup>(group)));
   }
-  return json::Object{{"name", operation.kind.name},
-                      {"value", static_cast<int>(operation.kind.id)},
+  return json::Object{{"name", operation.name},
+                      {"value", static_cast<int>(signature.id)},
                       {"tensors", names(signature.tensors.all)},
                       {"outputs", names(signature.tensors.outputs)},
                       {"required", names(operation.required)},
@@ -121,8 +121,8 @@ std::string describe_library() {
   json::Array settings;
   for (const SettingInfo& setting : all_settings()) settings.push_back(describe_setting(setting));
   json::Array operations;
-  for (const ops::Descriptor* each : ops::kOperations)
-    operations.push_back(describe_operation(*each));
+  for (size_t id = 0; id < std::size(registry::kOperations); ++id)
+    operations.push_back(describe_operation(*registry::find_operation(static_cast<Operation>(id))));
   json::Array autotune = to_json(names_of(Autotune{}));
   autotune.insert(autotune.begin(), "default");
   return format_json(json::Object{{"structs", describe_structs()},

@@ -3,30 +3,17 @@
 
 #include <array>
 
-#include "grpojit/plan.h"
-#include "lib/schema/problem.h"
+#include "lib/head/request.h"
+#include "lib/op/call.h"
 #include "lib/schema/tensors.h"
-#include "templates/abi/entries.h"
-#include "templates/abi/matrix.h"
-#include "templates/abi/rows.h"
-#include "templates/abi/sampler.h"
+#include "templates/head/abi/entries.h"
+#include "templates/head/abi/matrix.h"
+#include "templates/head/abi/rows.h"
 
 namespace grpojit::head {
 
-struct Shape {
-  int tokens = 0;
-  int sequences = 0;
-  int longest = 0;  // No sequence has more positions.
-  int ranks = 0;    // That share the vocabulary.
-  // In all, with any padding.
-  int support_ids = 0;
-  int score_ids = 0;
-  int listed_ids = 0;  // How many of each row's best ids a sampler puts in order.
-
-  bool operator==(const Shape&) const = default;
-};
-
 inline constexpr int kMaxRanks = 4096;
+static_assert(abi::kWholeVocabulary == kWholeVocabulary);
 
 // A whole vocabulary is one shard with no padding.
 struct Shard {
@@ -38,9 +25,22 @@ struct Shard {
   const AllReduce* all_reduce = nullptr;
 };
 
-struct Call {
-  Problem problem;
-  Shape shape;
+struct Call : op::Call, Request {
+  absl::StatusOr<op::Plan> plan(const jit::DeviceInfo& device,
+                                const op::Constraints& constraints) const override;
+  bool is_like(const op::Plan& plan) const override;
+  absl::StatusOr<op::Plan> fit(const op::Plan& larger,
+                               const jit::DeviceInfo& device) const override;
+  int tokens() const override { return shape.tokens; }
+  absl::Status walk(const op::Run& run) const override;
+  const Buffer* saved_state() const override { return saved != nullptr ? &saved->buffer : nullptr; }
+  absl::StatusOr<op::SavedBound> bound_saved_state(
+      const jit::DeviceInfo& device, const op::Constraints& constraints) const override;
+  std::optional<PrewarmProblem> model() const override;
+  absl::StatusOr<std::unique_ptr<op::StandIn>> stand_in(
+      const op::Plan& plan, op::Scale scale, const jit::DeviceInfo& device) const override;
+  std::unique_ptr<op::Call> fused_trial(const Target& target) const override;
+
   Shard shard;
   std::array<abi::Field, tensor::kCount> fields;  // Those of absent tensors have no data.
 
@@ -53,19 +53,8 @@ struct Call {
   abi::Loss loss{};
   double entropy_quantile = 1;
   float gradient_tolerance = 0;
-  bool allow_tf32 = false;
   bool accumulate = false;
-  bool frozen_head = false;
-  bool has_backward =
-      false;  // Whether this forward was given a state, even one that it leaves empty.
   SavedState* saved = nullptr;
-
-  abi::Filters filters{};
-  abi::SampleOutputs samples{};
-
-  // For the operations without tokens.
-  abi::AdvantagesArgs advantages{};
-  abi::ScaleArgs scale{};
 
   abi::Field& operator[](tensor::Id id) { return fields[id]; }
   const abi::Field& operator[](tensor::Id id) const { return fields[id]; }

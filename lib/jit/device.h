@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "lib/jit/compiler.h"
-#include "templates/abi/product.h"
+#include "templates/device/tile_layout.h"
 
 namespace grpojit::jit {
 

@@ -8,6 +8,7 @@
 #include "cache/files.h"
 #include "lib/base/json.h"
 #include "lib/jit/target.h"
+#include "lib/schema/objective_form.h"
 #include "lib/schema/setting_json.h"
 #include "lib/schema/tensors.h"
 
@@ -159,26 +160,27 @@ Result<Manifest> read_manifest(const std::string& path) {
   });
 }
 
-json::Object manifest_entry(const Problem& problem) {
-  // Any problem covers the operations that have no vocabulary.
-  json::Object entry{{"vocab", std::max(problem.vocab, 1)},
-                     {"dtype", std::string(name_of(problem.dtype))}};
-  if (problem.is_linear()) entry["hidden"] = problem.hidden;
+json::Object manifest_entry(const PrewarmProblem& problem) {
+  json::Object entry{{"vocab", problem.vocab}, {"dtype", std::string(name_of(problem.dtype))}};
+  if (problem.hidden != 0) entry["hidden"] = problem.hidden;
   if (problem.bias) entry["bias"] = true;
   if (problem.softcap) entry["softcap"] = true;
-  const SettingSet covering{.objective = objective_covering(problem.objective)};
+  const SettingSet covering{.objective = problem.objective};
   for (const SettingInfo& setting : all_settings()) {
     if (const SettingValue value = covering.get(setting); value != SettingSet().get(setting))
       entry[std::string(setting.name)] = setting_to_json(setting, value);
   }
-  if (covering.objective.surrogate) {
-    entry["surrogate"] = json::Object{{"source", problem.objective.user_source},
-                                      {"parameters", problem.objective.user_parameters}};
+  if (const auto& surrogate = problem.objective.surrogate) {
+    json::Array names;
+    for (const SurrogateParameter& parameter : surrogate->parameters)
+      names.emplace_back(parameter.name);
+    entry["surrogate"] =
+        json::Object{{"source", surrogate->source}, {"parameters", std::move(names)}};
   }
   return entry;
 }
 
-std::string prewarm_arguments(const Problem& problem) {
+std::string prewarm_arguments(const PrewarmProblem& problem) {
   json::Object entry = manifest_entry(problem);
   if (entry.get("surrogate") != nullptr) return "";
   std::string arguments;

@@ -4,7 +4,7 @@
 #include <llvm/Support/JSON.h>
 
 #include "grpojit/prewarm.h"
-#include "lib/schema/problem.h"
+#include "lib/base/errors.h"
 
 namespace grpojit {
 
@@ -18,9 +18,9 @@ absl::Status check_problem(const PrewarmProblem& problem);
 // A V or an H, given as a number or as digits.
 absl::StatusOr<int64_t> parse_size(std::string_view field, const llvm::json::Value& value);
 
-// The manifest's entry whose prewarm covers `problem`.
-llvm::json::Object manifest_entry(const Problem& problem);
+// As a manifest has it.
+llvm::json::Object manifest_entry(const PrewarmProblem& problem);
 // The same, as arguments of `grpojit prewarm`. A user's surrogate has none.
-std::string prewarm_arguments(const Problem& problem);
+std::string prewarm_arguments(const PrewarmProblem& problem);
 
 }  // namespace grpojit

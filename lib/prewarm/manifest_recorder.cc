@@ -11,11 +11,12 @@
 
 namespace grpojit {
 
-void ManifestRecorder::record(const Problem& problem, const Target& target) {
+void ManifestRecorder::record(const op::Call& call, const Target& target) {
   if (path_.empty()) return;
   const std::lock_guard lock(mutex);
   bool is_new = archs_.insert(target.name).second;
-  if (problem.has_tokens()) is_new |= entries_.insert(format_json(manifest_entry(problem))).second;
+  if (const auto model = call.model())
+    is_new |= entries_.insert(format_json(manifest_entry(*model))).second;
   if (!is_new) return;
   if (const absl::Status status = merge_into_file(); !status.ok() && !std::exchange(warned_, true))
     telemetry_.log(LogLevel::kWarning,

@@ -3,9 +3,8 @@
 #include <mutex>
 #include <set>
 
-#include "lib/jit/target.h"
 #include "lib/jit/telemetry.h"
-#include "lib/schema/problem.h"
+#include "lib/op/call.h"
 
 namespace grpojit {
 
@@ -17,7 +16,7 @@ class ManifestRecorder {
   ManifestRecorder(std::string path, Telemetry& telemetry)
       : path_(std::move(path)), telemetry_(telemetry) {}
 
-  void record(const Problem& problem, const Target& target);
+  void record(const op::Call& call, const Target& target);
 
  private:
   absl::Status merge_into_file() const;

@@ -5,7 +5,7 @@
 
 #include "lib/base/errors.h"
 #include "lib/prewarm/manifest.h"
-#include "templates/abi/basics.h"
+#include "templates/device/basics.h"
 
 namespace grpojit {
 

@@ -3,20 +3,10 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_replace.h>
 
-#include "lib/head/product_scratch.h"
-#include "lib/head/saved_state.h"
-#include "lib/head/staircase_room.h"
-#include "lib/ops/operations.h"
 #include "lib/prewarm/manifest.h"
-#include "lib/tune/head_request.h"
 
 namespace grpojit {
 namespace {
-
-uint64_t next_serial() {
-  static std::atomic<uint64_t> last = 0;
-  return ++last;
-}
 
 cache::StoreOptions warning_through(Telemetry& telemetry, cache::StoreOptions options) {
   options.warn = [&telemetry](const std::string& message) {
@@ -25,21 +15,26 @@ cache::StoreOptions warning_through(Telemetry& telemetry, cache::StoreOptions op
   return options;
 }
 
-head::Budget budget_for(const head::Call& call, const PlanOptions& options, const Launch& launch,
-                        const jit::DeviceInfo& device) {
-  const bool has_workspace = launch.workspace.data != nullptr;
-  head::Budget budget{.limit = options.workspace_limit.value_or(
-                          has_workspace ? SIZE_MAX : device.default_workspace_limit)};
-  if (has_workspace) budget.workspace = launch.workspace.bytes;
-  if (call.saved != nullptr) budget.saved = call.saved->buffer.bytes;
-  return budget;
+op::Constraints constraints_of(const PlanOptions& options, size_t default_limit) {
+  return {.limit = options.workspace_limit.value_or(default_limit),
+          .route = options.route,
+          .allow_tf32 = options.allow_tf32};
+}
+
+op::Constraints constraints_of(const op::Call& call, const PlanOptions& options,
+                               const Buffer& workspace, const jit::DeviceInfo& device) {
+  const bool has_workspace = workspace.data != nullptr;
+  op::Constraints constraints =
+      constraints_of(options, has_workspace ? SIZE_MAX : device.default_workspace_limit);
+  if (has_workspace) constraints.workspace = workspace.bytes;
+  if (const Buffer* saved = call.saved_state()) constraints.saved = saved->bytes;
+  return constraints;
 }
 
 }  // namespace
 
 Engine::Engine(const RuntimeOptions& options, const TunerHooks& hooks)
-    : serial_(next_serial()),
-      settings_(settings_for(options)),
+    : settings_(settings_for(options)),
       telemetry_(settings_.log),
       store_(warning_through(telemetry_, settings_.store)),
       kernel_cache_(store_, telemetry_, !settings_.no_compile),
@@ -53,9 +48,10 @@ Engine::Engine(const RuntimeOptions& options, const TunerHooks& hooks)
                  "kept in memory only");
 }
 
-absl::Status Engine::explain_miss(const absl::Status& miss, const Problem& problem,
+absl::Status Engine::explain_miss(const absl::Status& miss, const op::Call& call,
                                   const Target& target) const {
-  std::string arguments = prewarm_arguments(problem);
+  // Any model covers the operations that have no vocabulary.
+  std::string arguments = prewarm_arguments(call.model().value_or(PrewarmProblem{.vocab = 1}));
   std::string first;
   if (arguments.empty()) {
     arguments = "manifest.json";
@@ -69,132 +65,90 @@ absl::Status Engine::explain_miss(const absl::Status& miss, const Problem& probl
                                        "To add it, run: grpojit prewarm ", arguments));
 }
 
-absl::StatusOr<Engine::Resolved> Engine::resolve(head::Call& call, const PlanOptions& options,
-                                                 head::Budget budget, jit::Device& device,
-                                                 jit::Stream stream) {
-  head::settle_saved_state(call, device.info(), budget, options.route);
-  const Circumstances circumstances{serial_,
-                                    &device,
-                                    call.shape,
-                                    budget,
-                                    head::saved_route(call).value_or(options.route),
-                                    options.autotune.value_or(settings_.autotune),
-                                    device.partition(stream),
-                                    call.allow_tf32};
-  // A training loop makes the same few calls in every step, and finds them here with no lock.
-  struct Remembered {
-    Circumstances circumstances;
-    Problem problem;
-    Resolved resolved;
-  };
-  thread_local std::array<Remembered, 8> recent;
-  thread_local size_t oldest = 0;
-  for (const Remembered& known : recent) {
-    if (known.circumstances != circumstances || known.problem != call.problem) continue;
+absl::StatusOr<ReadyPlan> Engine::prepare(const op::Call& call, const op::Constraints& constraints,
+                                          std::optional<Autotune> autotune, jit::Device& device,
+                                          jit::Stream stream) {
+  const Autotune mode = autotune.value_or(settings_.autotune);
+  const Circumstances circumstances{serial_, &device, constraints, mode, device.partition(stream)};
+  RecentPlans& recent = RecentPlans::of_this_thread();
+  if (const ReadyPlan* known = recent.find(circumstances, call)) {
     telemetry_.calls()->memory_hits.fetch_add(1, std::memory_order_relaxed);
-    return known.resolved;
+    return *known;
   }
 
   GRPOJIT_RETURN_IF_ERROR(settings_.status);
-  if (!is_named(circumstances.autotune)) return invalid("autotune is none of its values");
+  if (!is_named(mode)) return invalid("autotune is none of its values");
   const jit::DeviceInfo& info = device.info();
-  const FusedGate::Verdict verdict =
-      fused_gate_.decide(call, budget, circumstances.route, circumstances.autotune, device, stream);
-  head::Budget allowed = budget;
-  allowed.may_fuse = verdict.may_fuse;
-  GRPOJIT_ASSIGN_OR_RETURN(
-      head::Schedule schedule,
-      ops::choose_schedule(call.problem, info, call.shape, allowed, circumstances.route));
-  schedule = head::with_product_scratch(call, info, allowed, schedule);
-  schedule = head::with_staircase(call, info, allowed, circumstances.route, schedule);
-  recorder_.record(call.problem, info.target);
-  const auto choice = tuner_.choose(
-      tune::request_for(call, schedule, budget, circumstances.autotune, device, {stream}));
-  if (absl::IsNotFound(choice.status()))
-    return explain_miss(choice.status(), call.problem, info.target);
+  const FusedGate::Verdict verdict = fused_gate_.decide(call, constraints, mode, device, stream);
+  op::Constraints gated = constraints;
+  gated.may_fuse = verdict.may_fuse;
+  GRPOJIT_ASSIGN_OR_RETURN(op::Plan plan, call.plan(info, gated));
+  recorder_.record(call, info.target);
+  const auto choice = tuner_.choose({call, plan, constraints, mode, device, {stream}});
+  if (absl::IsNotFound(choice.status())) return explain_miss(choice.status(), call, info.target);
   if (!choice.ok()) return choice.status();
-  const head::Buffers sizes = head::lay_out(call.problem, info.target, call.shape, schedule);
-  const Resolved resolved{.schedule = schedule,
-                          .workspace_bytes = sizes.workspace_bytes,
-                          .saved_bytes = sizes.saved_bytes,
-                          .kernels = choice->kernels,
-                          .is_tuning = choice->is_tuning};
-  if (!choice->is_tuning && verdict.settled)
-    recent[oldest++ % recent.size()] = {circumstances, call.problem, resolved};
-  return resolved;
+  const ReadyPlan ready{std::make_shared<op::Plan>(std::move(plan)), choice->kernels,
+                        choice->is_tuning};
+  if (!ready.is_tuning && verdict.settled) recent.add(circumstances, ready);
+  return ready;
 }
 
 absl::Status Engine::run(const Arguments& args, const PlanOptions& options, const Launch& launch,
                          jit::Device& device) {
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kRun, call));
-  call.allow_tf32 = options.allow_tf32;
+  GRPOJIT_ASSIGN_OR_RETURN(const auto call, registry::check_call(args, op::Purpose::kRun));
   return device.enter(launch.stream, [&]() -> absl::Status {
-    GRPOJIT_ASSIGN_OR_RETURN(
-        const Resolved resolved,
-        resolve(call, options, budget_for(call, options, launch, device.info()), device,
-                launch.stream));
-    telemetry_.calls()->count(resolved.schedule.route);
-    const auto execute = [&](const Launch& where) {
-      if (!resolved.is_tuning)
-        return ops::execute(call, resolved.schedule, **resolved.kernels, device, where);
-      return tuner_.take_turn(tune::request_for(call, resolved.schedule,
-                                                budget_for(call, options, where, device.info()),
-                                                Autotune::kBackground, device, where),
-                              [&](const kernels::KernelSet& kernels, jit::Device& timed) {
-                                return ops::execute(call, resolved.schedule, kernels, timed, where);
-                              });
-    };
-    const size_t bytes = launch.workspace.data != nullptr ? 0 : resolved.workspace_bytes;
-    if (bytes == 0) return execute(launch);
-    GRPOJIT_ASSIGN_OR_RETURN(void* workspace, device.allocate(bytes, launch.stream));
+    op::Constraints constraints = constraints_of(*call, options, launch.workspace, device.info());
+    GRPOJIT_ASSIGN_OR_RETURN(const ReadyPlan ready,
+                             prepare(*call, constraints, options.autotune, device, launch.stream));
+    const op::Plan& plan = *ready.plan;
+    telemetry_.calls()->count(plan.route);
+
+    Launch own = launch;
+    const bool allocates = launch.workspace.data == nullptr && plan.bytes[op::kWorkspace] > 0;
+    if (allocates) {
+      constraints.workspace = own.workspace.bytes = plan.bytes[op::kWorkspace];
+      GRPOJIT_ASSIGN_OR_RETURN(own.workspace.data,
+                               device.allocate(own.workspace.bytes, launch.stream));
+    }
     // The caller's all_reduce may throw.
-    const absl::Cleanup release = [&] { device.release(workspace, launch.stream).IgnoreError(); };
-    return execute({.stream = launch.stream, .workspace = {.data = workspace, .bytes = bytes}});
+    const absl::Cleanup release = [&] {
+      if (allocates) device.release(own.workspace.data, launch.stream).IgnoreError();
+    };
+    if (!ready.is_tuning) return op::execute(*call, plan, **ready.kernels, device, own);
+    return tuner_.take_turn({*call, plan, constraints, Autotune::kBackground, device, own},
+                            [&](const op::KernelSet& kernels, jit::Device& timed) {
+                              return op::execute(*call, plan, kernels, timed, own);
+                            });
   });
 }
 
 absl::StatusOr<std::shared_ptr<const Plan::State>> Engine::plan(const Arguments& args,
                                                                 const PlanOptions& options,
                                                                 jit::Device& device) {
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
-  call.allow_tf32 = options.allow_tf32;
-  const size_t limit = options.workspace_limit.value_or(device.info().default_workspace_limit);
-  Resolved resolved;
+  GRPOJIT_ASSIGN_OR_RETURN(const auto call, registry::check_call(args, op::Purpose::kPlan));
+  const op::Constraints constraints =
+      constraints_of(options, device.info().default_workspace_limit);
+  ReadyPlan ready;
   GRPOJIT_RETURN_IF_ERROR(device.enter(options.stream, [&]() -> absl::Status {
-    GRPOJIT_ASSIGN_OR_RETURN(resolved,
-                             resolve(call, options, {.limit = limit}, device, options.stream));
+    GRPOJIT_ASSIGN_OR_RETURN(ready,
+                             prepare(*call, constraints, options.autotune, device, options.stream));
     return absl::OkStatus();
   }));
-  auto state =
-      std::make_shared<Plan::State>(Plan::State{.problem = call.problem,
-                                                .shape = call.shape,
-                                                .schedule = resolved.schedule,
-                                                .kernels = *resolved.kernels,
-                                                .calls = telemetry_.calls(),
-                                                .device = &device,
-                                                .options = options,
-                                                .limit = limit,
-                                                .workspace_bytes = resolved.workspace_bytes,
-                                                .saved_bytes = resolved.saved_bytes});
-  state->options.route = head::saved_route(call).value_or(options.route);
-  return state;
+  return std::make_shared<Plan::State>(Plan::State{args.operation, ready.plan, *ready.kernels,
+                                                   telemetry_.calls(), &device, constraints.limit});
 }
 
-absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
-                                                   const PlanOptions& options,
-                                                   const jit::DeviceInfo& device) {
+absl::StatusOr<op::SavedBound> bound_saved_state(const Arguments& args, const PlanOptions& options,
+                                                 const jit::DeviceInfo& device) {
   SavedState unsized;
   Arguments saving = args;
   saving.saved = &unsized;
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(saving, ops::Purpose::kPlan, call));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto call, registry::check_call(saving, op::Purpose::kPlan));
+  op::Constraints constraints = constraints_of(options, device.default_workspace_limit);
   // Where the fused route may yet be closed, the portable one's larger state serves either.
-  const head::Budget budget{
-      .limit = options.workspace_limit.value_or(device.default_workspace_limit),
-      .may_fuse = !device.target.fused_needs_proof || kernels::uses_wgmma(options.route)};
-  return head::bound_saved_state(call, device, budget, options.route);
+  constraints.may_fuse = !device.target.fused_needs_proof || options.route == Route::kFused ||
+                         options.route == Route::kLean;
+  return call->bound_saved_state(device, constraints);
 }
 
 absl::StatusOr<Prewarm> Engine::prewarm(const Manifest& manifest, const PrewarmOptions& options) {

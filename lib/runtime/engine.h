@@ -3,35 +3,30 @@
 
 #include "grpojit/runtime.h"
 #include "lib/devices/devices.h"
-#include "lib/head/saved_bound.h"
-#include "lib/ops/operations.h"
 #include "lib/prewarm/manifest_recorder.h"
 #include "lib/prewarm/prewarmer.h"
+#include "lib/registry/operations.h"
 #include "lib/runtime/environment.h"
+#include "lib/runtime/recent_plans.h"
 #include "lib/tune/fused_gate.h"
-#include "lib/tune/tuner.h"
 
 namespace grpojit {
 
 struct Plan::State {
-  Problem problem;
-  head::Shape shape;
-  head::Schedule schedule;
+  Operation operation;
+  std::shared_ptr<const op::Plan> plan;
   SharedKernels kernels;
   std::shared_ptr<CallCounters> calls;
   jit::Device* device = nullptr;
-  PlanOptions options;
   size_t limit = 0;
-  size_t workspace_bytes = 0;
-  size_t saved_bytes = 0;
+  uint64_t serial = next_serial();
 
   absl::Status run(const Arguments& args, const Launch& launch) const;
 };
 
 // Compiles nothing, so it needs no engine.
-absl::StatusOr<head::SavedBound> bound_saved_state(const Arguments& args,
-                                                   const PlanOptions& options,
-                                                   const jit::DeviceInfo& device);
+absl::StatusOr<op::SavedBound> bound_saved_state(const Arguments& args, const PlanOptions& options,
+                                                 const jit::DeviceInfo& device);
 
 // Thread-safe.
 class Engine {
@@ -43,13 +38,13 @@ class Engine {
                    jit::Device& device);
   absl::Status run(ArgsRef args, const PlanOptions& options, const Launch& launch,
                    jit::Device& device) {
-    return run(ops::flatten(args), options, launch, device);
+    return run(registry::flatten(args), options, launch, device);
   }
   absl::StatusOr<std::shared_ptr<const Plan::State>> plan(const Arguments& args,
                                                           const PlanOptions& options,
                                                           jit::Device& device);
   absl::StatusOr<Plan> plan(ArgsRef args, const PlanOptions& options, jit::Device& device) {
-    GRPOJIT_ASSIGN_OR_RETURN(auto state, plan(ops::flatten(args), options, device));
+    GRPOJIT_ASSIGN_OR_RETURN(auto state, plan(registry::flatten(args), options, device));
     return Plan(std::move(state));
   }
   absl::StatusOr<Prewarm> prewarm(const Manifest& manifest, const PrewarmOptions& options);
@@ -59,34 +54,13 @@ class Engine {
   Counters counters() const { return telemetry_.counters(); }
 
  private:
-  // All that decides how a call runs, apart from its problem.
-  struct Circumstances {
-    uint64_t engine = 0;
-    const jit::Device* device = nullptr;
-    head::Shape shape;
-    head::Budget budget;
-    Route route = Route::kAuto;
-    Autotune autotune = Autotune::kOn;
-    jit::Partition partition;
-    bool allow_tf32 = false;
-
-    bool operator==(const Circumstances&) const = default;
-  };
-
-  struct Resolved {
-    head::Schedule schedule;
-    size_t workspace_bytes = 0;
-    size_t saved_bytes = 0;
-    const SharedKernels* kernels = nullptr;
-    bool is_tuning = false;  // If so, the call takes a turn in a race.
-  };
-
-  absl::StatusOr<Resolved> resolve(head::Call& call, const PlanOptions& options,
-                                   head::Budget budget, jit::Device& device, jit::Stream stream);
-  absl::Status explain_miss(const absl::Status& miss, const Problem& problem,
+  absl::StatusOr<ReadyPlan> prepare(const op::Call& call, const op::Constraints& constraints,
+                                    std::optional<Autotune> autotune, jit::Device& device,
+                                    jit::Stream stream);
+  absl::Status explain_miss(const absl::Status& miss, const op::Call& call,
                             const Target& target) const;
 
-  const uint64_t serial_;  // Unlike its address, never another engine's.
+  const uint64_t serial_ = next_serial();
   const RuntimeSettings settings_;
   Telemetry telemetry_;
   cache::Store store_;

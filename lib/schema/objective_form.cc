@@ -69,9 +69,10 @@ absl::StatusOr<ObjectiveForm> form_of(const Objective& objective, bool has_ref_l
 }
 
 Objective objective_covering(const ObjectiveForm& form) {
-  Objective objective{.importance_sampling_level = form.level,
-                      .kl_estimator = form.kl_estimator,
+  Objective objective{.kl_estimator = form.kl_estimator,
                       .use_bias_correction_kl = form.kl_bias_correction};
+  if (form.level != ImportanceSamplingLevel::kToken)
+    objective.importance_sampling_level = form.level;
   if (form.off_policy_mask) objective.off_policy_mask_threshold = 0;
   if (form.sampler_by_sequence) objective.sampler_level = SamplerLevel::kSequence;
   if (form.surrogate) {
@@ -90,7 +91,7 @@ std::string text_of(const ObjectiveForm& form) {
   for (const std::string& name : form.user_parameters) user += concat(" ", name);
   std::string text =
       form.surrogate ? concat("surrogate=", form.surrogate->name)
-                     : concat("surrogate=user:", cache::to_hex(cache::digest(user)).substr(0, 8));
+                     : concat("surrogate=user:", cache::to_hex(cache::digest(user)).substr(0, 16));
   text += concat(" level=", name_of(form.level));
   if (form.kl) text += concat(" kl=", name_of(form.kl_estimator));
   if (form.kl_bias_correction) text += " kl_bias_correction";

@@ -8,7 +8,7 @@
 #include <limits>
 
 #include "lib/schema/setting_field.h"
-#include "templates/abi/rows.h"
+#include "templates/head/abi/rows.h"
 
 namespace grpojit {
 namespace {

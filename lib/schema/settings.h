@@ -12,7 +12,7 @@
 
 #include "grpojit/operations.h"
 #include "lib/schema/names.h"
-#include "templates/abi/objective.h"
+#include "templates/objective/args.h"
 
 namespace grpojit {
 

@@ -1,7 +1,7 @@
 // Puts the faults that kernels report into words.
 
 #include "lib/base/errors.h"
-#include "templates/abi/basics.h"
+#include "templates/device/basics.h"
 
 namespace grpojit {
 

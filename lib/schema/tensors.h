@@ -9,8 +9,8 @@
 
 #include "grpojit/tensor.h"
 #include "lib/schema/names.h"
-#include "templates/abi/metrics.h"
-#include "templates/abi/objective.h"
+#include "templates/head/abi/metrics.h"
+#include "templates/objective/args.h"
 
 namespace grpojit {
 

@@ -1,9 +1,6 @@
 #include "lib/tune/fused_gate.h"
 
 #include "lib/base/json.h"
-#include "lib/head/product_scratch.h"
-#include "lib/ops/operations.h"
-#include "lib/tune/head_request.h"
 
 namespace grpojit {
 namespace {
@@ -47,50 +44,45 @@ absl::Status FusedGate::record_self_test(const jit::Device& device, bool passed)
   return store(subject_on(device, "self-test"), passed);
 }
 
-absl::StatusOr<bool> FusedGate::is_faster(head::Call call, const head::Budget& budget,
+absl::StatusOr<bool> FusedGate::is_faster(const op::Call& trial, op::Constraints constraints,
                                           jit::Device& device, jit::Stream stream) {
-  // A sampler takes the route of the call that must reproduce its log-probs.
-  if (call.problem.is_sampler()) call.problem.op = &ops::kLinearLogprobs.kind;
   std::array<double, 2> seconds{};  // For each token, since each route has its own chunks.
   for (const Route route : {Route::kFused, Route::kPortable}) {
-    const auto planned =
-        ops::choose_schedule(call.problem, device.info(), call.shape, budget, route);
+    constraints.route = route;
+    const absl::StatusOr<op::Plan> plan = trial.plan(device.info(), constraints);
     // The portable route's fp32 logits take twice the memory.
-    if (route == Route::kPortable && absl::IsResourceExhausted(planned.status())) return true;
-    GRPOJIT_RETURN_IF_ERROR(planned.status());
-    const head::Schedule schedule =
-        head::with_product_scratch(call, device.info(), budget, *planned);
-    GRPOJIT_ASSIGN_OR_RETURN(seconds[route == Route::kFused ? 0 : 1],
-                             tuner_.seconds_a_token(tune::request_for(
-                                 call, schedule, budget, Autotune::kOn, device, {stream})));
+    if (route == Route::kPortable && absl::IsResourceExhausted(plan.status())) return true;
+    GRPOJIT_RETURN_IF_ERROR(plan.status());
+    GRPOJIT_ASSIGN_OR_RETURN(
+        seconds[route == Route::kFused ? 0 : 1],
+        tuner_.seconds_a_token({trial, *plan, constraints, Autotune::kOn, device, {stream}}));
   }
   return seconds[0] < seconds[1];
 }
 
-FusedGate::Verdict FusedGate::decide(const head::Call& call, const head::Budget& budget,
-                                     Route wanted, Autotune autotune, jit::Device& device,
-                                     jit::Stream stream) {
-  const Problem& problem = call.problem;
+FusedGate::Verdict FusedGate::decide(const op::Call& call, const op::Constraints& constraints,
+                                     Autotune autotune, jit::Device& device, jit::Stream stream) {
   const Target& target = device.info().target;
-  if (!target.fused_needs_proof || trusts_all_ || !problem.is_linear() ||
-      kernels::wgmma_obstacle(problem, target) != nullptr)
-    return {true};
+  if (!target.fused_needs_proof || trusts_all_) return {true};
+  const std::unique_ptr<op::Call> trial = call.fused_trial(target);
+  if (trial == nullptr) return {true};
   const std::string tested = subject_on(device, "self-test");
   const bool passed = **answers_.get(tested, [&] { return stored(tested).value_or(false); });
-  if (!passed || wanted != Route::kAuto) return {passed};
+  if (!passed || constraints.route != Route::kAuto) return {passed};
   if (autotune == Autotune::kOff) return {false};
 
   // One answer serves every operation and token count, so that a row's bits do not depend on them.
+  const PrewarmProblem model = trial->model().value_or(PrewarmProblem{});
   const std::string subject =
-      subject_on(device, concat("vocab=", problem.vocab, " hidden=", problem.hidden));
+      subject_on(device, concat("vocab=", model.vocab, " hidden=", model.hidden));
   if (const bool* known = answers_.find(subject)) return {*known};
   const std::optional<bool> recorded = stored(subject);
   // The routes differ in their bits, so a winner cannot be adopted in the background.
   if (!recorded && autotune != Autotune::kOn) return {false};
-  if (!recorded && (call.shape.tokens == 0 || device.is_capturing(stream))) return {false, false};
+  if (!recorded && (call.tokens() == 0 || device.is_capturing(stream))) return {false, false};
   return {**answers_.get(subject, [&] {
     if (recorded) return *recorded;
-    const absl::StatusOr<bool> faster = is_faster(call, budget, device, stream);
+    const absl::StatusOr<bool> faster = is_faster(*trial, constraints, device, stream);
     if (faster.ok()) store(subject, *faster).IgnoreError();
     telemetry_.log(
         LogLevel::kInfo,

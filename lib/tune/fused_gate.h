@@ -2,7 +2,6 @@
 // passed it on that device model. It is then taken if asked for, or if it wins a timing.
 #pragma once
 
-#include "lib/head/planner.h"
 #include "lib/tune/tuner.h"
 
 namespace grpojit {
@@ -22,8 +21,8 @@ class FusedGate {
   };
 
   // Call it inside the device's `enter`.
-  Verdict decide(const head::Call& call, const head::Budget& budget, Route wanted,
-                 Autotune autotune, jit::Device& device, jit::Stream stream);
+  Verdict decide(const op::Call& call, const op::Constraints& constraints, Autotune autotune,
+                 jit::Device& device, jit::Stream stream);
 
   // It holds for these very kernels, so a new release must be tested again.
   absl::Status record_self_test(const jit::Device& device, bool passed);
@@ -31,8 +30,8 @@ class FusedGate {
  private:
   std::optional<bool> stored(const std::string& subject);
   absl::Status store(const std::string& subject, bool fused);
-  absl::StatusOr<bool> is_faster(head::Call call, const head::Budget& budget, jit::Device& device,
-                                 jit::Stream stream);
+  absl::StatusOr<bool> is_faster(const op::Call& trial, op::Constraints constraints,
+                                 jit::Device& device, jit::Stream stream);
 
   Tuner& tuner_;
   cache::Store& store_;

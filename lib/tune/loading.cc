@@ -1,29 +1,29 @@
 #include "lib/tune/loading.h"
 
 #include "lib/jit/parallel.h"
+#include "lib/op/scratch.h"
 
 namespace grpojit::tune {
 
-FamilyConfigs configs_to_tune(const Request& request,
-                              const std::vector<kernels::Family>& families) {
+FamilyConfigs configs_to_tune(const Request& request, const std::vector<op::Family>& families) {
   FamilyConfigs wanted;
-  for (const kernels::Family family : families) {
-    for (const kernels::Config& config : configs_for(request, family))
+  for (const op::Family family : families) {
+    for (const op::Config& config : configs_for(request, family))
       wanted.emplace_back(family, config);
   }
-  constexpr kernels::Family kScratch = kernels::Family::kScratch;
-  wanted.emplace_back(kScratch, configs_for(request, kScratch).front());
+  wanted.emplace_back(op::kScratchFamily, configs_for(request, op::kScratchFamily).front());
   return wanted;
 }
 
-std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(const Request& request,
-                                                            const FamilyConfigs& wanted,
-                                                            jit::KernelCache& cache) {
+std::vector<absl::StatusOr<op::LoadedFamily>> load_all(const Request& request,
+                                                       const FamilyConfigs& wanted,
+                                                       jit::KernelCache& cache) {
   jit::Device& device = request.device;
-  std::vector<absl::StatusOr<kernels::LoadedFamily>> loaded(wanted.size());
+  std::vector<absl::StatusOr<op::LoadedFamily>> loaded(wanted.size());
   jit::run_jobs(wanted.size(), jit::available_processors(), [&](size_t i) {
     const absl::Status entered = device.enter(request.launch.stream, [&] {
-      loaded[i] = load_family(wanted[i].first, request.problem, wanted[i].second, cache, device);
+      loaded[i] =
+          load_family(wanted[i].first, request.plan.problem, wanted[i].second, cache, device);
       return absl::OkStatus();
     });
     if (!entered.ok()) loaded[i] = entered;
@@ -34,29 +34,28 @@ std::vector<absl::StatusOr<kernels::LoadedFamily>> load_all(const Request& reque
     const int cluster = wanted[i].second.cluster;
     const jit::LaunchShape one{cluster, loaded[i]->threads, loaded[i]->shared_bytes, cluster};
     if (device.can_launch(loaded[i]->kernels.front(), one, request.launch.stream)) continue;
-    loaded[i] = absl::FailedPreconditionError(concat("the stream's share of the GPU cannot run ",
-                                                     name_of(wanted[i].first), " in clusters of ",
-                                                     cluster));
+    loaded[i] =
+        absl::FailedPreconditionError(concat("the stream's share of the GPU cannot run ",
+                                             wanted[i].first->name, " in clusters of ", cluster));
   }
   return loaded;
 }
 
-absl::StatusOr<kernels::LoadedFamily> or_another_config(
-    absl::StatusOr<kernels::LoadedFamily> first_choice, const Request& request,
-    kernels::Family family, jit::KernelCache& cache) {
+absl::StatusOr<op::LoadedFamily> or_another_config(absl::StatusOr<op::LoadedFamily> first_choice,
+                                                   const Request& request, op::Family family,
+                                                   jit::KernelCache& cache) {
   const auto is_final = [](const absl::Status& status) {
     return !absl::IsNotFound(status) && !absl::IsFailedPrecondition(status);
   };
   if (is_final(first_choice.status())) return first_choice;
-  for (const kernels::Config& config : configs_for(request, family)) {
+  for (const op::Config& config : configs_for(request, family)) {
     auto other = load_all(request, {{family, config}}, cache).front();
     if (is_final(other.status())) return other;
   }
   return first_choice;
 }
 
-std::vector<Contest> load_contests(const Request& request,
-                                   const std::vector<kernels::Family>& families,
+std::vector<Contest> load_contests(const Request& request, const std::vector<op::Family>& families,
                                    jit::KernelCache& cache) {
   const FamilyConfigs wanted = configs_to_tune(request, families);
   const auto loaded = load_all(request, wanted, cache);

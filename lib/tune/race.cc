@@ -35,6 +35,12 @@ double pooled_deviation(const Contest& contest) {
 
 }  // namespace
 
+double total_of(const FamilySeconds& seconds) {
+  double total = 0;
+  for (const auto& [family, own] : seconds) total += own;
+  return total;
+}
+
 const Candidate& Contest::winner() const {
   const Candidate* best = &candidates.front();
   double to_beat = best->seconds - least_gain;
@@ -55,7 +61,7 @@ Race::Race(std::vector<Contest> contests) : contests_(std::move(contests)) {
   }
 }
 
-kernels::KernelSet Race::with_entrants(kernels::KernelSet kernels) const {
+op::KernelSet Race::with_entrants(op::KernelSet kernels) const {
   for (size_t i = 0; i < contests_.size(); ++i) {
     const auto& [running, turn, rounds, finished] = progress_[i];
     const Contest& contest = contests_[i];
@@ -66,13 +72,13 @@ kernels::KernelSet Race::with_entrants(kernels::KernelSet kernels) const {
 }
 
 void Race::report(const FamilySeconds& seconds) {
-  totals_.push_back(std::reduce(seconds.begin(), seconds.end()));
+  totals_.push_back(total_of(seconds));
   for (size_t i = 0; i < contests_.size(); ++i) {
     Progress& progress = progress_[i];
     Contest& contest = contests_[i];
     if (progress.finished) continue;
     contest.candidates[progress.running[progress.turn]].timings.push_back(
-        seconds[static_cast<size_t>(contest.family)]);
+        seconds.contains(contest.family) ? seconds.at(contest.family) : 0);
     if (++progress.turn == progress.running.size()) end_round(progress, contest);
   }
 }

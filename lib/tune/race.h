@@ -6,14 +6,15 @@
 #include <random>
 #include <vector>
 
-#include "lib/kernels/kernel_set.h"
+#include "lib/op/kernel_set.h"
 
 namespace grpojit::tune {
 
-using FamilySeconds = std::array<double, kernels::kFamilyCount>;
+using FamilySeconds = std::map<op::Family, double>;
+double total_of(const FamilySeconds& seconds);
 
 struct Candidate {
-  kernels::LoadedFamily loaded;
+  op::LoadedFamily loaded;
   bool wrong = false;  // It failed, or its results are not the default's. It never runs again.
   double seconds = 0;  // The mean of its timings; 0 until there are enough.
   std::vector<double> timings;
@@ -21,7 +22,7 @@ struct Candidate {
 
 // A family's candidates, with its default first.
 struct Contest {
-  kernels::Family family;
+  op::Family family;
   std::vector<Candidate> candidates;
   double least_gain = 0;    // The seconds by which another must beat the default.
   bool conclusive = false;  // More timings would show no gain that counts.
@@ -36,7 +37,7 @@ class Race {
   explicit Race(std::vector<Contest> contests);
 
   // `kernels`, with the candidates that the next call should time.
-  kernels::KernelSet with_entrants(kernels::KernelSet kernels) const;
+  op::KernelSet with_entrants(op::KernelSet kernels) const;
   // What that call took.
   void report(const FamilySeconds& seconds);
 

@@ -1,6 +1,7 @@
 #include "lib/tune/record.h"
 
 #include "lib/base/json.h"
+#include "lib/schema/names.h"
 
 namespace grpojit::tune {
 namespace {
@@ -18,20 +19,12 @@ int bucket_of(int tokens) {
   return 0;
 }
 
-std::string subject_of(kernels::Family family, const Problem& problem, Route route, int bucket,
-                       const jit::DeviceInfo& device) {
-  std::string subject =
-      concat("tuning ", device.model, "/", device.multiprocessors, " ", name_of(family),
-             " route=", name_of(route), " vocab=", problem.vocab);
-  if (problem.is_linear()) subject += concat(" hidden=", problem.hidden);
-  subject += concat(" ", name_of(problem.dtype));
-  if (!problem.aligned) subject += " unaligned";
-  if (problem.softcap) subject += " softcap";
-  if (problem.bias) subject += " bias";
-  if (family == kernels::Family::kScores && route == Route::kFused &&
-      (problem.has_gradient() || problem.saved))
-    subject += " stored";
-  return subject + (bucket == 0 ? " tokens=many" : concat(" tokens=", bucket));
+std::string subject_of(op::Family family, const op::Plan& plan, const jit::DeviceInfo& device) {
+  const int bucket = bucket_of(plan.tokens_at_once);
+  return concat("tuning ", device.model, "/", device.multiprocessors, " ", family->name,
+                " route=", name_of(plan.route), plan.problem.sizes,
+                family->variant != nullptr ? family->variant(plan.problem, plan.route) : "",
+                " tokens=", bucket == 0 ? "many" : concat(bucket));
 }
 
 cache::Key record_key(const std::string& subject) { return cache::make_key({"tuning", subject}); }
@@ -47,7 +40,7 @@ cache::Entry encode_record(const std::string& subject, const Contest& contest) {
                                          {"seconds", std::move(seconds)}})};
 }
 
-absl::StatusOr<kernels::Config> decode_record(std::string_view payload) {
+absl::StatusOr<op::Config> decode_record(std::string_view payload) {
   if (payload.size() > kMaxRecordBytes) return invalid("it is larger than 64 KiB");
   GRPOJIT_ASSIGN_OR_RETURN(const llvm::json::Value value, parse_json(payload));
   const llvm::json::Object* record = value.getAsObject();
@@ -55,7 +48,7 @@ absl::StatusOr<kernels::Config> decode_record(std::string_view payload) {
       !record->getString("config")) {
     return invalid("it is not a tuning record of version ", kRecordVersion);
   }
-  return kernels::parse_config(*record->getString("config"));
+  return op::parse_config(*record->getString("config"));
 }
 
 }  // namespace grpojit::tune

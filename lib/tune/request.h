@@ -1,44 +1,32 @@
-// All that the tuner knows of a call.
+// A call, as the tuner has it.
 #pragma once
 
-#include <functional>
-#include <memory>
-
-#include "lib/kernels/kernel_set.h"
+#include "lib/op/call.h"
 
 namespace grpojit::tune {
 
-class Scratch;
-
-// A call like the caller's, on made-up data. The tuner may run it as often as it likes.
-class StandIn {
- public:
-  virtual ~StandIn() = default;
-  virtual int tokens() const = 0;
-  // Takes its memory. It is called twice, and the first time only measures.
-  virtual void place(Scratch& scratch) = 0;
-  // Every run after the first must write the same bytes.
-  virtual absl::Status run(const kernels::KernelSet& kernels, jit::Device& device,
-                           jit::Stream stream) = 0;
-};
-
-enum class Scale : uint8_t {
-  kMiniature,  // Some megabytes: enough to check the kernels' results.
-  kFull,       // Large enough to time them too.
-};
-
 struct Request {
-  const Problem& problem;
-  Route route;
-  int tokens;
-  int tokens_at_once;  // That go through the heavy kernels together.
+  const op::Call& call;
+  const op::Plan& plan;
+  op::Constraints constraints;
   Autotune autotune;
   jit::Device& device;
-  Launch launch;       // The call has not begun, so a stand-in may borrow its workspace.
-  size_t spare_bytes;  // What `workspace_limit` leaves beside the call's own buffers.
-  std::function<absl::StatusOr<std::unique_ptr<StandIn>>(Scale)> stand_in;
+  Launch launch;  // The call has not begun, so a stand-in may borrow its workspace.
+  bool ignores_limit = false;
 
-  bool can_be_timed() const { return tokens > 0 && !device.is_capturing(launch.stream); }
+  bool can_be_timed() const { return plan.tokens > 0 && !device.is_capturing(launch.stream); }
+
+  // What `workspace_limit` leaves beside the call's own buffers.
+  size_t spare_bytes() const {
+    if (ignores_limit) return SIZE_MAX;
+    const auto given = [](size_t bytes, size_t otherwise) {
+      return bytes != SIZE_MAX ? bytes : otherwise;
+    };
+    const size_t limit = given(constraints.limit, device.info().default_workspace_limit);
+    const Buffer* saved = call.saved_state();
+    const size_t held = given(constraints.workspace, 0) + (saved != nullptr ? saved->bytes : 0);
+    return limit - std::min(limit, held);
+  }
 };
 
 }  // namespace grpojit::tune

@@ -1,12 +1,15 @@
 #include "lib/tune/trial.h"
 
-#include <numeric>
-
+#include "lib/base/names.h"
 #include "lib/jit/memory.h"
 #include "lib/tune/lap_device.h"
 
 namespace grpojit::tune {
 namespace {
+
+using op::Scale;
+using op::Scratch;
+using op::StandIn;
 
 // Returns the evictor, which only timings need.
 Buffer place(StandIn& stand_in, Scale scale, const jit::Device& device, Scratch& scratch) {
@@ -41,7 +44,7 @@ absl::StatusOr<double> keep_busy(Trial& trial, Clock::time_point deadline) {
   int runs = 0;
   for (; runs < kMostRuns && busy < kSeconds && Clock::now() < deadline; ++runs) {
     GRPOJIT_ASSIGN_OR_RETURN(const FamilySeconds seconds, trial.time(trial.best));
-    busy += std::reduce(seconds.begin(), seconds.end());
+    busy += total_of(seconds);
   }
   return busy / runs;
 }
@@ -49,24 +52,25 @@ absl::StatusOr<double> keep_busy(Trial& trial, Clock::time_point deadline) {
 }  // namespace
 
 bool has_room(const Request& request, Scale scale) {
-  const auto stand_in = request.stand_in(scale);
+  const auto stand_in = request.call.stand_in(request.plan, scale, request.device.info());
   if (!stand_in.ok()) return false;
   const size_t bytes = bytes_of(**stand_in, scale, request.device);
-  return bytes <= request.spare_bytes || can_borrow(request.launch.workspace, bytes);
+  return bytes <= request.spare_bytes() || can_borrow(request.launch.workspace, bytes);
 }
 
-absl::Status Trial::open(const Request& request, Scale scale, const kernels::KernelSet& best,
+absl::Status Trial::open(const Request& request, Scale scale, const op::KernelSet& best,
                          jit::KernelCache& cache, absl::FunctionRef<absl::Status(Trial&)> use) {
   jit::Device& device = request.device;
-  GRPOJIT_ASSIGN_OR_RETURN(const auto stand_in, request.stand_in(scale));
+  GRPOJIT_ASSIGN_OR_RETURN(const auto stand_in,
+                           request.call.stand_in(request.plan, scale, request.device.info()));
   const size_t bytes = bytes_of(*stand_in, scale, device);
   if (!has_room(request, scale)) {
     return absl::ResourceExhaustedError(
         concat("workspace_limit has no room for a trial of ", format_bytes(bytes)));
   }
-  constexpr kernels::Family kScratch = kernels::Family::kScratch;
-  const kernels::Config config = configs_of(kScratch, {}, device.info().target).front();
-  GRPOJIT_ASSIGN_OR_RETURN(const auto kernels, load_family(kScratch, {}, config, cache, device));
+  const op::Config config = op::kScratchFamily.configs({}, device.info().target).front();
+  GRPOJIT_ASSIGN_OR_RETURN(const auto kernels,
+                           load_family(op::kScratchFamily, {}, config, cache, device));
   const std::lock_guard alone(trial_lock(device));
   return device.aside([&](jit::Stream stream) -> absl::Status {
     // The caller's earlier work would be timed too, and may still use the workspace.
@@ -84,13 +88,13 @@ absl::Status Trial::open(const Request& request, Scale scale, const kernels::Ker
   });
 }
 
-absl::StatusOr<cache::Key> Trial::digest(const kernels::KernelSet& kernels) {
+absl::StatusOr<cache::Key> Trial::digest(const op::KernelSet& kernels) {
   GRPOJIT_RETURN_IF_ERROR(scratch.poison());
   GRPOJIT_RETURN_IF_ERROR(stand_in.run(kernels, device, stream));
   return scratch.digest();
 }
 
-absl::StatusOr<FamilySeconds> Trial::time(const kernels::KernelSet& kernels) {
+absl::StatusOr<FamilySeconds> Trial::time(const op::KernelSet& kernels) {
   GRPOJIT_RETURN_IF_ERROR(scratch.read(evictor));
   LapDevice timed(device, kernels, stream);
   GRPOJIT_RETURN_IF_ERROR(stand_in.run(kernels, timed, stream));
@@ -100,7 +104,7 @@ absl::StatusOr<FamilySeconds> Trial::time(const kernels::KernelSet& kernels) {
 absl::Status Trial::check(std::vector<Contest>& contests, Clock::time_point deadline) {
   GRPOJIT_ASSIGN_OR_RETURN(const cache::Key expected, digest(best));
   for (Contest& contest : contests) {
-    kernels::KernelSet kernels = best;
+    op::KernelSet kernels = best;
     for (Candidate& candidate : std::span(contest.candidates).subspan(1)) {
       if (Clock::now() >= deadline) return absl::OkStatus();
       kernels[contest.family] = candidate.loaded;

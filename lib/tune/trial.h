@@ -3,20 +3,20 @@
 
 #include <chrono>
 
+#include "lib/op/scratch.h"
 #include "lib/tune/race.h"
 #include "lib/tune/request.h"
-#include "lib/tune/scratch.h"
 
 namespace grpojit::tune {
 
 using Clock = std::chrono::steady_clock;
 
 // Whether the stand-in fits in the call's own workspace, or in what the memory limit leaves.
-bool has_room(const Request& request, Scale scale);
+bool has_room(const Request& request, op::Scale scale);
 
 struct Trial {
   // Makes one for the time of `use`, on a stream of its own. It first waits for the caller's.
-  static absl::Status open(const Request& request, Scale scale, const kernels::KernelSet& best,
+  static absl::Status open(const Request& request, op::Scale scale, const op::KernelSet& best,
                            jit::KernelCache& cache, absl::FunctionRef<absl::Status(Trial&)> use);
 
   // Marks the candidates whose outputs, or the bytes around them, differ from those of `best`.
@@ -26,13 +26,13 @@ struct Trial {
   // The mean time of `best` for each token, once the card is warm.
   absl::StatusOr<double> seconds_a_token();
 
-  absl::StatusOr<cache::Key> digest(const kernels::KernelSet& kernels);
-  absl::StatusOr<FamilySeconds> time(const kernels::KernelSet& kernels);
+  absl::StatusOr<cache::Key> digest(const op::KernelSet& kernels);
+  absl::StatusOr<FamilySeconds> time(const op::KernelSet& kernels);
 
-  StandIn& stand_in;
-  Scratch& scratch;
+  op::StandIn& stand_in;
+  op::Scratch& scratch;
   Buffer evictor;  // Reading it empties L2, and leaves nothing to be written back during a timing.
-  const kernels::KernelSet& best;
+  const op::KernelSet& best;
   jit::Device& device;
   jit::Stream stream;
 };

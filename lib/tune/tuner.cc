@@ -3,7 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/str_format.h>
 
-#include "lib/ops/operations.h"
+#include "lib/schema/names.h"
 #include "lib/tune/lap_device.h"
 #include "lib/tune/loading.h"
 #include "lib/tune/record.h"
@@ -12,14 +12,13 @@
 namespace grpojit {
 namespace {
 
-using kernels::Config;
-using kernels::Family;
+using op::Config;
+using op::Family;
 using tune::Clock;
 using tune::Request;
 
 std::string subject_for(const Request& request, Family family) {
-  return tune::subject_of(family, request.problem, request.route,
-                          tune::bucket_of(request.tokens_at_once), request.device.info());
+  return tune::subject_of(family, request.plan, request.device.info());
 }
 
 // Counts the time until it is destroyed.
@@ -68,13 +67,13 @@ Tuner::~Tuner() = default;
 
 Tuner::Key Tuner::key_of(const Request& request) {
   std::optional<int> bucket;
-  if (request.autotune != Autotune::kOff) bucket = tune::bucket_of(request.tokens_at_once);
-  return {request.problem, request.route, bucket, &request.device,
+  if (request.autotune != Autotune::kOff) bucket = tune::bucket_of(request.plan.tokens_at_once);
+  return {request.plan.problem.text, request.plan.route, bucket, &request.device,
           request.device.partition(request.launch.stream)};
 }
 
 absl::StatusOr<Tuner::Choice> Tuner::choose(Request request) {
-  if (hooks_.ignore_memory_limit) request.spare_bytes = SIZE_MAX;
+  request.ignores_limit = hooks_.ignore_memory_limit;
   bool was_loaded = true;
   GRPOJIT_ASSIGN_OR_RETURN(const auto* found, tunings_.get(key_of(request), [&] {
     was_loaded = false;
@@ -83,7 +82,7 @@ absl::StatusOr<Tuner::Choice> Tuner::choose(Request request) {
   if (was_loaded) ++telemetry_.calls()->memory_hits;
   Tuning& tuning = **found;
   if (request.autotune == Autotune::kOn && !tuning.over && request.can_be_timed() &&
-      has_room(request, tune::Scale::kFull)) {
+      has_room(request, op::Scale::kFull)) {
     std::call_once(tuning.raced_at_once,
                    [&] { give_up_unless(race_at_once(request, tuning), request, tuning); });
   }
@@ -113,10 +112,9 @@ std::optional<Config> Tuner::find_record(const Request& request, Family family, 
 }
 
 absl::StatusOr<std::unique_ptr<Tuner::Tuning>> Tuner::load(const Request& request) {
-  const Target& target = request.device.info().target;
   auto tuning = std::make_unique<Tuning>();
   tune::FamilyConfigs wanted;
-  for (const Family family : ops::families_for(request.problem, target, request.route)) {
+  for (const Family family : request.plan.families) {
     const std::vector<Config> configs = configs_for(request, family);
     std::optional<Config> config;
     if (const auto forced = hooks_.forced.find(family); forced != hooks_.forced.end()) {
@@ -129,7 +127,7 @@ absl::StatusOr<std::unique_ptr<Tuner::Tuning>> Tuner::load(const Request& reques
     wanted.emplace_back(family, config.value_or(configs.front()));
   }
 
-  auto set = std::make_shared<kernels::KernelSet>();
+  auto set = std::make_shared<op::KernelSet>();
   auto loaded = load_all(request, wanted, kernel_cache_);
   for (size_t i = 0; i < wanted.size(); ++i) {
     // A record may have outlived its winner's binary, or be for a larger share of the GPU.
@@ -138,10 +136,9 @@ absl::StatusOr<std::unique_ptr<Tuner::Tuning>> Tuner::load(const Request& reques
       loaded[i] = or_another_config(loaded[i], request, family, kernel_cache_);
     GRPOJIT_ASSIGN_OR_RETURN((*set)[family], std::move(loaded[i]));
   }
-  if (kernels::uses_library(target, kernels::dense_route(request.problem, target, request.route)))
-    GRPOJIT_RETURN_IF_ERROR(request.device.prepare_products());
-  telemetry_.log(LogLevel::kInfo, concat("loaded the ", name_of(request.route), " route for ",
-                                         request.problem.text()));
+  if (request.plan.uses_library) GRPOJIT_RETURN_IF_ERROR(request.device.prepare_products());
+  telemetry_.log(LogLevel::kInfo, concat("loaded the ", name_of(request.plan.route), " route for ",
+                                         request.plan.problem.text));
   tuning->first = set;
   // Records are of the whole card, so a partition reads them and makes none.
   if (tuning->untuned.empty() || !request.device.partition(request.launch.stream).is_whole())
@@ -164,7 +161,7 @@ absl::Status Tuner::race_at_once(const Request& request, Tuning& tuning) {
     adopt_winners(request, race, /*on_stand_in=*/true, tuning);
     return absl::OkStatus();
   };
-  return tune::Trial::open(request, tune::Scale::kFull, *tuning.first, kernel_cache_, use);
+  return tune::Trial::open(request, op::Scale::kFull, *tuning.first, kernel_cache_, use);
 }
 
 absl::Status Tuner::take_turn(const Request& request, Run run) {
@@ -177,7 +174,7 @@ absl::Status Tuner::take_turn(const Request& request, Run run) {
   if (tuning.over || !tuning.race || tuning.timed) return run(*tuning.first, request.device);
   tune::LapDevice& timed = tuning.timed.emplace(
       request.device, tuning.race->with_entrants(*tuning.first), request.launch.stream);
-  tuning.timed_tokens = request.tokens;
+  tuning.timed_tokens = request.plan.tokens;
   // A call that fails, or whose all_reduce throws, says nothing of its kernels.
   absl::Cleanup forget = [&] { tuning.timed.reset(); };
   GRPOJIT_RETURN_IF_ERROR(run(timed.kernels(), timed));
@@ -190,7 +187,7 @@ absl::Status Tuner::advance(const Request& request, Tuning& tuning) {
     std::vector<jit::ModuleSource> sources;
     for (const auto& [family, config] : configs_to_tune(request, tuning.untuned)) {
       sources.push_back(
-          specialise(family, request.problem, request.device.info().target, config).source);
+          specialise(family, request.plan.problem, request.device.info().target, config).source);
     }
     return from_public(at_boundary([&] {
       tuning.compiled = compile_queue_.add(std::move(sources), request.device);
@@ -207,15 +204,16 @@ absl::Status Tuner::advance(const Request& request, Tuning& tuning) {
       return absl::OkStatus();
     }
     GRPOJIT_RETURN_IF_ERROR(tune::Trial::open(
-        request, tune::Scale::kMiniature, *tuning.first, kernel_cache_,
+        request, op::Scale::kMiniature, *tuning.first, kernel_cache_,
         [&](tune::Trial& trial) { return trial.check(contests, Clock::time_point::max()); }));
     tuning.race.emplace(std::move(contests));
-    tuning.common_tokens = request.tokens;
+    tuning.common_tokens = request.plan.tokens;
   }
   if (!tuning.timed || !tuning.timed->finished()) return absl::OkStatus();
   GRPOJIT_ASSIGN_OR_RETURN(tune::FamilySeconds seconds, tuning.timed->totals());
   tuning.timed.reset();
-  for (double& of_family : seconds) of_family *= 1.0 * tuning.common_tokens / tuning.timed_tokens;
+  for (auto& [family, of_family] : seconds)
+    of_family *= 1.0 * tuning.common_tokens / tuning.timed_tokens;
   tuning.race->report(seconds);
   if (tuning.race->finished()) adopt_winners(request, *tuning.race, /*on_stand_in=*/false, tuning);
   return absl::OkStatus();
@@ -223,7 +221,7 @@ absl::Status Tuner::advance(const Request& request, Tuning& tuning) {
 
 void Tuner::adopt_winners(const Request& request, const tune::Race& race, bool on_stand_in,
                           Tuning& tuning) {
-  auto winners = std::make_shared<kernels::KernelSet>(*tuning.first);
+  auto winners = std::make_shared<op::KernelSet>(*tuning.first);
   for (const tune::Contest& contest : race.contests()) {
     if (contest.decided()) (*winners)[contest.family] = contest.winner().loaded;
     // An application's calls may be too noisy to judge by. No race is calmer than a stand-in's.
@@ -259,16 +257,16 @@ void Tuner::keep_record(const Request& request, const tune::Contest& contest, bo
 void Tuner::give_up_unless(const absl::Status& status, const Request& request, Tuning& tuning) {
   if (status.ok()) return;
   tuning.end(tuning.first);
-  telemetry_.log(LogLevel::kWarning, concat("cannot tune ", request.problem.text(),
+  telemetry_.log(LogLevel::kWarning, concat("cannot tune ", request.plan.problem.text,
                                             ", so the best guess runs: ", status.message()));
 }
 
 absl::StatusOr<double> Tuner::seconds_a_token(Request request) {
-  if (hooks_.ignore_memory_limit) request.spare_bytes = SIZE_MAX;
+  request.ignores_limit = hooks_.ignore_memory_limit;
   GRPOJIT_ASSIGN_OR_RETURN(const Choice choice, choose(request));
   absl::StatusOr<double> seconds;
   GRPOJIT_RETURN_IF_ERROR(tune::Trial::open(
-      request, tune::Scale::kFull, **choice.kernels, kernel_cache_,
+      request, op::Scale::kFull, **choice.kernels, kernel_cache_,
       [&](tune::Trial& trial) { return (seconds = trial.seconds_a_token()).status(); }));
   return seconds;
 }

@@ -15,7 +15,7 @@
 namespace grpojit {
 
 // A family that is listed takes that config and is never tuned.
-using ForcedConfigs = std::map<kernels::Family, kernels::Config>;
+using ForcedConfigs = std::map<op::Family, op::Config>;
 
 // For the project's own tools and tests.
 struct TunerHooks {
@@ -26,12 +26,12 @@ struct TunerHooks {
   std::function<void(const std::string& subject, const tune::Contest&)> on_tuned;
 };
 
-using SharedKernels = std::shared_ptr<const kernels::KernelSet>;
+using SharedKernels = std::shared_ptr<const op::KernelSet>;
 
 // Thread-safe. Call it inside the device's `enter`. No failure of a tuning fails a call.
 class Tuner {
  public:
-  using Run = absl::FunctionRef<absl::Status(const kernels::KernelSet&, jit::Device&)>;
+  using Run = absl::FunctionRef<absl::Status(const op::KernelSet&, jit::Device&)>;
 
   struct Choice {
     const SharedKernels* kernels;  // It lives as long as the tuner.
@@ -52,12 +52,13 @@ class Tuner {
 
  private:
   struct Tuning;
-  using Key = std::tuple<Problem, Route, std::optional<int>, const jit::Device*, jit::Partition>;
+  using Key =
+      std::tuple<std::string, Route, std::optional<int>, const jit::Device*, jit::Partition>;
 
   static Key key_of(const tune::Request& request);
   absl::StatusOr<std::unique_ptr<Tuning>> load(const tune::Request& request);
-  std::optional<kernels::Config> find_record(const tune::Request& request, kernels::Family family,
-                                             bool& is_current);
+  std::optional<op::Config> find_record(const tune::Request& request, op::Family family,
+                                        bool& is_current);
   absl::Status race_at_once(const tune::Request& request, Tuning& tuning);
   absl::Status advance(const tune::Request& request, Tuning& tuning);
   void adopt_winners(const tune::Request& request, const tune::Race& race, bool on_stand_in,
@@ -71,7 +72,7 @@ class Tuner {
   std::chrono::microseconds budget_;
   TunerHooks hooks_;
   jit::OnceMap<Key, std::unique_ptr<Tuning>> tunings_;
-  jit::OnceMap<std::string, kernels::Config> winners_;  // Of this process's races, by subject.
+  jit::OnceMap<std::string, op::Config> winners_;  // Of this process's races, by subject.
   tune::CompileQueue compile_queue_;
 };
 

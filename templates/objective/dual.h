@@ -1,7 +1,7 @@
 // A number with its derivatives, so that no objective's gradient is written by hand.
 #pragma once
 
-#include "templates/common/portability.h"
+#include "templates/device/portability.h"
 
 namespace grpojit::kernel {
 

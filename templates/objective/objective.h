@@ -34,7 +34,7 @@ inline void store_share(const Batch& batch, int index, const TokenInputs& inputs
 struct SequenceSums {
   enum Index {
     kLogRatio,
-    kOwnTerm,
+    kOwnSummand,
     kFirstConstant,
     kSecondConstant,
     kDrift,
@@ -47,7 +47,7 @@ struct SequenceSums {
     const auto sum = [&](Index index) { return static_cast<float>(values[index]); };
     const auto mean = [&](Index index) { return static_cast<float>(values[index] / length); };
     return {variable(mean(kLogRatio), Dual::kMeanLogRatio),
-            variable(mean(kOwnTerm), Dual::kOwnMean),
+            variable(mean(kOwnSummand), Dual::kOwnMean),
             {sum(kFirstConstant), sum(kSecondConstant)},
             mean(kDrift),
             sum(kSamplerLogRatio)};
@@ -87,16 +87,16 @@ struct Objective {
     if (inputs.has_sampling_logprobs)
       drift = is_nan(inputs.sampling_logprob) ? 0.0F : inputs.sampling_logprob - row.logprob;
     sums.values[SequenceSums::kLogRatio] += token.log_ratio.value;
-    sums.values[SequenceSums::kOwnTerm] += summands.own_term.value;
+    sums.values[SequenceSums::kOwnSummand] += summands.own_summand.value;
     sums.values[SequenceSums::kFirstConstant] += summands.constants[0];
     sums.values[SequenceSums::kSecondConstant] += summands.constants[1];
     sums.values[SequenceSums::kDrift] += drift;
     sums.values[SequenceSums::kSamplerLogRatio] += token.sampler_log_ratio;
   }
 
-  static float own_term_slope(const Settings& settings, const Inputs& inputs,
-                              const RowStatistics& row) {
-    return Policy::summands(sample(settings, inputs, row), settings).own_term.by[Dual::kLogprob];
+  static float own_summand_slope(const Settings& settings, const Inputs& inputs,
+                                 const RowStatistics& row) {
+    return Policy::summands(sample(settings, inputs, row), settings).own_summand.by[Dual::kLogprob];
   }
 
   static Share share(const Settings& settings, const Inputs& inputs, const RowStatistics& row,

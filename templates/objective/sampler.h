@@ -1,7 +1,7 @@
 // Corrects for a sampler, such as vLLM, whose probabilities differ from those of the old policy.
 #pragma once
 
-#include "templates/abi/objective.h"
+#include "templates/objective/args.h"
 #include "templates/objective/dual.h"
 
 namespace grpojit::kernel {

@@ -31,7 +31,7 @@ struct Sample {
 
 // What a surrogate wants added up over the live tokens of a sequence.
 struct Summands {
-  Dual own_term;
+  Dual own_summand;
   float constants[2];
 };
 

@@ -2,8 +2,8 @@
 // while it sums the token's row.
 #pragma once
 
-#include "templates/abi/objective.h"
-#include "templates/common/fields.h"
+#include "templates/head/tokens.h"
+#include "templates/objective/args.h"
 
 namespace grpojit::kernel {
 

@@ -53,10 +53,10 @@ void fuzz_case(std::string_view bytes) {
   if (!source.ok()) return;
   tools::Stage stage(**open_device(Device::cpu()));
   tools::StagedCase staged(*source, stage);
-  head::Call call;
-  (source->is_linear() ? ops::describe_call(staged.linear_grpo_loss(), ops::Purpose::kRun, call)
-                       : ops::describe_call(staged.grpo_loss(), ops::Purpose::kRun, call))
-      .IgnoreError();
+  const auto check = [](ArgsRef args) {
+    registry::check_call(registry::flatten(args), op::Purpose::kRun).IgnoreError();
+  };
+  source->is_linear() ? check(staged.linear_grpo_loss()) : check(staged.grpo_loss());
 }
 
 }  // namespace

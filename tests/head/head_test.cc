@@ -4,6 +4,7 @@
 #include <set>
 
 #include "lib/jit/forwarding_device.h"
+#include "templates/head/abi/product.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -241,7 +242,7 @@ TEST_P(Head, ASequenceLargerThanTheWorkspaceIsStillRight) {
   Stage stage(device());
   const LinearGrpoLossArgs args = StagedCase(source, stage).linear_grpo_loss();
   const PlanOptions small{.workspace_limit = least_limit(args, {}, device()) + 100'000};
-  EXPECT_TRUE(kernels::is_lean(must(shared_engine().plan(args, small, device())).route()));
+  EXPECT_TRUE(head::is_lean(must(shared_engine().plan(args, small, device())).route()));
   check_loss(source, small);
 }
 

@@ -2,13 +2,15 @@
 
 #include <random>
 
-#include "lib/head/explanation.h"
-#include "lib/head/saved_state.h"
-#include "lib/head/staircase_room.h"
+#include "lib/head/kernels.h"
+#include "lib/head/plan/planner.h"
+#include "lib/head/plan/saved_bound.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
 namespace {
+
+using head::Problem;
 
 constexpr size_t kMiB = size_t{1} << 20;
 constexpr size_t kDefaultLimit = 8000 * kMiB;
@@ -17,7 +19,7 @@ constexpr head::Shape kDense{8192, 8, 1024};
 jit::DeviceInfo hopper() { return {"H100", must(parse_target("sm_90")), 132}; }
 
 Problem dense_loss() {
-  return {.op = &ops::kLinearGrpoLoss.kind,
+  return {.kind = &head::kLinearGrpoLossKind,
           .vocab = 128256,
           .hidden = 4096,
           .dtype = DType::kBFloat16,
@@ -27,18 +29,18 @@ Problem dense_loss() {
 }
 
 head::Schedule schedule_for(const Problem& problem, const head::Shape& shape, size_t limit) {
-  return must(ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto));
+  return must(head::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto));
 }
 
 size_t bytes_of(const Problem& problem, const head::Shape& shape, const head::Schedule& schedule) {
-  const head::Buffers buffers = head::lay_out(problem, hopper().target, shape, schedule);
+  const head::Layout buffers = head::lay_out(problem, hopper().target, shape, schedule);
   return buffers.workspace_bytes + buffers.saved_bytes;
 }
 
 TEST(Planner, TakesTheFastestRouteThatFitsAndSaysWhy) {
   const auto explained = [](const Problem& problem, const head::Shape& shape, size_t limit) {
-    return explain_schedule(problem, hopper(), shape, schedule_for(problem, shape, limit), limit,
-                            Route::kAuto);
+    const op::Plan plan = must(head::plan_request({problem, shape}, hopper(), {limit}));
+    return plan.explain(plan, hopper());
   };
   Problem problem = dense_loss();
   EXPECT_THAT(explained(problem, kDense, kDefaultLimit), HasSubstr("fused route, in 1 chunk"));
@@ -62,8 +64,10 @@ TEST(Planner, SequenceObjectivesKeepThreeProductsWhileASequenceFits) {
 }
 
 TEST(Planner, LogprobsKeepScoresOnlyForABackwardThatTheyFit) {
-  Problem problem{
-      .op = &ops::kLinearLogprobs.kind, .vocab = 128256, .hidden = 4096, .dtype = DType::kBFloat16};
+  Problem problem{.kind = &head::kLinearLogprobsKind,
+                  .vocab = 128256,
+                  .hidden = 4096,
+                  .dtype = DType::kBFloat16};
   EXPECT_LT(bytes_of(problem, kDense, schedule_for(problem, kDense, kDefaultLimit)), 64 * kMiB);
   problem.saved = true;
   EXPECT_EQ(schedule_for(problem, kDense, kDefaultLimit).route, Route::kFused);
@@ -75,8 +79,8 @@ TEST(Planner, AFrozenHeadCostsNoWeightProductOrMemory) {
   problem.grad_weight = false;
   const head::Schedule schedule = schedule_for(problem, kDense, 600 * kMiB);
   EXPECT_EQ(schedule.route, Route::kFused);
-  EXPECT_THAT(ops::families_for(problem, must(parse_target("sm_90")), schedule.route),
-              ::testing::Not(::testing::Contains(kernels::Family::kWeightGradient)));
+  EXPECT_THAT(problem.kind->families(problem, must(parse_target("sm_90")), schedule.route),
+              ::testing::Not(::testing::Contains(op::Family(head::family::kWeightGradient))));
 }
 
 TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
@@ -98,7 +102,7 @@ TEST(Planner, StaysWithinAnyLimitAndNamesTheLeastThatWorks) {
     const head::Shape shape{sequences * positions, sequences, positions};
     SCOPED_TRACE(concat(problem.text(), " over ", sequences, " by ", positions));
     const auto plan = [&](size_t limit) {
-      return ops::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto);
+      return head::choose_schedule(problem, hopper(), shape, {limit}, Route::kAuto);
     };
     const size_t least = least_in(plan(0).status());
     ASSERT_FALSE(plan(least - 1).ok());
@@ -123,13 +127,14 @@ TEST(Planner, ALimitThatAForwardAcceptsServesEveryBackward) {
     jit::DeviceInfo device = hopper();
     if (toss()) device.target = must(parse_target(toss() ? "sm_80" : "host"));
     const bool linear = random() % 4 != 0;
-    head::Call forward{.problem = {.op = &(linear ? ops::kLinearLogprobs : ops::kLogprobs).kind,
-                                   .vocab = below(18),
-                                   .hidden = linear ? 8 * below(10) : 0,
-                                   .dtype = static_cast<DType>(random() % 3),
-                                   .bias = linear && toss(),
-                                   .scored = toss(),
-                                   .support = toss()}};
+    head::Request forward{
+        .problem = {.kind = linear ? &head::kLinearLogprobsKind : &head::kLogprobsKind,
+                    .vocab = below(18),
+                    .hidden = linear ? 8 * below(10) : 0,
+                    .dtype = static_cast<DType>(random() % 3),
+                    .bias = linear && toss(),
+                    .scored = toss(),
+                    .support = toss()}};
     Problem& problem = forward.problem;
     problem.vocabulary_entropy = problem.support && toss();
     const int tokens = below(14);
@@ -139,55 +144,42 @@ TEST(Planner, ALimitThatAForwardAcceptsServesEveryBackward) {
                      0,
                      problem.support ? tokens * below(12) : 0,
                      problem.scored ? tokens * below(6) : 0};
-    SavedState state;
     problem.saved = linear && !problem.support;
-    forward.saved = problem.saved ? &state : nullptr;
-    forward.has_backward = linear;
-    forward.frozen_head = toss();
+    forward.facts = {.frozen_head = toss(), .has_backward = linear};
     const Route route = linear && random() % 4 == 0 ? Route::kPortable : Route::kAuto;
-    const auto plan = [&](head::Call& call, size_t limit) {
-      head::Budget budget{limit};
-      head::settle_saved_state(call, device, budget, route);
-      return ops::choose_schedule(call.problem, device, call.shape, budget,
-                                  head::saved_route(call).value_or(route));
+    const auto plan = [&](const head::Request& request, size_t limit) {
+      return head::make_choices(request, device, {.limit = limit, .route = route});
     };
-    head::Call backward = forward;
-    const size_t least = least_in(plan(backward, 0).status());
+    const size_t least = least_in(plan(forward, 0).status());
     const size_t limit = toss() ? least : least * below(6) + below(24);
     SCOPED_TRACE(concat(problem.text(), " of ", tokens, " on ", device.target.name, " in ", limit));
-    backward = forward;
-    const head::Schedule schedule = must(plan(forward, limit));
-    if (problem.saved) {
-      state.buffer.bytes =
-          head::lay_out(problem, device.target, forward.shape, schedule).saved_bytes;
-      head::write_saved(
-          forward, schedule.route, schedule.kept_columns,
-          problem.saves_hidden_gradient ? head::Saved::kHiddenGradient : head::Saved::kScores);
-    }
+    const head::Choices chosen = must(plan(forward, limit));
+    head::Request backward = forward;
+    backward.facts = {.has_entropy_gradient = toss(),
+                      .held = problem.saved ? saved_by(chosen) : head::Saved::kNothing,
+                      .saved_route = chosen.schedule.route,
+                      .kept_columns = chosen.schedule.kept_columns};
     Problem& wanted = backward.problem;
-    wanted.op = &(linear ? ops::kLinearLogprobsBackward : ops::kLogprobsBackward).kind;
-    backward.has_backward = false;
+    wanted.kind = linear ? &head::kLinearLogprobsBackwardKind : &head::kLogprobsBackwardKind;
     wanted.grad_input = true;
-    wanted.grad_weight = linear && !forward.frozen_head;
+    wanted.grad_weight = linear && !forward.facts.frozen_head;
     wanted.grad_weight_fp32 = wanted.grad_weight && (toss() || wanted.dtype == DType::kFloat32);
     wanted.grad_bias = wanted.grad_weight && wanted.bias;
-    char upstream = 0;
-    const bool through_entropy = toss();
-    if (through_entropy) backward[tensor::kGradEntropy].data = &upstream;
-    wanted.vocabulary_entropy_gradient = wanted.vocabulary_entropy &= through_entropy;
+    wanted.vocabulary_entropy_gradient = wanted.vocabulary_entropy &=
+        backward.facts.has_entropy_gradient;
     ASSERT_OK(plan(backward, limit).status());
   }
 }
 
 TEST(Planner, SortsForAToleranceOnlyWhereThatPays) {
   const auto sorts = [](int hidden, bool trained, int tokens, Route route) {
-    head::Call call{dense_loss(), {tokens, 1, tokens}};
+    head::Request call{dense_loss(), {tokens, 1, tokens}};
     call.problem.vocab = 49152;
     call.problem.hidden = hidden;
     call.problem.grad_weight = trained;
     call.problem.has_tolerance = true;
-    const head::Schedule exact = schedule_for(call.problem, call.shape, kDefaultLimit);
-    return head::with_staircase(call, hopper(), {kDefaultLimit}, route, exact).staircase;
+    return must(head::make_choices(call, hopper(), {.limit = kDefaultLimit, .route = route}))
+        .schedule.staircase;
   };
   EXPECT_TRUE(sorts(4096, false, 8192, Route::kAuto));
   EXPECT_TRUE(sorts(960, true, 8192, Route::kAuto));
@@ -239,25 +231,24 @@ GRPOJIT_TEST_ON(Plans, all_venues());
 
 TEST(Planner, ASavedBoundCoversItsWholeRangeOfTokens) {
   Problem problem = dense_loss();
-  problem.op = &ops::kLinearLogprobs.kind;
+  problem.kind = &head::kLinearLogprobsKind;
   problem.grad_input = problem.grad_weight = false;
   problem.saved = true;
   const head::Budget budget{.limit = 1024 * kMiB};
   const auto bound_at = [&](int tokens) {
-    return must(
-        head::bound_saved_state({problem, {tokens, 1, tokens}}, hopper(), budget, Route::kAuto));
+    return must(head::bound_saved_state({problem, {tokens, 1, tokens}}, hopper(), {budget.limit}));
   };
   // The ranges tile the token counts: all scores saved, then some, then none.
   int64_t next = 0;
   while (next < 100000) {
-    const head::SavedBound bound = bound_at(static_cast<int>(std::max<int64_t>(next, 1)));
+    const op::SavedBound bound = bound_at(static_cast<int>(std::max<int64_t>(next, 1)));
     ASSERT_EQ(bound.min_tokens, next);
     const int64_t last = std::min<int64_t>(bound.max_tokens, 100000);
     for (const int64_t tokens : {next, (next + last) / 2, last}) {
       const head::Shape shape{static_cast<int>(tokens), 1, static_cast<int>(tokens)};
       const size_t allowed = bound.fixed_bytes + bound.bytes_per_token * tokens;
       // A forward keeps no more scores than its state holds, but must then still find a route.
-      const head::Schedule schedule = must(ops::choose_schedule(
+      const head::Schedule schedule = must(head::choose_schedule(
           problem, hopper(), shape, {.limit = budget.limit, .saved = allowed}, Route::kAuto));
       const head::Schedule free = schedule_for(problem, shape, budget.limit);
       EXPECT_EQ(schedule.route, free.route) << tokens;
@@ -285,7 +276,7 @@ TEST(Planner, ShortChunksLeaveRoomToFillTheGpu) {
 
 TEST(Planner, KeepsAsManyScoresAsFit) {
   Problem problem = dense_loss();
-  problem.op = &ops::kLinearLogprobs.kind;
+  problem.kind = &head::kLinearLogprobsKind;
   problem.grad_input = problem.grad_weight = false;
   problem.saved = true;
   for (const size_t limit : {500 * kMiB, 1000 * kMiB, 1500 * kMiB}) {
@@ -298,11 +289,11 @@ TEST(Planner, KeepsAsManyScoresAsFit) {
 
 TEST(Planner, ABackwardTakesAllRowsAtOnceBesideItsKeptScores) {
   Problem backward = dense_loss();
-  backward.op = &ops::kLinearLogprobsBackward.kind;
+  backward.kind = &head::kLinearLogprobsBackwardKind;
   backward.saved = true;
   const auto slab_rows = [&](size_t limit, bool has_kept_scores) {
     const head::Budget budget{.limit = limit, .has_kept_scores = has_kept_scores};
-    return must(ops::choose_schedule(backward, hopper(), kDense, budget, Route::kLean)).slab_rows;
+    return must(head::choose_schedule(backward, hopper(), kDense, budget, Route::kLean)).slab_rows;
   };
   EXPECT_LT(slab_rows(200 * kMiB, false), kDense.tokens);
   EXPECT_EQ(slab_rows(200 * kMiB, true), kDense.tokens);
@@ -311,7 +302,7 @@ TEST(Planner, ABackwardTakesAllRowsAtOnceBesideItsKeptScores) {
 
 TEST(Planner, TheLeanRouteTakesNoMoreThanHelps) {
   const head::Schedule schedule =
-      must(ops::choose_schedule(dense_loss(), hopper(), kDense, {16000 * kMiB}, Route::kLean));
+      must(head::choose_schedule(dense_loss(), hopper(), kDense, {16000 * kMiB}, Route::kLean));
   EXPECT_LT(bytes_of(dense_loss(), kDense, schedule), 600 * kMiB);
 }
 

@@ -104,7 +104,7 @@ TEST_P(FrozenHead, OneStateServesSeveralBackwardsOfPlans) {
 
 std::vector<Venue> venues_where(bool lean) {
   std::vector<Venue> venues = linear_venues();
-  std::erase_if(venues, [&](const Venue& venue) { return kernels::is_lean(venue.route) != lean; });
+  std::erase_if(venues, [&](const Venue& venue) { return head::is_lean(venue.route) != lean; });
   return venues;
 }
 

@@ -272,7 +272,7 @@ TEST_P(Staircase, AToleranceOutOfRangeIsRefused) {
 
 std::vector<Venue> staircase_venues() {
   std::vector<Venue> venues = linear_venues();
-  std::erase_if(venues, [](const Venue& venue) { return kernels::is_lean(venue.route); });
+  std::erase_if(venues, [](const Venue& venue) { return head::is_lean(venue.route); });
   return venues;
 }
 

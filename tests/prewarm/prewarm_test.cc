@@ -29,7 +29,7 @@ TEST_P(Prewarmed, EveryOperationRunsWithNoCompileAtAnyTokenCount) {
   std::vector<Venue> venues = all_venues();
   std::erase_if(venues, [](const Venue& venue) {
     return venue.device != GetParam().device ||
-           (kernels::uses_wgmma(venue.route) && !device().info().target.has_wgmma);
+           (head::uses_wgmma(venue.route) && !device().info().target.has_wgmma);
   });
   for (const Venue& venue : venues) {
     for (const int64_t positions : {7, 50, 400}) {

@@ -18,7 +18,7 @@
 namespace grpojit::test {
 namespace {
 
-bool compiles(const std::string& source = "#include \"templates/common/fields.h\"") {
+bool compiles(const std::string& source = "#include \"templates/head/tokens.h\"") {
   const Target target = must(parse_target("sm_90"));
   return compiler_for(target).compile(source, target, /*listing=*/false).ok();
 }

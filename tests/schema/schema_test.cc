@@ -10,14 +10,16 @@
 namespace grpojit::test {
 namespace {
 
-TEST(Schema, EachTensorBelongsToAnOperationAndEachOperationStandsAtItsValue) {
+TEST(Schema, EachTensorBelongsToAnOperationAndEachOperationHasItsOwnValue) {
   for (const TensorInfo& info : kTensors) {
-    EXPECT_TRUE(std::ranges::any_of(ops::kOperations, [&](const ops::Descriptor* operation) {
+    EXPECT_TRUE(std::ranges::any_of(registry::kOperations, [&](const op::Descriptor* operation) {
       return operation->signature.tensors.all.contains(info.id);
     })) << info.name;
   }
-  for (const ops::Descriptor* operation : ops::kOperations)
-    EXPECT_EQ(&ops::descriptor_of(operation->kind.id), operation) << operation->kind.name;
+  for (const op::Descriptor* operation : registry::kOperations)
+    EXPECT_EQ(registry::find_operation(operation->signature.id), operation) << operation->name;
+  for (size_t id = 0; id < std::size(registry::kOperations); ++id)
+    EXPECT_NE(registry::find_operation(static_cast<Operation>(id)), nullptr) << id;
 }
 
 TEST(Schema, TheJsonPlacesEveryByteOfTheArguments) {

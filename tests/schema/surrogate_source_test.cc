@@ -4,6 +4,7 @@
 
 #include <pthread.h>
 
+#include "lib/head/kernels.h"
 #include "tests/support/venue.h"
 
 namespace grpojit::test {
@@ -68,11 +69,11 @@ class DeepSurrogate : public ::testing::TestWithParam<std::string> {};
 TEST_P(DeepSurrogate, CompilesAtTheLimitsAndEndlessRecursionIsAnError) {
   const Target target = must(parse_target(GetParam()));
   const auto compile = [&](const std::string& source) {
-    const Problem problem{.vocab = 96,
-                          .objective = must(form_of({.surrogate = UserSurrogate{source}}, false))};
-    const kernels::Family family = kernels::Family::kObjective;
-    const kernels::Specialisation built =
-        specialise(family, problem, target, configs_of(family, problem, target).front());
+    const head::Problem problem{
+        .vocab = 96, .objective = must(form_of({.surrogate = UserSurrogate{source}}, false))};
+    const op::Family family = head::family::kObjective;
+    const op::Specialisation built =
+        specialise(family, problem, target, family->configs(problem, target).front());
     const TemporaryDirectory directory;
     Engine engine({.cache_dir = directory.path()});
     absl::Status status;

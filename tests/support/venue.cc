@@ -52,7 +52,7 @@ std::vector<Venue> all_venues() {
   for (const DeviceKind device : {DeviceKind::kCpu, DeviceKind::kCuda}) {
     for (const Route route :
          {Route::kDirect, Route::kPortable, Route::kPortableLean, Route::kFused, Route::kLean}) {
-      if (device == DeviceKind::kCuda || !kernels::uses_wgmma(route))
+      if (device == DeviceKind::kCuda || !head::uses_wgmma(route))
         venues.push_back({device, route});
     }
   }

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "lib/head/routes.h"
 #include "tools/case/compare.h"
 #include "tools/case/staged_case.h"
 #include "tools/reference/random_case.h"
@@ -72,8 +73,8 @@ class VenueTest : public ::testing::TestWithParam<Venue> {
   void SetUp() override;
 
   static bool is_linear() { return GetParam().route != Route::kDirect; }
-  static bool is_wgmma() { return kernels::uses_wgmma(GetParam().route); }
-  static bool is_lean() { return kernels::is_lean(GetParam().route); }
+  static bool is_wgmma() { return head::uses_wgmma(GetParam().route); }
+  static bool is_lean() { return head::is_lean(GetParam().route); }
   static bool on_gpu() { return GetParam().device == DeviceKind::kCuda; }
   static jit::Device& device() { return *must(open_device({GetParam().device})); }
   static std::vector<DType> dtypes();

@@ -37,7 +37,7 @@ def test_these_are_all_the_subcommands_that_name_an_operation(grpojit):
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize("arch", ["host", "sm_90"])
 def test_emit(grpojit, name, arch):
-    # Compiling is left to the CPU's kernels here, since tests/kernels compiles every GPU's.
+    # Compiling is left to the CPU's kernels here, since tests/op compiles every GPU's.
     form = "summary" if arch == "host" else "source"
     printed = grpojit("emit", *problem_flags(name), "--arch", arch, "--format", form).stdout
     assert (name if arch == "host" else "#include") in printed

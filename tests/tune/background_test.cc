@@ -10,16 +10,16 @@ namespace {
 // Gives the finished search of candidates that take `seconds`, times `work(call)`.
 tune::Race search_among(const std::vector<double>& seconds,
                         const std::function<double(int)>& work) {
-  constexpr kernels::Family kFamily = kernels::Family::kScores;
+  constexpr op::Family kFamily;
   tune::Contest contest{kFamily};
   for (int i = 0; i < std::ssize(seconds); ++i)
     contest.candidates.push_back({.loaded = {.threads = i}, .wrong = seconds[i] == 0});
   tune::Race search({contest});
   for (int call = 0; !search.finished(); ++call) {
-    const kernels::KernelSet kernels = search.with_entrants({});
+    const op::KernelSet kernels = search.with_entrants({});
     tune::FamilySeconds timing{};
-    timing[static_cast<size_t>(kFamily)] = seconds[kernels[kFamily].threads] * work(call);
-    EXPECT_GT(timing[static_cast<size_t>(kFamily)], 0) << "a wrong candidate ran";
+    timing[kFamily] = seconds[kernels.at(kFamily).threads] * work(call);
+    EXPECT_GT(timing[kFamily], 0) << "a wrong candidate ran";
     search.report(timing);
   }
   return search;

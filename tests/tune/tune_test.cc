@@ -3,7 +3,8 @@
 #include <thread>
 
 #include "cache/files.h"
-#include "lib/tune/head_request.h"
+#include "lib/head/call.h"
+#include "lib/head/kernels.h"
 #include "lib/tune/record.h"
 #include "lib/tune/trial.h"
 #include "tests/support/venue.h"
@@ -11,7 +12,7 @@
 namespace grpojit::test {
 namespace {
 
-using kernels::Family;
+using op::Family;
 
 // Candidates for the one-pass kernel are plain functions around the real one.
 class PlantedCandidates : public ::testing::Test {
@@ -24,24 +25,23 @@ class PlantedCandidates : public ::testing::Test {
   // The first is the default.
   static tune::Contest contest_of(const std::vector<HostKernel*>& planted) {
     jit::Device& device = *must(open_device(Device::cpu()));
-    head::Call call{
-        .problem = {.op = &ops::kLogprobsBackward.kind, .vocab = kColumns, .grad_input = true},
-        .shape = {kTokens, 1, kTokens},
-        .transform = {1, 1, 1}};
-    kernels::KernelSet defaults;
-    for (const Family family : {Family::kBatch, Family::kRowOnePass})
+    head::Call call;
+    call.problem = {.kind = &head::kLogprobsBackwardKind, .vocab = kColumns, .grad_input = true};
+    call.shape = {kTokens, 1, kTokens};
+    call.transform = {1, 1, 1};
+    const op::Plan plan = must(call.plan(device.info(), {}));
+    op::KernelSet defaults;
+    for (const Family family : plan.families)
       defaults[family] =
           must(load_family(family, call.problem, {}, shared_engine().kernel_cache(), device));
-    real = reinterpret_cast<HostKernel*>(defaults[Family::kRowOnePass].kernels.front());
-    std::vector<tune::Contest> contests{{Family::kRowOnePass}};
+    real = reinterpret_cast<HostKernel*>(defaults[head::family::kRowOnePass].kernels.front());
+    std::vector<tune::Contest> contests{{head::family::kRowOnePass}};
     for (HostKernel* kernel : planted)
       contests[0].candidates.push_back({{{reinterpret_cast<void*>(kernel)}}});
-    defaults[Family::kRowOnePass] = contests[0].candidates.front().loaded;
-    const head::Schedule schedule{Route::kDirect, kTokens};
+    defaults[head::family::kRowOnePass] = contests[0].candidates.front().loaded;
     std::optional<tune::Race> race;
-    EXPECT_OK(tune::Trial::open(tune::request_for(call, schedule, {}, Autotune::kOn, device, {}),
-                                tune::Scale::kFull, defaults, shared_engine().kernel_cache(),
-                                [&](tune::Trial& trial) {
+    EXPECT_OK(tune::Trial::open({call, plan, {}, Autotune::kOn, device, {}}, op::Scale::kFull,
+                                defaults, shared_engine().kernel_cache(), [&](tune::Trial& trial) {
                                   constexpr auto kNever = tune::Clock::time_point::max();
                                   GRPOJIT_RETURN_IF_ERROR(trial.check(contests, kNever));
                                   return trial.run(race.emplace(contests), kNever);
@@ -79,9 +79,10 @@ TEST_F(PlantedCandidates, OnlyOneWithTheDefaultsBitsCanWin) {
 TEST(TuningRecord, VersionOneStaysReadableUnderItsKey) {
   const cache::Entry entry = must(
       cache::decode_entry(must(cache::read_file(test_data("golden/tuning-v1.grpojit"), 4096))));
-  const Problem problem{.op = &ops::kLogprobs.kind, .vocab = 4096, .dtype = DType::kBFloat16};
+  const head::Problem problem{
+      .kind = &head::kLogprobsKind, .vocab = 4096, .dtype = DType::kBFloat16};
   EXPECT_EQ(entry.key, tune::record_key(tune::subject_of(
-                           Family::kRowStatistics, problem, Route::kDirect, tune::bucket_of(10),
+                           head::family::kRowStatistics, {.problem = problem, .tokens_at_once = 10},
                            {.model = "Fake H100", .multiprocessors = 132})));
   EXPECT_EQ(must(tune::decode_record(entry.payload)).text(), "threads=128,blocks=8");
 }

@@ -1,7 +1,7 @@
 // The arguments of the benchmark's own kernels.
 #pragma once
 
-#include "templates/abi/basics.h"
+#include "templates/device/basics.h"
 
 namespace grpojit::abi {
 

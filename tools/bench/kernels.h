@@ -2,8 +2,8 @@
 // after kernel_args.h, and shares no arithmetic with the library. One block takes one row.
 #pragma once
 
-#include "templates/common/fields.h"
-#include "templates/common/team.h"
+#include "templates/device/team.h"
+#include "templates/head/tokens.h"
 
 namespace grpojit::kernel {
 

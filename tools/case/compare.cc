@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "lib/base/errors.h"
-#include "lib/ops/tensor_checker.h"
+#include "lib/op/tensor_checker.h"
 
 namespace grpojit::tools {
 namespace {
@@ -57,8 +57,8 @@ std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, D
     }
     const Array& got = found->second;
     if (got.shape != want.shape && (got.size() != 1 || want.size() != 1)) {
-      result.mismatch = concat("has shape ", ops::format_shape(got.shape), ", but ",
-                               ops::format_shape(want.shape), " is expected");
+      result.mismatch = concat("has shape ", op::format_shape(got.shape), ", but ",
+                               op::format_shape(want.shape), " is expected");
     } else if (name.starts_with("grad_")) {
       compare_norms(got, want, model_dtype, result);
     } else if (name.ends_with("logprobs") || name == "entropy" || name == "log_sum_sq_probs" ||

@@ -48,12 +48,11 @@ absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const Pla
 
 absl::StatusOr<FamilyConfigs> configs_of_call(ArgsRef args, Route route,
                                               const jit::Device& device) {
-  head::Call call;
-  GRPOJIT_RETURN_IF_ERROR(ops::describe_call(args, ops::Purpose::kPlan, call));
-  const Target& target = device.info().target;
+  GRPOJIT_ASSIGN_OR_RETURN(const op::Plan plan,
+                           registry::plan_call(args, device.info(), {.route = route}));
   FamilyConfigs configs;
-  for (const kernels::Family family : ops::families_for(call.problem, target, route))
-    configs[family] = configs_of(family, call.problem, target);
+  for (const op::Family family : plan.families)
+    configs[family] = family->configs(plan.problem, device.info().target);
   return configs;
 }
 

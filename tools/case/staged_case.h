@@ -50,7 +50,7 @@ class StagedCase {
 absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const PlanOptions& options,
                                          Stage& stage);
 
-using FamilyConfigs = std::map<kernels::Family, std::vector<kernels::Config>>;
+using FamilyConfigs = std::map<op::Family, std::vector<op::Config>>;
 
 // Of the families that a call launches on this route.
 absl::StatusOr<FamilyConfigs> configs_of_call(ArgsRef args, Route route, const jit::Device& device);

@@ -23,15 +23,19 @@ constexpr double kStatisticsTolerance = 2e-4;
 
 double gradient_tolerance(DType dtype) { return dtype == DType::kFloat32 ? 1e-4 : 5e-3; }
 
-absl::StatusOr<ForcedConfigs> parse_forced(const std::vector<std::string>& texts) {
+absl::StatusOr<ForcedConfigs> parse_forced(const std::vector<std::string>& texts,
+                                           const Target& target) {
+  const std::vector<op::Family> families = registry::families_on(target);
+  std::vector<std::string_view> names(families.size());
+  std::ranges::transform(families, names.begin(), [](op::Family family) { return family->name; });
   ForcedConfigs forced;
   for (const std::string_view text : texts) {
     const size_t colon = text.find(':');
     if (colon == std::string_view::npos)
       return invalid("--config is '", text, "'; wanted FAMILY:CONFIG");
-    GRPOJIT_ASSIGN_OR_RETURN(const auto family,
-                             parse_name<kernels::Family>("family", text.substr(0, colon)));
-    GRPOJIT_ASSIGN_OR_RETURN(forced[family], kernels::parse_config(text.substr(colon + 1)));
+    GRPOJIT_ASSIGN_OR_RETURN(const size_t index, find_name("family", text.substr(0, colon), names));
+    const op::Family family = families[index];
+    GRPOJIT_ASSIGN_OR_RETURN(forced[family], op::parse_config(text.substr(colon + 1)));
   }
   return forced;
 }
@@ -141,13 +145,13 @@ class Benchmark {
     for (const auto& [family, configs] : tuned.configs) {
       if (configs.size() == 1 || !swept_.emplace(workload.shape().name, tuned.plan, family).second)
         continue;
-      for (const kernels::Config& config : configs) {
+      for (const op::Config& config : configs) {
         ForcedConfigs forced = forced_;
         forced[family] = config;
         Engine engine(options_.runtime_options(), {forced});
         GRPOJIT_ASSIGN_OR_RETURN(const Prepared prepared, trial.prepare(workload, engine, device_));
         GRPOJIT_RETURN_IF_ERROR(
-            measure(workload, trial, prepared, tuned, concat(name_of(family), ":", config.text())));
+            measure(workload, trial, prepared, tuned, concat(family->name, ":", config.text())));
       }
     }
     return absl::OkStatus();
@@ -259,7 +263,7 @@ class Benchmark {
   std::FILE* table_;
   json::Array latencies_;
   json::Array results_;
-  std::set<std::tuple<std::string, std::string, kernels::Family>> swept_;
+  std::set<std::tuple<std::string, std::string, op::Family>> swept_;
   std::set<std::string> matched_;  // The patterns of --only.
   double longest_tuning_ = 0;
   bool wrong_ = false;
@@ -268,9 +272,10 @@ class Benchmark {
 }  // namespace
 
 absl::Status bench_command(const BenchOptions& options) {
-  GRPOJIT_ASSIGN_OR_RETURN(ForcedConfigs forced, parse_forced(options.configs));
   GRPOJIT_ASSIGN_OR_RETURN(const Device chosen, options.parse_device());
   GRPOJIT_ASSIGN_OR_RETURN(jit::Device * device, open_device(chosen));
+  GRPOJIT_ASSIGN_OR_RETURN(ForcedConfigs forced,
+                           parse_forced(options.configs, device->info().target));
   BenchOptions sized = options;
   if (chosen.kind == DeviceKind::kCpu && options.positions == 0 && options.hidden == 0 &&
       options.vocab == 0) {

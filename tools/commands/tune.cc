@@ -4,6 +4,7 @@
 
 #include "lib/runtime/engine.h"
 #include "tools/commands/commands.h"
+#include "tools/commands/model_call.h"
 
 namespace grpojit::tools {
 namespace {
@@ -27,65 +28,24 @@ void print_ranking(const std::string& subject, const tune::Contest& contest) {
   std::fflush(stdout);
 }
 
-// Plans one operation of a model over contiguous tensors, with every gradient.
-absl::Status plan_for(Engine& engine, const PrewarmProblem& model, const ops::Descriptor& operation,
-                      int64_t count, const PlanOptions& options, jit::Device& device) {
-  const int64_t positions = count % 1024 == 0 ? 1024 : count;
-  const int64_t sequences = count / positions;
-  const LogitTransform transform{.logit_softcap =
-                                     model.softcap ? std::optional(30.0) : std::nullopt};
-  Objective objective = model.objective;
-  objective.max_completion_length = objective.max_completion_length.value_or(positions);
-  const Head head;
-  const VocabShard whole;
-  SavedState saved;
-  Arguments args{.operation = operation.kind.id,
-                 .transform = &transform,
-                 .objective = &objective,
-                 .head = &head,
-                 .shard = &whole,
-                 .saved = operation.kind.task == OperationKind::Task::kBackward ? &saved : nullptr};
-  const auto give = [&](std::initializer_list<tensor::Id> ids, DType dtype,
-                        std::initializer_list<int64_t> shape) {
-    for (const tensor::Id id : ids) {
-      if (operation.signature.tensors.all.contains(id))
-        args.tensors.set(id, {nullptr, dtype, shape});
-    }
-  };
-  give({tensor::kLogits, tensor::kGradLogits}, model.dtype, {sequences, positions, model.vocab});
-  give({tensor::kHidden, tensor::kGradHidden}, model.dtype, {sequences, positions, model.hidden});
-  give({tensor::kWeight, tensor::kGradWeight}, model.dtype, {model.vocab, model.hidden});
-  if (model.bias) give({tensor::kBias}, model.dtype, {model.vocab});
-  give({tensor::kTokenIds}, DType::kInt64, {sequences, positions});
-  give(
-      {tensor::kAdvantages, tensor::kOldLogprobs, tensor::kSamplingLogprobs, tensor::kGradLogprobs},
-      DType::kFloat32, {sequences, positions});
-  if (objective.beta != 0 || objective.surrogate)
-    give({tensor::kRefLogprobs}, DType::kFloat32, {sequences, positions});
-  return engine.plan(args, options, device).status();
-}
-
-absl::StatusOr<std::vector<const ops::Descriptor*>> operations_for(const TuneOptions& options,
-                                                                   const PrewarmProblem& model) {
-  const auto obstacle = [&](const ops::Descriptor* operation) {
-    const Problem problem{.op = &operation->kind};
-    if (!problem.has_tokens() || problem.is_sampler())
-      return invalid(problem.op->name, " has nothing to tune");
-    if (problem.is_linear() && model.hidden == 0)
-      return invalid(problem.op->name, " needs --hidden");
+absl::StatusOr<std::vector<const op::Descriptor*>> operations_for(const TuneOptions& options,
+                                                                  const PrewarmProblem& model) {
+  const auto obstacle = [&](const op::Descriptor* operation) {
+    // Only the operations that score given tokens have a stand-in.
+    if (!takes(*operation, tensor::kTokenIds) || takes(*operation, tensor::kSeeds))
+      return invalid(operation->name, " has nothing to tune");
+    if (takes(*operation, tensor::kHidden) && model.hidden == 0)
+      return invalid(operation->name, " needs --hidden");
     return absl::OkStatus();
   };
-  std::vector<const ops::Descriptor*> operations;
+  std::vector<const op::Descriptor*> operations;
   for (const std::string& name : options.ops) {
-    GRPOJIT_ASSIGN_OR_RETURN(operations.emplace_back(), ops::parse_operation("--op", name));
+    GRPOJIT_ASSIGN_OR_RETURN(operations.emplace_back(), registry::parse_operation("--op", name));
     GRPOJIT_RETURN_IF_ERROR(obstacle(operations.back()));
   }
   if (!operations.empty()) return operations;
-  // A loss goes first, since it has the most kernels that the others share.
-  std::ranges::copy_if(ops::kOperations, std::back_inserter(operations),
+  std::ranges::copy_if(registry::kOperations, std::back_inserter(operations),
                        [&](const auto* each) { return obstacle(each).ok(); });
-  std::ranges::partition(
-      operations, [](const auto* each) { return each->kind.task == OperationKind::Task::kLoss; });
   return operations;
 }
 
@@ -111,10 +71,13 @@ absl::Status tune_command(const TuneOptions& options) {
   double longest = 0;
   for (const PrewarmProblem& model : manifest.problems) {
     GRPOJIT_ASSIGN_OR_RETURN(const auto operations, operations_for(options, model));
-    for (const ops::Descriptor* operation : operations) {
+    for (const op::Descriptor* operation : operations) {
       for (const int tokens : options.tokens) {
         const double before = engine.counters().tuning_seconds;
-        GRPOJIT_RETURN_IF_ERROR(plan_for(engine, model, *operation, tokens, plan, *device));
+        ModelCall call(*operation, model, tokens);
+        SavedState saved;
+        if (takes(*operation, tensor::kGradLogprobs)) call.arguments.saved = &saved;
+        GRPOJIT_RETURN_IF_ERROR(engine.plan(call.arguments, plan, *device).status());
         longest = std::max(longest, engine.counters().tuning_seconds - before);
       }
     }

@@ -1,5 +1,6 @@
 #include "tools/selftest/checks.h"
 
+#include "lib/head/routes.h"
 #include "tools/case/compare.h"
 #include "tools/reference/policies.h"
 #include "tools/reference/random_case.h"
@@ -37,8 +38,7 @@ std::vector<SelfCheck> checks_for(const Target& target) {
                           objective});
       for (const Route route :
            {Route::kFused, Route::kLean, Route::kPortable, Route::kPortableLean}) {
-        if (kernels::uses_wgmma(route) &&
-            (!target.has_fused_gradients || dtype != DType::kBFloat16))
+        if (head::uses_wgmma(route) && (!target.has_fused_gradients || dtype != DType::kBFloat16))
           continue;
         // Several tiles in each direction, none of them whole at the end.
         checks.push_back({route,
@@ -118,7 +118,7 @@ absl::Status run_check(const SelfCheck& check, Rig& rig) {
     if (status.ok()) continue;
     std::string message(status.message());
     for (const auto& [family, config] : forced)
-      message += concat("\n  with ", name_of(family), ":", config.text());
+      message += concat("\n  with ", family->name, ":", config.text());
     return absl::AbortedError(message);
   }
   return absl::OkStatus();

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "lib/jit/forwarding_device.h"
+#include "templates/head/abi/product.h"
 
 namespace grpojit::tools {
 

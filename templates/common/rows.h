@@ -1,8 +1,0 @@
-// Each target defines `sum_row` and `write_gradient`, which a whole team calls on one row.
-#pragma once
-
-#ifdef __CUDA_ARCH__
-#include "templates/cuda/streaming_rows.h"
-#else
-#include "templates/host/rows.h"
-#endif
