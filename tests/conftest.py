@@ -40,6 +40,12 @@ class Command:
     def json(self, *arguments, **options):
         return json.loads(self(*arguments, "--json", **options).stdout)
 
+    def prewarm_from(self, other_cache, *arguments):
+        """Runs a prewarm that copies what another cache has, and compiles only the rest."""
+        copier = Command(self.cache)
+        copier.env["GRPOJIT_CACHE_PATH"] = str(other_cache)
+        return copier("prewarm", *arguments)
+
     def subcommands(self):
         return re.findall(r"^  (\w+)", self("--help").stdout.partition("Subcommands:")[2], re.M)
 

@@ -61,12 +61,12 @@ def write_weights(path, **dtypes):
         ),
     ],
 )
-def test_model_configs(cold, tmp_path, config, expected):
+def test_model_configs(grpojit, tmp_path, config, expected):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    report = cold("prewarm", "--model", tmp_path, *HOST).stderr
+    report = grpojit("prewarm", "--model", tmp_path, *HOST).stderr
     assert expected in report
     assert ("Softcap" in report) == ("Softcap" in expected)
-    assert cold.json("prewarm", "--model", tmp_path / "config.json", *HOST)["compiled"] == 0
+    assert grpojit.json("prewarm", "--model", tmp_path / "config.json", *HOST)["compiled"] == 0
 
 
 def test_a_wrong_model_config_names_the_field(grpojit, tmp_path):

@@ -57,15 +57,15 @@ def test_a_prewarm_that_cannot_be_stored_fails(cold):
 @pytest.mark.parametrize(
     "case", ["trl_dapo_logits", *(path.stem for path in sorted(CASES.iterdir())[::9])]
 )
-def test_a_miss_gives_the_command_that_cures_it(cold, case):
+def test_a_miss_gives_the_command_that_cures_it(cold, shared_cache, case):
     run = ["run", CASES / f"{case}.safetensors", "--check", "--device", "cpu"]
     cold.env["GRPOJIT_NO_COMPILE"] = "1"
-    cure = cold(*run, code=1).stderr.partition("run: grpojit ")[2]
-    cold(*shlex.split(cure))
+    cure = cold(*run, code=1).stderr.partition("run: grpojit prewarm ")[2]
+    cold.prewarm_from(shared_cache, *shlex.split(cure))
     assert "kernels: 0 compiled" in cold(*run).stdout
 
 
-def test_a_recorded_manifest_prewarms_what_ran(cold, tmp_path):
+def test_a_recorded_manifest_prewarms_what_ran(cold, shared_cache, tmp_path):
     manifest = tmp_path / "manifest.json"
     manifest.write_text('{"Problems": [{"vocab": 7, "epsilon_high": 0.28}]}')
     cold.env["GRPOJIT_RECORD_MANIFEST"] = str(manifest)
@@ -79,7 +79,7 @@ def test_a_recorded_manifest_prewarms_what_ran(cold, tmp_path):
     assert len(recorded["problems"]) == 4
 
     other = Command(tmp_path / "other")
-    other("prewarm", manifest)
+    other.prewarm_from(shared_cache, manifest)
     other.env["GRPOJIT_NO_COMPILE"] = "1"
     for run in runs:
         other(*run)
@@ -105,8 +105,8 @@ def test_recording_leaves_a_file_that_is_no_manifest_alone(grpojit, tmp_path):
     assert notes.read_text() == "my notes"
 
 
-def test_the_golden_manifest_is_read_whole(cold):
-    cold("prewarm", ROOT / "tests/golden/manifest-v1.json", *HOST)
+def test_the_golden_manifest_is_read_whole(cold, shared_cache):
+    cold.prewarm_from(shared_cache, ROOT / "tests/golden/manifest-v1.json", *HOST)
     for part in ["Vocab=96 Logit=fp16 Gradient=fp16 Softcap", "sapo/sequence/k2", "Objective=user"]:
         assert part in labels(cold)
 
@@ -153,9 +153,9 @@ def test_a_wrong_manifest_names_the_field(cold, tmp_path, text, cause):
     assert not cold.cache.exists()
 
 
-def test_a_prewarm_that_the_size_limit_prunes_fails(cold):
+def test_a_prewarm_that_the_size_limit_prunes_fails(cold, shared_cache):
     arguments = ["prewarm", "--vocab", 96, *HOST]
-    cold(*arguments)
+    cold.prewarm_from(shared_cache, *arguments[1:])
     size = sum(path.stat().st_size for path in cold.cache.iterdir())
     cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = str(size)
     assert cold.json(*arguments)["failed"] == 0
@@ -185,9 +185,9 @@ def test_a_leading_zero_in_a_list(grpojit):
     assert "Vocab=96 " in grpojit("prewarm", "--vocab", "96,0096", *HOST).stderr
 
 
-def test_a_prewarmed_machine_needs_no_nvrtc(cold, tmp_path):
+def test_a_prewarmed_machine_needs_no_nvrtc(cold, shared_cache, tmp_path):
     problem = ["--vocab", 1001, "--dtype", "bfloat16"]
-    cold("prewarm", *problem, "--arch", "9.0")
+    cold.prewarm_from(shared_cache, *problem, "--arch", "9.0")
     cold("cache", "export", tmp_path / "bundle")
     machine = Command(tmp_path / "machine")
     machine.use_fake_driver()
