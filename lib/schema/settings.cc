@@ -143,10 +143,7 @@ absl::StatusOr<SettingValue> parse_setting(const SettingInfo& setting, std::stri
   if (setting.field.optional && (word == "none" || word == "null")) return SettingValue();
   if (setting.field.type == SettingType::kEnum)
     return setting.field.parse_choice(setting.name, text);
-  if (setting.field.type == SettingType::kBool) {
-    if (bool flag = false; absl::SimpleAtob(word, &flag)) return SettingValue(flag);
-    return invalid(setting.name, " is '", text, "'; wanted true or false");
-  }
+  if (setting.field.type == SettingType::kBool) return parse_flag(setting.name, text);
   if (double number = 0; absl::SimpleAtod(for_abseil(text), &number)) return SettingValue(number);
   return invalid(setting.name, " is '", text, "'; wanted a number");
 }

@@ -31,7 +31,9 @@ GRPOJIT_API std::string_view route_name(Route route);
 
 // Where a call's kernel configs come from. No choice of config changes a bit of any result.
 enum class Autotune : int32_t {
-  kOn = 0,      // The cache's record; without one, they are timed now and recorded.
+  // The cache's record; without one, they are timed now and recorded. If `workspace_limit` has no
+  // room for that, they are timed as under `kBackground`.
+  kOn = 0,
   kCached = 1,  // The cache's record; without one, the best guess.
   kOff = 2,     // The best guess.
   // The cache's record; without one, the best guess runs at once, and the one-call forms try the
@@ -76,7 +78,7 @@ class ArgsRef {
 // tokens. Immutable, thread-safe and cheap to copy. It may outlive its `Runtime`.
 class GRPOJIT_API Plan {
  public:
-  // Compiles, tunes and allocates nothing. Calls that overlap in time need separate workspaces.
+  // Compiles and tunes nothing, and allocates no device memory. Calls that overlap in time need separate workspaces.
   Status run(ArgsRef args, const Launch& launch) const;
 
   size_t workspace_bytes() const;
