@@ -45,6 +45,8 @@ enum class Access : uint8_t {
   kBuild,   // Each such step adds to it or fills a part, over all the loops around them.
 };
 
+inline constexpr int kMostRoles = 16;
+
 // A step can reach only the values that it lists, each under a role that its operation defines.
 struct Use {
   uint8_t role;

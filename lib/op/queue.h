@@ -30,7 +30,7 @@ class Queue : public Run {
 
   void walk(std::span<const Step> steps) {
     for (size_t i = 0; i < steps.size() && ok(); i += 1 + steps[i].body) {
-      step_ = &steps[i];
+      enter(steps[i]);
       step_->action.run(*this);
     }
   }
@@ -38,17 +38,17 @@ class Queue : public Run {
   void walk_body() {
     const Step* loop = step_;
     walk({loop + 1, static_cast<size_t>(loop->body)});
-    step_ = loop;
+    enter(*loop);
   }
 
   const Step& step() const { return *step_; }
   // The step's value in this role. Both are empty if it lists none.
-  Region region(uint8_t role) const {
-    const auto use = std::ranges::find(step_->uses, role, &Use::role);
-    return use == step_->uses.end() ? Region{} : plan.values[use->value].region;
+  const Region& region(uint8_t role) const {
+    static constexpr Region kAbsent;
+    return values_[role] == kNoValue ? kAbsent : plan.values[values_[role]].region;
   }
   abi::Field field(uint8_t role) const {
-    const Region own = region(role);
+    const Region& own = region(role);
     if (own.pitch == 0) return {};
     return {.data = memory[own.space] + own.offset,
             .position_stride = own.pitch,
@@ -76,7 +76,14 @@ class Queue : public Run {
   }
 
  private:
+  void enter(const Step& step) {
+    step_ = &step;
+    values_.fill(kNoValue);
+    for (const Use& use : step.uses) values_[use.role] = use.value;
+  }
+
   const Step* step_ = nullptr;
+  std::array<int, kMostRoles> values_{};  // The step's, by role.
   absl::Status status_;
 };
 

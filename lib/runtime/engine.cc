@@ -87,8 +87,7 @@ absl::StatusOr<ReadyPlan> Engine::prepare(const op::Call& call, const op::Constr
   const auto choice = tuner_.choose({call, plan, constraints, mode, device, {stream}});
   if (absl::IsNotFound(choice.status())) return explain_miss(choice.status(), call, info.target);
   if (!choice.ok()) return choice.status();
-  const ReadyPlan ready{std::make_shared<op::Plan>(std::move(plan)), choice->kernels,
-                        choice->is_tuning};
+  ReadyPlan ready{std::make_shared<op::Plan>(std::move(plan)), choice->kernels, choice->is_tuning};
   if (!ready.is_tuning && verdict.settled) recent.add(circumstances, ready);
   return ready;
 }

@@ -29,7 +29,9 @@ enum Role : uint8_t {
   kSplitArrivals,
   kChunkStarts,
   kStairs,
+  kRoles
 };
+static_assert(kRoles <= op::kMostRoles);
 
 // Columns of the vocabulary.
 struct Slab {
