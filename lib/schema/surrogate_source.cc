@@ -1,6 +1,8 @@
 #include "lib/schema/surrogate_source.h"
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
 
 #include <algorithm>
 
@@ -71,6 +73,10 @@ absl::StatusOr<std::string_view> check_surrogate_source(std::string_view source)
   }
   absl::StatusOr<std::string_view> text = utf8_text(source);
   if (!text.ok()) return invalid("the surrogate's source: ", text.status().message());
+  // Compilers differ in whether one ends a comment.
+  if (absl::StrContains(absl::StrReplaceAll(for_abseil(*text), {{"\r\n", ""}}), '\r'))
+    return invalid(
+        "the surrogate's source has lines that end in CR alone; save it with LF or CRLF");
   if (!mentions(*text, "return")) return invalid("the surrogate's source returns nothing");
   GRPOJIT_RETURN_IF_ERROR(check_tokens(*text));
   return text;

@@ -29,6 +29,7 @@ TEST(SurrogateSource, EachLimitIsNamed) {
               HasSubstr("the limit is 65536"));
   EXPECT_THAT(refusal_of_source("# include \"other.h\"\nreturn ratio;"), HasSubstr("#include"));
   EXPECT_THAT(refusal_of_source("\xFF\xFEr"), HasSubstr("UTF-16"));
+  EXPECT_THAT(refusal_of_source("// A comment.\rreturn ratio;"), HasSubstr("end in CR alone"));
 }
 
 TEST(SurrogateSource, DirectivesAreRefused) {

@@ -78,7 +78,8 @@ class ArgsRef {
 // tokens. Immutable, thread-safe and cheap to copy. It may outlive its `Runtime`.
 class GRPOJIT_API Plan {
  public:
-  // Compiles and tunes nothing, and allocates no device memory. Calls that overlap in time need separate workspaces.
+  // Compiles and tunes nothing, and allocates no device memory. Calls that overlap in time need
+  // separate workspaces.
   Status run(ArgsRef args, const Launch& launch) const;
 
   size_t workspace_bytes() const;
