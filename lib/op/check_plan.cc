@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <map>
+#include <numeric>
 
 #include "lib/op/plan.h"
 
@@ -48,6 +50,31 @@ absl::StatusOr<std::vector<StepRange>> live_ranges(const Plan& plan) {
   return lives;
 }
 
+// Takes the values in the order in which they are first needed. Each displaces those in its way,
+// which must be done with by then.
+absl::Status check_overlaps(const Plan& plan, const std::vector<StepRange>& lives) {
+  std::vector<size_t> order(lives.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](size_t i) { return std::pair(lives[i].first, i); });
+  std::map<std::pair<Space, int64_t>, size_t> by_end;
+  for (const size_t i : order) {
+    const Region& region = plan.values[i].region;
+    if (region.bytes() == 0 || lives[i].first > lives[i].last) continue;
+    const int64_t end = region.offset + region.bytes();
+    auto next = by_end.upper_bound({region.space, region.offset});
+    for (; next != by_end.end(); next = by_end.erase(next)) {
+      const Value& other = plan.values[next->second];
+      if (other.region.space != region.space || other.region.offset >= end) break;
+      if (lives[next->second].last >= lives[i].first) {
+        return flaw(plan, plan.values[i].name, " and ", other.name,
+                    " share memory while both are needed");
+      }
+    }
+    by_end.emplace_hint(next, std::pair(region.space, end), i);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status check_plan(const Plan& plan) {
@@ -64,17 +91,9 @@ absl::Status check_plan(const Plan& plan) {
     } else if (region.offset % kBufferAlignment != 0) {
       return flaw(plan, name, " is not aligned");
     }
-    for (size_t j = 0; j < i; ++j) {
-      const Region& other = plan.values[j].region;
-      const bool at_once = lives[i].first <= lives[j].last && lives[j].first <= lives[i].last;
-      if (at_once && other.space == region.space && other.bytes() > 0 && other.offset < end &&
-          region.offset < other.offset + other.bytes())
-        return flaw(plan, name, " and ", plan.values[j].name,
-                    " share memory while both are needed");
-    }
   }
   if (written != plan.bytes[kLentOutput]) return flaw(plan, "part of an output is never written");
-  return absl::OkStatus();
+  return check_overlaps(plan, lives);
 }
 
 }  // namespace grpojit::op

@@ -38,6 +38,16 @@ TEST_F(PlantedPlan, MemoryIsFreeAfterItsLastRead) {
   EXPECT_THAT(flaw(), HasSubstr("the second and the first share memory"));
 }
 
+TEST_F(PlantedPlan, AValueMayCoverSeveralOthersOnlyIfAllAreDoneWith) {
+  plan_.values[kSecond].region.rows = 8;
+  add(kWrite, kFirst);
+  add(kWrite, kApart);
+  add(kWrite, kSecond);
+  EXPECT_EQ(flaw(), "");
+  add(kRead, kApart);
+  EXPECT_THAT(flaw(), HasSubstr("the second and the third share memory"));
+}
+
 TEST_F(PlantedPlan, WhatALoopReadsFromOutsideLastsThroughAllItsRounds) {
   add(kWrite, kFirst);
   add_loop_over(2);
