@@ -8,13 +8,6 @@ static_assert(GRPOJIT_INT64 == static_cast<int>(DType::kInt64) &&
 
 static_assert(GRPOJIT_WHOLE_VOCABULARY == kWholeVocabulary);
 
-ConstTensor view(const grpojit_tensor& tensor) {
-  // Calls refuse a view with too many axes by its rank, and read none of them.
-  const size_t rank = std::min<uint32_t>(tensor.rank, kMaxRank + 1);
-  return {tensor.data, static_cast<DType>(tensor.dtype), std::span(tensor.shape, rank),
-          std::span(tensor.strides, tensor.has_strides != 0 ? rank : 0)};
-}
-
 void read_tensors(const grpojit_args& args, const TensorSet& taken, Arguments& flat) {
   taken.for_each([&](tensor::Id id) {
     const auto& tensor = *reinterpret_cast<const grpojit_tensor*>(
@@ -38,6 +31,13 @@ VocabShard shard_of(const grpojit_args& args) {
 }
 
 }  // namespace
+
+ConstTensor view(const grpojit_tensor& tensor) {
+  // Calls refuse a view with too many axes by its rank, and read none of them.
+  const size_t rank = std::min<uint32_t>(tensor.rank, kMaxRank + 1);
+  return {tensor.data, static_cast<DType>(tensor.dtype), std::span(tensor.shape, rank),
+          std::span(tensor.strides, tensor.has_strides != 0 ? rank : 0)};
+}
 
 absl::Status with_arguments(int32_t operation, const grpojit_args* given,
                             absl::FunctionRef<absl::Status(const Arguments&)> use) {

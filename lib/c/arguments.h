@@ -14,6 +14,8 @@ inline constexpr size_t kTensorOffsets[] = {
 #undef GRPOJIT_OFFSET
 };
 
+ConstTensor view(const grpojit_tensor& tensor);
+
 // Calls `use`, and then writes the saved state's record back.
 absl::Status with_arguments(int32_t operation, const grpojit_args* given,
                             absl::FunctionRef<absl::Status(const Arguments&)> use);

@@ -71,7 +71,9 @@ def test_every_keyword_has_a_type_and_a_default(name):
     assert {each.kind.name for each in parameters} == {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}
     for each in parameters:
         assert each.annotation is not each.empty
-        assert each.default is not each.empty or each.kind is each.POSITIONAL_OR_KEYWORD
+        # No budget of tokens suits every model and card.
+        required = each.kind is each.POSITIONAL_OR_KEYWORD or each.name == "max_tokens"
+        assert each.default is not each.empty or required
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)

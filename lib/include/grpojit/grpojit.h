@@ -4,6 +4,7 @@
 #include "grpojit/objective.h"
 #include "grpojit/operations.h"
 #include "grpojit/plan.h"
+#include "grpojit/prefix_tree.h"
 #include "grpojit/prewarm.h"
 #include "grpojit/runtime.h"
 #include "grpojit/status.h"

@@ -20,11 +20,13 @@ if importlib.util.find_spec("torch") is not None:
     )
     from grpojit._ops.loss import grpo_loss, linear_grpo_loss
     from grpojit._ops.sample import WHOLE_VOCABULARY, Samples, linear_sample, sample
+    from grpojit._ops.tree import PrefixTree, micro_batches, prefix_tree
 
     __all__ += ["group_advantages", "grpo_loss", "linear_grpo_loss"]
     __all__ += ["cross_entropy", "linear_cross_entropy"]
     __all__ += ["TokenStats", "linear_logprobs", "linear_token_stats", "logprobs", "token_stats"]
     __all__ += ["WHOLE_VOCABULARY", "Samples", "linear_sample", "sample"]
+    __all__ += ["PrefixTree", "micro_batches", "prefix_tree"]
 else:
 
     def __getattr__(name: str) -> object:

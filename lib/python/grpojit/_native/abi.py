@@ -148,11 +148,17 @@ manifest_notes = _bind("manifest_notes", c_char_p, c_void_p)
 prewarm_poll = _bind_checked("prewarm_poll", c_void_p, c_void_p)
 prewarm_wait = _bind_checked("prewarm_wait", c_void_p)
 prewarm_cancel = _bind("prewarm_cancel", None, c_void_p)
+prefix_tree_size = _bind("prefix_tree_size", c_int64, c_void_p)
+prefix_tree_read = _bind_checked("prefix_tree_read", *[c_void_p] * 5)
+prefix_tree_micro_batches = _bind_checked(
+    "prefix_tree_micro_batches", c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_void_p
+)
 
 _CREATE = {
     "settings": _bind_checked("settings_create", c_void_p),
     "manifest": _bind_checked("manifest_create", c_void_p),
     "plan": _bind_checked("plan_create", c_void_p, c_int32, c_void_p, c_void_p, c_void_p),
+    "prefix_tree": _bind_checked("prefix_tree_create", *[c_void_p] * 5),
     "prewarm": _bind_checked("prewarm_start", c_void_p, c_void_p, c_int32, c_void_p),
 }
 _DESTROY = {kind: _bind(f"{kind}_destroy", None, c_void_p) for kind in _CREATE}
