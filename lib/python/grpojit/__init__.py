@@ -9,6 +9,7 @@ __version__: str = _abi.version().decode()
 __all__ = ["Prewarm", "counters", "prewarm"]
 
 if importlib.util.find_spec("torch") is not None:
+    from grpojit._models.share import share_prefixes
     from grpojit._ops.advantages import group_advantages
     from grpojit._ops.cross_entropy import cross_entropy, linear_cross_entropy
     from grpojit._ops.logprobs import (
@@ -27,6 +28,7 @@ if importlib.util.find_spec("torch") is not None:
     __all__ += ["TokenStats", "linear_logprobs", "linear_token_stats", "logprobs", "token_stats"]
     __all__ += ["WHOLE_VOCABULARY", "Samples", "linear_sample", "sample"]
     __all__ += ["PrefixTree", "micro_batches", "prefix_tree"]
+    __all__ += ["share_prefixes"]
 else:
 
     def __getattr__(name: str) -> object:
