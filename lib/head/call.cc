@@ -36,7 +36,10 @@ absl::Status Call::walk(const op::Run& run) const {
 
 absl::StatusOr<op::SavedBound> Call::bound_saved_state(const jit::DeviceInfo& device,
                                                        const op::Constraints& constraints) const {
-  return head::bound_saved_state(*this, device, constraints);
+  op::Constraints assumed = constraints;
+  // Where the fused route may yet be closed, the portable one's larger state serves either.
+  if (device.target.fused_needs_proof && !uses_wgmma(constraints.route)) assumed.may_fuse = false;
+  return head::bound_saved_state(*this, device, assumed);
 }
 
 std::optional<PrewarmProblem> Call::model() const {

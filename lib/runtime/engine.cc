@@ -143,11 +143,7 @@ absl::StatusOr<op::SavedBound> bound_saved_state(const Arguments& args, const Pl
   Arguments saving = args;
   saving.saved = &unsized;
   GRPOJIT_ASSIGN_OR_RETURN(const auto call, registry::check_call(saving, op::Purpose::kPlan));
-  op::Constraints constraints = constraints_of(options, device.default_workspace_limit);
-  // Where the fused route may yet be closed, the portable one's larger state serves either.
-  constraints.may_fuse = !device.target.fused_needs_proof || options.route == Route::kFused ||
-                         options.route == Route::kLean;
-  return call->bound_saved_state(device, constraints);
+  return call->bound_saved_state(device, constraints_of(options, device.default_workspace_limit));
 }
 
 absl::StatusOr<Prewarm> Engine::prewarm(const Manifest& manifest, const PrewarmOptions& options) {
