@@ -22,6 +22,11 @@ void take_active_rows(Steps& steps) {
                              .limit = steps.rows.limit});
 }
 
+// Empty under score ids, where a token with no other upstream gradient may still have one.
+abi::Upstream upstream_to_skip_by(const Steps& steps) {
+  return steps.problem.scored ? abi::Upstream{} : steps.call.upstream();
+}
+
 abi::Gradients gradients_of(const Call& call) {
   return {.rows = call.grad_input(),
           .weight = call[tensor::kGradWeight],
@@ -45,8 +50,7 @@ void prepare_batch(Steps& steps) {
                 .mask = call[tensor::kMask],
                 .offsets = call[tensor::kCuSeqlens],
                 .temperature = call[tensor::kTemperature],
-                // A token with no other upstream gradient may still have one at its score ids.
-                .upstream = steps.problem.scored ? abi::Upstream{} : call.upstream(),
+                .upstream = upstream_to_skip_by(steps),
                 .outputs = call.outputs(),
                 .status = call.status(),
                 .positions = call.shape.longest,
@@ -170,7 +174,7 @@ void publish_loss(Steps& steps) {
 void spoil_gradients(Steps& steps) {
   steps.launch(kernels::kSpoilGradients, 1,
                {.batch = steps.tables.batch,
-                .upstream = steps.problem.scored ? abi::Upstream{} : steps.call.upstream(),
+                .upstream = upstream_to_skip_by(steps),
                 .gradients = gradients_of(steps.call)});
 }
 

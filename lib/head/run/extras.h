@@ -1,4 +1,4 @@
-// The steps for log_sum_sq_probs, mean_logits and is_top1. Each does nothing unless one is wanted.
+// The steps for log_sum_sq_probs, mean_logits and is_top1.
 #pragma once
 
 #include "lib/head/run/steps.h"
@@ -6,7 +6,7 @@
 namespace grpojit::head {
 
 // After the rows' statistics. `logits` has a row for each of `rows`, or is laid out like the batch
-// if `rows` is empty.
+// if `rows` is empty. It does nothing unless one of the three is wanted.
 void sum_extras(Steps& steps, const abi::RowList& rows, const abi::Field& logits);
 
 // For all tokens, at the end of a forward.
