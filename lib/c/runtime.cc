@@ -79,6 +79,8 @@ const char* grpojit_version(void) { return grpojit::kVersion; }
 
 int32_t grpojit_cuda_device_count(void) { return grpojit::cuda_device_count(); }
 
+int64_t grpojit_tree_index_size(int64_t tokens) { return grpojit::tree_index_size(tokens); }
+
 grpojit_error* grpojit_runtime_create(const grpojit_runtime_options* options,
                                       grpojit_runtime** runtime) {
   return guarded([&] {

@@ -11,7 +11,7 @@ namespace grpojit::op {
 struct Signature {
   Operation id;
   TensorUse tensors;
-  std::array<bool, 5> setting_groups;  // By `SettingGroup`.
+  std::array<bool, 6> setting_groups;  // By `SettingGroup`.
   bool has_saved_state;
   void (*flatten)(const void* args, Arguments& flat);
 };
@@ -22,11 +22,12 @@ constexpr Signature signature_of() {
   constexpr bool kObjective = requires { &Args::objective; };
   constexpr bool kSampling = requires { &Args::sampling; };
   constexpr bool kHead = requires { &Args::head; };
+  constexpr bool kAttention = requires { &Args::attention; };
   constexpr bool kSaved = requires { &Args::saved; };
   return {.id = Args::kOperation,
           .tensors = tensors_of<Args>(),
           .setting_groups = {kTransform, kObjective, std::is_same_v<Args, GroupAdvantagesArgs>,
-                             kSampling, kHead && !kSampling},
+                             kSampling, kHead && !kSampling, kAttention},
           .has_saved_state = kSaved,
           .flatten = flatten<Args>};
 }

@@ -272,6 +272,13 @@ abi::Field TensorChecker::matrix(const Named& named, DTypes dtypes, int64_t rows
   return make_field(named.tensor, 0, pitch * size_of(named.tensor.dtype));
 }
 
+abi::Field TensorChecker::grid_of_rows(const Named& named, DTypes dtypes, int64_t first,
+                                       int64_t second, int64_t columns) {
+  if (!check(named, dtypes, {first, second, columns}) || !check_contiguous_rows(named)) return {};
+  if (is_empty(named.tensor)) return make_field(named.tensor, 0, 0);
+  return make_field(named.tensor, byte_stride(named.tensor, 0), byte_stride(named.tensor, 1));
+}
+
 abi::Field TensorChecker::vector(const Named& named, DTypes dtypes, int64_t size) {
   if (!check(named, dtypes, {size})) return {};
   return make_field(named.tensor, 0, byte_stride(named.tensor, 0));

@@ -59,6 +59,9 @@ class TensorChecker {
   // [B, T, `length`] with any strides, or [`length`] if it is `flat`.
   abi::ListField token_lists(const Named& named, DTypes dtypes, bool flat, int64_t length);
   abi::Field matrix(const Named& named, DTypes dtypes, int64_t rows, int64_t columns);
+  // With a contiguous last axis. The first two axes are the field's sequence and position.
+  abi::Field grid_of_rows(const Named& named, DTypes dtypes, int64_t first, int64_t second,
+                          int64_t columns);
   abi::Field vector(const Named& named, DTypes dtypes, int64_t size);
   abi::Field contiguous_vector(const Named& named, DTypes dtypes, int64_t size);
   // Of any shape, with no gaps.

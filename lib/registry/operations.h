@@ -15,7 +15,10 @@
   X(head, kLogprobsBackward)       \
   X(sampler, kSample)              \
   X(advantages, kGroupAdvantages)  \
-  X(scale, kScaleGradient)
+  X(scale, kScaleGradient)         \
+  X(attention, kIndexTree)         \
+  X(attention, kTreeAttention)     \
+  X(attention, kTreeAttentionBackward)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): names cannot stand in parentheses.
 #define GRPOJIT_DECLARE(folder, name) \

@@ -68,6 +68,21 @@ Status Runtime::linear_sample(const LinearSampleArgs& args, const PlanOptions& o
   return run(args, options, launch);
 }
 
+Status Runtime::index_tree(const IndexTreeArgs& args, const PlanOptions& options,
+                           const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::tree_attention(const TreeAttentionArgs& args, const PlanOptions& options,
+                               const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::tree_attention_backward(const TreeAttentionBackwardArgs& args,
+                                        const PlanOptions& options, const Launch& launch) {
+  return run(args, options, launch);
+}
+
 Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {
   return at_boundary([&]() -> Result<Plan> {
     const absl::StatusOr<jit::Device*> device = open_device(options.device);

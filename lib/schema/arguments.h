@@ -49,6 +49,7 @@ struct Arguments {
   const GroupAdvantagesArgs* advantages = nullptr;  // Only its settings are read.
   const Sampling* sampling = nullptr;               // Likewise.
   const Head* head = nullptr;                       // Likewise.
+  const Attention* attention = nullptr;             // Likewise.
   const VocabShard* shard = nullptr;
   SavedState* saved = nullptr;
   int64_t max_seqlen = 0;
@@ -61,6 +62,7 @@ struct Arguments {
 
 // The members of the operations' structs that hold tensors of their own.
 #define GRPOJIT_TENSOR_GROUPS(X) \
+  X(attention)                   \
   X(head)                        \
   X(tokens)                      \
   X(rollout) X(objective) X(upstream) X(outputs) X(gradients) X(scored) X(stats) X(sampling)
@@ -124,6 +126,7 @@ void flatten(const void* source, Arguments& flat) {
   if constexpr (std::is_same_v<Args, GroupAdvantagesArgs>) flat.advantages = &args;
   if constexpr (requires { args.sampling; }) flat.sampling = &args.sampling;
   if constexpr (requires { args.head; }) flat.head = &args.head;
+  if constexpr (requires { args.attention; }) flat.attention = &args.attention;
   if constexpr (requires { args.shard; }) flat.shard = &args.shard;
   if constexpr (requires { args.saved; }) flat.saved = args.saved;
   if constexpr (requires { args.tokens; }) flat.max_seqlen = args.tokens.max_seqlen;

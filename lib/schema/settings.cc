@@ -22,6 +22,7 @@ constexpr SettingRange kNotNegative{0, kInfinity, "0 or more"};
 constexpr SettingRange kNotPositive{-kInfinity, 0, "0 or less"};
 constexpr SettingRange kCount{0, kFloatMax, "a finite number, 0 or more"};
 constexpr SettingRange kWhole{0, 0x1p62, "a whole number, 0 or more"};
+constexpr SettingRange kLength{1, 0x1p62, "a whole number above 0"};
 constexpr SettingRange kWholeOrOff{-1, 0x1p62, "a whole number, or 0 or -1 for none"};
 constexpr SettingRange kPositive{1e-30, kFloatMax, "a finite number above 0"};
 constexpr SettingRange kCap{1e-30, kInfinity, "a number above 0"};
@@ -97,6 +98,19 @@ constexpr SettingInfo kSettings[] = {
 
     {GRPOJIT_SETTING(Head, gradient_tolerance), .range = kFraction,
      .compiled = Compiled::kPresence},
+
+    {.name = "attention_scale", .field = kFieldOf<&Attention::scale>, .range = kPositive},
+    {.name = "attention_window",
+     .field = kFieldOf<&Attention::window>,
+     .range = kLength,
+     .compiled = Compiled::kPresence},
+    {.name = "attention_softcap",
+     .field = kFieldOf<&Attention::softcap>,
+     .range = kScale,
+     .compiled = Compiled::kPresence},
+    {.name = "attention_deterministic",
+     .field = kFieldOf<&Attention::deterministic>,
+     .compiled = Compiled::kValue},
 };
 
 #undef GRPOJIT_PASSED
@@ -164,7 +178,7 @@ template <typename Set>
 auto* owner_in(Set& set, const SettingInfo& setting) {
   using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
   Void* const owners[] = {&set.transform, &set.objective, &set.advantages, &set.sampling,
-                          &set.head};
+                          &set.head, &set.attention};
   return owners[static_cast<size_t>(setting.field.group)];
 }
 
@@ -180,7 +194,7 @@ absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue
 
 Names names_of(SettingGroup /*type*/) {
   static constexpr std::string_view kNames[] = {"transform", "objective", "advantages", "sampling",
-                                                "head"};
+                                                "head", "attention"};
   return kNames;
 }
 
@@ -248,6 +262,10 @@ absl::Status check_settings(const Sampling& sampling) {
 }
 
 absl::Status check_settings(const Head& head) { return check_group<SettingGroup::kHead>(&head); }
+
+absl::Status check_settings(const Attention& attention) {
+  return check_group<SettingGroup::kAttention>(&attention);
+}
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,
                   LogitTransform& transform) {

@@ -17,8 +17,8 @@
 namespace grpojit {
 
 // The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs`,
-// `Sampling` or `Head`.
-enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling, kHead };
+// `Sampling`, `Head` or `Attention`.
+enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling, kHead, kAttention };
 enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
 // What of a setting may decide the kernels and the plan: nothing, whether it differs from its
 // default, or its value.
@@ -67,6 +67,7 @@ struct SettingSet {
   GroupAdvantagesArgs advantages;  // With no tensors.
   Sampling sampling;               // Likewise.
   Head head;                       // Likewise.
+  Attention attention;             // Likewise.
 
   SettingValue get(const SettingInfo& setting) const;
   // A refused value changes nothing.
@@ -88,5 +89,6 @@ absl::Status check_settings(const Objective& objective);
 absl::Status check_settings(const GroupAdvantagesArgs& advantages);
 absl::Status check_settings(const Sampling& sampling);
 absl::Status check_settings(const Head& head);
+absl::Status check_settings(const Attention& attention);
 
 }  // namespace grpojit

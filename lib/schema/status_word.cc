@@ -54,6 +54,12 @@ Status decode_status_word(int64_t word) {
       return to_public(invalid("num_items_in_batch is not a finite number, 0 or more"));
     case abi::Fault::kNumSequences:
       return to_public(invalid("num_sequences is not a finite number above 0"));
+    case abi::Fault::kSubtreeEnd:
+      return to_public(invalid("subtree_ends[", position, "] is not above ", position,
+                               " and at most the number of tokens"));
+    case abi::Fault::kSubtreeNesting:
+      return to_public(invalid("subtree_ends[", position,
+                               "] lies past the end of its parent's subtree; subtrees must nest"));
   }
   return to_public(invalid(word, " is not a status word"));
 }

@@ -90,6 +90,13 @@ Names names_of(Axes /*type*/);
   X(kRewards, rewards, kInput, kOwn, kAnyDType)                                                   \
   X(kGroupOffsets, group_offsets, kInput, kOwn, kIndices)                                         \
   X(kFactor, factor, kInput, kScalar, kFloats | kIndices)                                         \
+  X(kSubtreeEnds, subtree_ends, kInput, kOwn, kIndices)                                           \
+  X(kTreeIndex, tree_index, kInput, kOwn, only(DType::kInt32))                                    \
+  X(kQ, q, kInput, kOwn, kModelFloats)                                                            \
+  X(kK, k, kInput, kOwn, kModelFloats)                                                            \
+  X(kV, v, kInput, kOwn, kModelFloats)                                                            \
+  X(kSinks, sinks, kInput, kOwn, kFloat32)                                                        \
+  X(kGradOutput, grad_output, kInput, kOwn, kModelFloats)                                         \
   X(kGradient, gradient, kOutput, kOwn, kModelFloats)                                             \
   X(kLogprobs, logprobs, kOutput, kToken, kFloat32)                                               \
   X(kEntropy, entropy, kOutput, kToken, kFloat32)                                                 \
@@ -105,6 +112,12 @@ Names names_of(Axes /*type*/);
   X(kGradWeight, grad_weight, kOutput, kWeight, kFloat32 | kRowsDType)                            \
   X(kGradBias, grad_bias, kOutput, kBias, kFloat32 | kBiasDType)                                  \
   X(kGradientWork, gradient_work, kOutput, kOwn, kFloat32)                                        \
+  X(kOutput, output, kOutput, kOwn, kModelFloats)                                                 \
+  X(kLogSumExp, log_sum_exp, kOutput, kOwn, kFloat32)                                             \
+  X(kGradQ, grad_q, kOutput, kOwn, kModelFloats)                                                  \
+  X(kGradK, grad_k, kOutput, kOwn, kModelFloats)                                                  \
+  X(kGradV, grad_v, kOutput, kOwn, kModelFloats)                                                  \
+  X(kGradSinks, grad_sinks, kOutput, kOwn, kFloat32)                                              \
   X(kStatus, status, kOutput, kScalar, only(DType::kInt64))                                       \
   X(kLoss, loss, kOutput, kScalar, kFloat32)
 

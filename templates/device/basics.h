@@ -91,7 +91,9 @@ enum class Fault : int {
   kLogitNotFinite,
   kLossScale,
   kNumItems,
-  kNumSequences
+  kNumSequences,
+  kSubtreeEnd,
+  kSubtreeNesting
 };
 
 constexpr i64 status_word(Fault fault, int position) {

@@ -10,6 +10,7 @@ ModelCall::ModelCall(const op::Descriptor& operation, const PrewarmProblem& mode
                 .advantages = &settings.advantages,
                 .sampling = &settings.sampling,
                 .head = &settings.head,
+                .attention = &settings.attention,
                 .shard = &whole_} {
   const int64_t positions = tokens % 1024 == 0 ? 1024 : tokens;
   const int64_t sequences = tokens / positions;
@@ -38,6 +39,12 @@ ModelCall::ModelCall(const op::Descriptor& operation, const PrewarmProblem& mode
     give({tensor::kRewards, tensor::kAdvantages}, DType::kFloat32, {tokens});
   give({tensor::kGradient}, DType::kFloat32, {tokens});
   give({tensor::kFactor}, DType::kFloat32, {1});
+  give({tensor::kSubtreeEnds}, DType::kInt32, {tokens});
+  give({tensor::kTreeIndex}, DType::kInt32, {tree_index_size(tokens)});
+  give({tensor::kQ, tensor::kK, tensor::kV, tensor::kOutput, tensor::kGradOutput, tensor::kGradQ,
+        tensor::kGradK, tensor::kGradV},
+       model.dtype, {tokens, 1, 128});
+  give({tensor::kLogSumExp}, DType::kFloat32, {1, tokens});
 }
 
 }  // namespace grpojit::tools

@@ -47,7 +47,8 @@ typedef struct grpojit_settings grpojit_settings;
 GRPOJIT_API grpojit_error* grpojit_settings_create(grpojit_settings** settings);
 GRPOJIT_API void grpojit_settings_destroy(grpojit_settings* settings);
 /* Takes the names of docs/objectives.md, and group_size, advantage_estimator, advantage_epsilon,
- * top_k, top_p and min_p. A temperature of 0 is for the samplers alone. */
+ * top_k, top_p, min_p, attention_scale, attention_window, attention_softcap and
+ * attention_deterministic. A temperature of 0 is for the samplers alone. */
 GRPOJIT_API grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name,
                                                 const char* value);
 GRPOJIT_API grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const char* name,
@@ -108,8 +109,13 @@ enum {
   GRPOJIT_GROUP_ADVANTAGES = 6,
   GRPOJIT_SCALE_GRADIENT = 7,
   GRPOJIT_SAMPLE = 8,
-  GRPOJIT_LINEAR_SAMPLE = 9
+  GRPOJIT_LINEAR_SAMPLE = 9,
+  GRPOJIT_INDEX_TREE = 10,
+  GRPOJIT_TREE_ATTENTION = 11,
+  GRPOJIT_TREE_ATTENTION_BACKWARD = 12
 };
+
+GRPOJIT_API int64_t grpojit_tree_index_size(int64_t tokens);
 
 /* The arguments of any operation. Each reads the fields that its C++ struct has, and no other, so
  * one of these can serve a forward and its backward. */
@@ -156,6 +162,10 @@ typedef struct {
   grpojit_tensor support_sizes, top_ids, top_logprobs;
 
   grpojit_tensor gradient_work;
+
+  grpojit_tensor subtree_ends, tree_index;
+  grpojit_tensor q, k, v, sinks, output, log_sum_exp;
+  grpojit_tensor grad_output, grad_q, grad_k, grad_v, grad_sinks;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

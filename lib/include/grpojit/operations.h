@@ -9,7 +9,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
+#include "grpojit/export.h"
 #include "grpojit/objective.h"
 #include "grpojit/tensor.h"
 
@@ -27,6 +29,9 @@ enum class Operation : int32_t {
   kScaleGradient = 7,
   kSample = 8,
   kLinearSample = 9,
+  kIndexTree = 10,
+  kTreeAttention = 11,
+  kTreeAttentionBackward = 12,
 };
 
 // In a token's `support_ids`, it stands for every id. A sampler puts it in the last place of a
@@ -310,6 +315,58 @@ struct ScaleGradientArgs {
 
   Tensor gradient;     // fp32, bf16 or fp16, and contiguous.
   ConstTensor factor;  // One element.
+};
+
+// The length of the index of a tree with this many tokens.
+GRPOJIT_API int64_t tree_index_size(int64_t tokens);
+
+// Checks a prefix tree, and derives from it what attention needs. One index serves every layer.
+struct IndexTreeArgs {
+  static constexpr Operation kOperation = Operation::kIndexTree;
+
+  // [N], int32 or int64, for tokens in depth-first order. Token i sees token j when
+  // j <= i < subtree_ends[j].
+  ConstTensor subtree_ends;
+  // [tree_index_size(N)], int32, contiguous and aligned to 16 bytes. Required. Only this release of
+  // the library, on this device, can read it.
+  Tensor tree_index;
+  Tensor status;
+};
+
+// Attention over a prefix tree. The last axis of each tensor must be contiguous.
+struct Attention {
+  ConstTensor q;           // [N, heads, D], fp32, bf16 or fp16.
+  ConstTensor k;           // [N, kv_heads, D], of the same dtype. kv_heads divides heads.
+  ConstTensor v;           // [N, kv_heads, Dv], of the same dtype.
+  ConstTensor tree_index;  // From `index_tree`. That of a bad tree makes every output NaN.
+  ConstTensor sinks;       // [heads], fp32. Optional: a score that has weight and no value.
+  std::optional<double> scale;    // The default is 1 / sqrt(D).
+  std::optional<int64_t> window;  // A token sees this many of its path, itself included.
+  std::optional<double> softcap;  // A scaled score s becomes softcap * tanh(s / softcap).
+  bool deterministic = false;     // Forbids sums whose order may vary from run to run.
+};
+
+struct TreeAttentionArgs {
+  static constexpr Operation kOperation = Operation::kTreeAttention;
+
+  Attention attention;
+  Tensor output;       // [N, heads, Dv], of q's dtype. Required.
+  Tensor log_sum_exp;  // [heads, N], fp32: of each token's scores and its sink. Required.
+};
+
+// `attention`, `output` and `log_sum_exp` must be those of the forward call.
+struct TreeAttentionBackwardArgs {
+  static constexpr Operation kOperation = Operation::kTreeAttentionBackward;
+
+  Attention attention;
+  ConstTensor output;
+  ConstTensor log_sum_exp;
+  ConstTensor grad_output;
+  // Each has its input's shape and dtype. All are required, but for `grad_sinks`.
+  Tensor grad_q;
+  Tensor grad_k;
+  Tensor grad_v;
+  Tensor grad_sinks;
 };
 
 }  // namespace grpojit

@@ -86,6 +86,12 @@ class GRPOJIT_API Runtime {
   Status sample(const SampleArgs& args, const PlanOptions& options, const Launch& launch = {});
   Status linear_sample(const LinearSampleArgs& args, const PlanOptions& options,
                        const Launch& launch = {});
+  Status index_tree(const IndexTreeArgs& args, const PlanOptions& options,
+                    const Launch& launch = {});
+  Status tree_attention(const TreeAttentionArgs& args, const PlanOptions& options,
+                        const Launch& launch = {});
+  Status tree_attention_backward(const TreeAttentionBackwardArgs& args, const PlanOptions& options,
+                                 const Launch& launch = {});
   // Whichever of those `args` are for.
   Status run(ArgsRef args, const PlanOptions& options, const Launch& launch = {});
 
