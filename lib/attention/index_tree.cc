@@ -44,7 +44,8 @@ op::CheckedCall check_index(const op::Descriptor& self, const Arguments& args,
 
 abi::TreeIndex take_index(op::TensorChecker& checker, const op::Named& index, int tokens) {
   checker.require(index);
-  char* memory = checker.contiguous_vector(index, only(DType::kInt32), tree_index_size(tokens)).data;
+  char* memory =
+      checker.contiguous_vector(index, only(DType::kInt32), tree_index_size(tokens)).data;
   if (reinterpret_cast<uintptr_t>(memory) % 16 != 0)
     checker.fail(invalid(index.name, " is not aligned to 16 bytes"));
   return memory != nullptr ? abi::TreeIndex::at(reinterpret_cast<int*>(memory), tokens)

@@ -36,7 +36,8 @@ void take_sizes(op::TensorChecker& checker, abi::AttentionArgs& kernel) {
 void take_settings(const Attention& settings, Call& call) {
   abi::AttentionArgs& kernel = call.args;
   kernel.scale = to_float(settings.scale.value_or(1 / std::sqrt(kernel.head_size)));
-  kernel.window = static_cast<int>(std::min<int64_t>(settings.window.value_or(INT32_MAX), INT32_MAX));
+  kernel.window =
+      static_cast<int>(std::min<int64_t>(settings.window.value_or(INT32_MAX), INT32_MAX));
   kernel.softcap = to_float(settings.softcap.value_or(0));
   call.deterministic = settings.deterministic;
 }

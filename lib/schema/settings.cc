@@ -177,8 +177,8 @@ absl::StatusOr<const SettingInfo*> find_setting(std::string_view name, Names nam
 template <typename Set>
 auto* owner_in(Set& set, const SettingInfo& setting) {
   using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
-  Void* const owners[] = {&set.transform, &set.objective, &set.advantages, &set.sampling,
-                          &set.head, &set.attention};
+  Void* const owners[] = {&set.transform, &set.objective, &set.advantages,
+                          &set.sampling,  &set.head,      &set.attention};
   return owners[static_cast<size_t>(setting.field.group)];
 }
 
@@ -193,8 +193,8 @@ absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue
 }  // namespace
 
 Names names_of(SettingGroup /*type*/) {
-  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages", "sampling",
-                                                "head", "attention"};
+  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages",
+                                                "sampling",  "head",      "attention"};
   return kNames;
 }
 

@@ -18,7 +18,14 @@ namespace grpojit {
 
 // The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs`,
 // `Sampling`, `Head` or `Attention`.
-enum class SettingGroup : uint8_t { kTransform, kObjective, kAdvantages, kSampling, kHead, kAttention };
+enum class SettingGroup : uint8_t {
+  kTransform,
+  kObjective,
+  kAdvantages,
+  kSampling,
+  kHead,
+  kAttention
+};
 enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
 // What of a setting may decide the kernels and the plan: nothing, whether it differs from its
 // default, or its value.

@@ -26,30 +26,31 @@ struct FloatRow {
   }
 
   GRPOJIT_INLINE void fill(float number) const {
-    for_each_run([&](float (&own)[kRun], int /*column*/, int /*left*/) {
+    for_each_run([&](float(&own)[kRun], int /*column*/, int /*left*/) {
       for (float& value : own) value = number;
     });
   }
 
   GRPOJIT_INLINE void load(const char* row) const {
-    for_each_run(
-        [&](float (&own)[kRun], int column, int left) { load_run(row, element, column, left, own); });
+    for_each_run([&](float(&own)[kRun], int column, int left) {
+      load_run(row, element, column, left, own);
+    });
   }
 
   GRPOJIT_INLINE void multiply(float factor) const {
-    for_each_run([&](float (&own)[kRun], int /*column*/, int /*left*/) {
+    for_each_run([&](float(&own)[kRun], int /*column*/, int /*left*/) {
       for (float& value : own) value *= factor;
     });
   }
 
   GRPOJIT_INLINE void store(char* row) const {
-    for_each_run([&](const float (&own)[kRun], int column, int left) {
+    for_each_run([&](const float(&own)[kRun], int column, int left) {
       store_run(row, element, column, left, own);
     });
   }
 
   GRPOJIT_INLINE void add(float factor, const char* row) const {
-    for_each_run([&](float (&own)[kRun], int column, int left) {
+    for_each_run([&](float(&own)[kRun], int column, int left) {
       float values[kRun];
       load_run(row, element, column, left, values);
 #pragma unroll
@@ -59,7 +60,7 @@ struct FloatRow {
 
   GRPOJIT_INLINE float dot(const char* row) const {
     float sums[kRun] = {};
-    for_each_run([&](const float (&own)[kRun], int column, int left) {
+    for_each_run([&](const float(&own)[kRun], int column, int left) {
       float values[kRun];
       load_run(row, element, column, left, values);
 #pragma unroll

@@ -39,8 +39,8 @@ GRPOJIT_INLINE i64 fill_index(const IndexTreeArgs& args, Team team) {
     const bool nests = parent < 0 || end <= index.ends[parent];
     const int kept = ancestors_on_path(next);
     // The lowest bit tells the two faults apart.
-    const int fault = team.minimum(
-        is_live && !(in_range && nests) ? 2 * token + (in_range ? 1 : 0) : kNoPosition);
+    const int fault = team.minimum(is_live && !(in_range && nests) ? 2 * token + (in_range ? 1 : 0)
+                                                                   : kNoPosition);
     if (fault != kNoPosition)
       return status_word(fault % 2 == 0 ? Fault::kSubtreeEnd : Fault::kSubtreeNesting, fault / 2);
 

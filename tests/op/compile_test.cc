@@ -94,7 +94,8 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
   all.emplace_back(op::kScratchFamily);
   for (const Family family : all) {
     if (families.contains(family)) continue;
-    ASSERT_THAT(family->name, ::testing::AnyOf("advantages", "scale", "limbs", "scratch", "tree_index", "attention"));
+    ASSERT_THAT(family->name, ::testing::AnyOf("advantages", "scale", "limbs", "scratch",
+                                               "tree_index", "attention"));
     const op::Specialisation built =
         specialise(family, {}, target, family->configs({}, target).front());
     modules[built.source.text] = built;

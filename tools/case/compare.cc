@@ -59,10 +59,10 @@ std::vector<Comparison> compare(const Arrays& results, const Arrays& expected, D
     if (got.shape != want.shape && (got.size() != 1 || want.size() != 1)) {
       result.mismatch = concat("has shape ", op::format_shape(got.shape), ", but ",
                                op::format_shape(want.shape), " is expected");
-    } else if (name.starts_with("grad_")) {
+    } else if (name.starts_with("grad_") || name == "output") {
       compare_norms(got, want, model_dtype, result);
     } else if (name.ends_with("logprobs") || name == "entropy" || name == "log_sum_sq_probs" ||
-               name == "mean_logits") {
+               name == "mean_logits" || name == "log_sum_exp") {
       compare_elements(got, want, 2e-4, 1e-5, result);
     } else {
       compare_elements(got, want, 1e-5, 2e-4, result);

@@ -9,7 +9,7 @@ namespace grpojit::tools {
 
 struct Comparison {
   std::string name;
-  double error = 0;  // For a gradient, relative in norm; otherwise that of the worst element.
+  double error = 0;  // For a gradient or attention's output, relative in norm; else the worst.
   double tolerance = 0;
   std::string mismatch;  // Set if the two cannot be compared.
 

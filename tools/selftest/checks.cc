@@ -230,6 +230,8 @@ std::vector<NamedCheck> named(const std::vector<SelfCheck>& checks) {
 std::vector<NamedCheck> open_checks(const Target& target) {
   std::vector<NamedCheck> checks = named(checks_for(target));
   checks.push_back({"group_advantages", check_advantages});
+  checks.push_back(
+      {"portable tree_attention", std::bind_front(check_tree_attention, Route::kPortable)});
   checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
   checks.push_back({"short of memory", std::bind_front(check_short_of_memory, false)});
   checks.push_back({"short of memory, frozen head", std::bind_front(check_short_of_memory, true)});

@@ -30,6 +30,8 @@ struct NamedCheck {
 // Draws with and without a filter, and holds the log-probs to float64's and to the trainer's bits.
 absl::Status check_sampler(Route route, Rig& rig);
 
+absl::Status check_tree_attention(Route route, Rig& rig);
+
 // Of all that the target runs with no proof.
 std::vector<NamedCheck> open_checks(const Target& target);
 // Of a fused route that needs one. Each also compares it with the portable route.

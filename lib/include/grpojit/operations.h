@@ -335,11 +335,11 @@ struct IndexTreeArgs {
 
 // Attention over a prefix tree. The last axis of each tensor must be contiguous.
 struct Attention {
-  ConstTensor q;           // [N, heads, D], fp32, bf16 or fp16.
-  ConstTensor k;           // [N, kv_heads, D], of the same dtype. kv_heads divides heads.
-  ConstTensor v;           // [N, kv_heads, Dv], of the same dtype.
-  ConstTensor tree_index;  // From `index_tree`. That of a bad tree makes every output NaN.
-  ConstTensor sinks;       // [heads], fp32. Optional: a score that has weight and no value.
+  ConstTensor q;                  // [N, heads, D], fp32, bf16 or fp16.
+  ConstTensor k;                  // [N, kv_heads, D], of the same dtype. kv_heads divides heads.
+  ConstTensor v;                  // [N, kv_heads, Dv], of the same dtype.
+  ConstTensor tree_index;         // From `index_tree`. That of a bad tree makes every output NaN.
+  ConstTensor sinks;              // [heads], fp32. Optional: a score that has weight and no value.
   std::optional<double> scale;    // The default is 1 / sqrt(D).
   std::optional<int64_t> window;  // A token sees this many of its path, itself included.
   std::optional<double> softcap;  // A scaled score s becomes softcap * tanh(s / softcap).

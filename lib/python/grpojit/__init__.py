@@ -11,6 +11,7 @@ __all__ = ["Prewarm", "counters", "prewarm"]
 if importlib.util.find_spec("torch") is not None:
     from grpojit._models.share import share_prefixes
     from grpojit._ops.advantages import group_advantages
+    from grpojit._ops.attention import tree_attention
     from grpojit._ops.cross_entropy import cross_entropy, linear_cross_entropy
     from grpojit._ops.logprobs import (
         TokenStats,
@@ -29,6 +30,7 @@ if importlib.util.find_spec("torch") is not None:
     __all__ += ["WHOLE_VOCABULARY", "Samples", "linear_sample", "sample"]
     __all__ += ["PrefixTree", "micro_batches", "prefix_tree"]
     __all__ += ["share_prefixes"]
+    __all__ += ["tree_attention"]
 else:
 
     def __getattr__(name: str) -> object:

@@ -128,6 +128,7 @@ def _bind_checked(name: str, *arguments: Any) -> Any:
 
 
 version = _bind("version", c_char_p)
+tree_index_size = _bind("tree_index_size", c_int64, c_int64)
 run = _bind("run", c_void_p, c_void_p, c_int32, c_void_p, c_void_p)
 decode_status_word = _bind_checked("decode_status_word", c_int64)
 settings_set = _bind_checked("settings_set", c_void_p, c_char_p, c_char_p)

@@ -30,6 +30,12 @@ def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tu
     if "seeds" in inputs:
         rows = tuple(inputs["hidden" if "hidden" in inputs else "logits"].shape[:-1])
         return (*rows, settings[LIST_LENGTHS[name]]) if name in LIST_LENGTHS else rows
+    if name == "tree_index":
+        return (abi.tree_index_size(inputs["subtree_ends"].numel()),)
+    if "q" in inputs:
+        tokens, heads, _ = inputs["q"].shape
+        shapes = {"output": (tokens, heads, inputs["v"].shape[2]), "log_sum_exp": (heads, tokens)}
+        return shapes.get(name) or tuple(inputs[name.removeprefix("grad_")].shape)
     like = "rewards" if name == "advantages" else TENSORS[name]["like"]
     return tuple(inputs[like].shape) if like else ()
 

@@ -114,7 +114,7 @@ def _refuse_create_graph(upstream: Tensor) -> Tensor:
     return upstream.clone()
 
 
-def _define(name: str, schema: str, real: Any, fake: Any, *tags: Any) -> None:
+def define(name: str, schema: str, real: Any, fake: Any, *tags: Any) -> None:
     LIBRARY.define(name + schema, tags=[torch.Tag.needs_fixed_stride_order, *filter(None, tags)])
     LIBRARY.impl(name, real, "CompositeExplicitAutograd")
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -126,13 +126,13 @@ _CALL = (
     "(str operation, str[] input_names, Tensor[] inputs, str[] wanted, str[] dtypes, Tensor? state,"
     f" SymInt saved_bytes, {SETTINGS_SCHEMA}) -> Tensor[]"
 )
-_define("_call", _CALL, _run, _run_fake)
+define("_call", _CALL, _run, _run_fake)
 # The host reads its numbers at each call, so Inductor must keep it out of its CUDA graphs. Before
 # PyTorch had this tag, it made none of a graph with a CPU tensor.
-_OUTSIDE_CUDA_GRAPHS = getattr(torch.Tag, "cudagraph_unsafe", None)
-_define("_call_with_varying_numbers", _CALL, _run, _run_fake, _OUTSIDE_CUDA_GRAPHS)
+OUTSIDE_CUDA_GRAPHS = getattr(torch.Tag, "cudagraph_unsafe", None)
+define("_call_with_varying_numbers", _CALL, _run, _run_fake, OUTSIDE_CUDA_GRAPHS)
 # PyTorch takes a compiled function's gradient for a constant unless its backward reads an input.
-_define("_first_order", "(Tensor upstream) -> Tensor", _refuse_create_graph, torch.empty_like)
+define("_first_order", "(Tensor upstream) -> Tensor", _refuse_create_graph, torch.empty_like)
 
 
 def _varies(value: object) -> bool:
