@@ -10,7 +10,8 @@ namespace grpojit::kernel {
 
 using RowStorage = Run<float>[kMaxHeadSize / kRun];
 
-// The rows that its functions take have `size` elements of type `element`.
+// The rows that its functions take have `size` elements of type `element`. They are out of line,
+// since a copy at every use would be most of the compile time.
 struct FloatRow {
   Run<float>* runs;
   int size;
@@ -25,31 +26,31 @@ struct FloatRow {
       visit(runs[run].values, run * kRun, size - run * kRun);
   }
 
-  GRPOJIT_INLINE void fill(float number) const {
+  GRPOJIT_OUTLINE void fill(float number) const {
     for_each_run([&](float(&own)[kRun], int /*column*/, int /*left*/) {
       for (float& value : own) value = number;
     });
   }
 
-  GRPOJIT_INLINE void load(const char* row) const {
+  GRPOJIT_OUTLINE void load(const char* row) const {
     for_each_run([&](float(&own)[kRun], int column, int left) {
       load_run(row, element, column, left, own);
     });
   }
 
-  GRPOJIT_INLINE void multiply(float factor) const {
+  GRPOJIT_OUTLINE void multiply(float factor) const {
     for_each_run([&](float(&own)[kRun], int /*column*/, int /*left*/) {
       for (float& value : own) value *= factor;
     });
   }
 
-  GRPOJIT_INLINE void store(char* row) const {
+  GRPOJIT_OUTLINE void store(char* row) const {
     for_each_run([&](const float(&own)[kRun], int column, int left) {
       store_run(row, element, column, left, own);
     });
   }
 
-  GRPOJIT_INLINE void add(float factor, const char* row) const {
+  GRPOJIT_OUTLINE void add(float factor, const char* row) const {
     for_each_run([&](float(&own)[kRun], int column, int left) {
       float values[kRun];
       load_run(row, element, column, left, values);
@@ -58,7 +59,7 @@ struct FloatRow {
     });
   }
 
-  GRPOJIT_INLINE float dot(const char* row) const {
+  GRPOJIT_OUTLINE float dot(const char* row) const {
     float sums[kRun] = {};
     for_each_run([&](const float(&own)[kRun], int column, int left) {
       float values[kRun];
