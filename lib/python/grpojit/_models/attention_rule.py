@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,8 @@ from grpojit._models.layers import Rule, Unshareable, attend, take_rows
 # A short probe would not reach the end of a real window, so these stand in for it.
 _KEYWORD_WINDOW = 2
 _FIRST_MASK_WINDOW = 3
+# Eager attention in fp32 may multiply in TF32.
+_TF32_TOLERANCE = 5e-3
 
 
 def _same_closure(one: Any, other: Any) -> bool:
@@ -30,28 +32,43 @@ def _same_closure(one: Any, other: Any) -> bool:
     return isinstance(one, int) and isinstance(other, int) and one == other
 
 
+class Masks(NamedTuple):
+    made: list[Any]
+    windows: dict[int, int]  # From each short window to the true one.
+
+
+def _same_mask(one: Any, other: Any) -> bool:
+    """Hooks may have passed on a view of it, or a copy on the layer's device."""
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return bool(one.data_ptr() == other.data_ptr() or one.device != other.device)
+    return one is other
+
+
 @contextlib.contextmanager
-def short_windows(implementation: str) -> Iterator[dict[int, int]]:
-    """Shortens the sliding masks that this thread makes, and yields each one's true window."""
+def watched_masks(implementation: str) -> Iterator[Masks]:
+    """Notes the masks that this thread makes, and shortens their windows."""
     makers, thread = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, threading.get_ident()
     if implementation not in makers:
         raise Unshareable(f"its attention, {implementation}, takes no mask from transformers")
     stock, sliding = makers[implementation], masking_utils.sliding_window_causal_mask_function
-    windows: dict[int, int] = {}
+    masks = Masks([], {})
 
     def make(**keywords: Any) -> Any:
-        function, window = keywords["mask_function"], keywords.get("local_size")
-        if threading.get_ident() != thread or function is masking_utils.causal_mask_function:
+        if threading.get_ident() != thread:
             return stock(**keywords)
-        if not _same_closure(function, sliding(window)):
-            raise Unshareable("it has a mask that is chunked, bidirectional or of its own kind")
-        short = _FIRST_MASK_WINDOW + len(windows)
-        windows[short] = window
-        return stock(**keywords | {"mask_function": sliding(short), "local_size": short})
+        function, window = keywords["mask_function"], keywords.get("local_size")
+        if function is not masking_utils.causal_mask_function:
+            if window is None or not _same_closure(function, sliding(window)):
+                raise Unshareable("it has a mask that is chunked, bidirectional or of its own kind")
+            short = _FIRST_MASK_WINDOW + len(masks.windows)
+            masks.windows[short] = window
+            keywords.update(mask_function=sliding(short), local_size=short)
+        masks.made.append(stock(**keywords))
+        return masks.made[-1]
 
     makers[implementation] = make
     try:
-        yield windows
+        yield masks
     finally:
         del makers[implementation]
         if makers.get(implementation) is not stock:
@@ -79,15 +96,19 @@ def find_rule(
     mask: Any,
     options: dict[str, Any],
     tree: Any,
-    windows: dict[int, int],
+    masks: Masks,
     tolerance: float,
 ) -> Rule:
     """The rule under which tree attention gives what `stock` gives on the batch of this tree."""
     if not str(getattr(stock, "__module__", "")).startswith("transformers"):
         raise Unshareable("its attention function is not one of transformers' own")
-    candidates: dict[int | None, int | None] = {None: None, **windows}
+    # Sparse attention, for one, keeps every key of a short sequence.
+    tensors = {name for name, value in options.items() if isinstance(value, Tensor)}
+    if tensors - {"position_ids", "s_aux"} or not any(_same_mask(mask, m) for m in masks.made):
+        raise Unshareable(f"its {type(module).__name__} has a mask or a bias of its own")
+    candidates: dict[int | None, int | None] = {None: None, **masks.windows}
     if options.get("sliding_window") is not None:
-        candidates = {**windows, _KEYWORD_WINDOW: options["sliding_window"], None: None}
+        candidates = {**masks.windows, _KEYWORD_WINDOW: options["sliding_window"], None: None}
         options = options | {"sliding_window": _KEYWORD_WINDOW}
     inputs = _made_up(tree, qkv, options.get("scaling") or qkv[0].shape[-1] ** -0.5)
     rows, ends = tree.rows.to(qkv[0].device), tree.subtree_ends.to(qkv[0].device)
@@ -98,6 +119,6 @@ def find_rule(
     for cap, sink, window in itertools.product(caps[::-1], sinks[::-1], candidates):
         got = attend(q, k, v, ends, Rule(window, cap, sink), options)[0, rows[rows >= 0]]
         # The values have unit variance.
-        if (got.flatten(1) - want).square().mean(1).max() <= tolerance**2:
+        if (got.flatten(1) - want).square().mean(1).max() <= max(tolerance, _TF32_TOLERANCE) ** 2:
             return Rule(candidates[window], cap, sink)
     raise Unshareable(f"its {type(module).__name__} computes something other than causal attention")

@@ -71,7 +71,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, rule: Rule, options: A
     kind = q.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else v.dtype
     q, k, v = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (q, k, v))
-    return grpojit.tree_attention(
+    output = grpojit.tree_attention(
         q,
         k,
         v,
@@ -80,16 +80,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, rule: Rule, options: A
         window=rule.window,
         softcap=options.get("softcap") if rule.applies_softcap else None,
         sinks=options.get("s_aux") if rule.applies_sinks else None,
-    ).unsqueeze(0)
+    )
+    return output.contiguous().unsqueeze(0)
 
 
 def no_mask(device: torch.device) -> Tensor:
     """transformers hands a 4-D mask to the layers as it is, and so builds no N x N one."""
     return torch.empty(1, 1, 0, 0, dtype=torch.bool, device=device)
-
-
-def is_no_mask(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.numel() == 0
 
 
 class TreeAttention(NamedTuple):
@@ -101,10 +98,10 @@ class TreeAttention(NamedTuple):
         self, _: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any
     ) -> Any:
         rule = getattr(module, RULE_ATTRIBUTE, None)
-        if rule is None or options.get("dropout") or not is_no_mask(mask):
+        if rule is None or options.get("dropout") or mask is None or mask.numel():
             raise RuntimeError(
-                f"grpojit: {type(module).__name__} has a dropout or a mask that it did not have when"
-                " it was checked, or is new; undo() the sharing and call share_prefixes again"
+                f"grpojit: {type(module).__name__} has a dropout or a mask that it did not have"
+                " when it was checked, or is new; undo() the sharing and share again"
             )
         return attend(q, k, v, self.subtree_ends, rule, options), None
 

@@ -24,7 +24,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 import grpojit
 from grpojit._models import layers
-from grpojit._models.attention_rule import find_rule, short_windows
+from grpojit._models.attention_rule import find_rule, watched_masks
 from grpojit._models.layers import ReplacedForward, Rule, Unshareable
 from grpojit._models.tree_call import Traits, first_slots, token_axis, tree_keywords
 
@@ -159,7 +159,7 @@ class Probe:
         watched = {*blocks, *mixers, *(child for block in blocks for child in block.children())}
         hidden = self._run_batch(watched)
         if not self._rules:
-            raise Unshareable("it has no attention that goes through transformers' interface")
+            raise Unshareable("no layer passes its keywords to transformers' attention interface")
         mixers = [
             m for m in mixers if m in self._kept and self._rules.keys().isdisjoint(m.modules())
         ]
@@ -198,9 +198,12 @@ class Probe:
         if attention is not None:
             call[layers.ATTENTION_KEYWORD] = types.SimpleNamespace(run=attention)
         hidden = self._forward(**call).last_hidden_state
+        self._raise_findings()
+        return hidden
+
+    def _raise_findings(self) -> None:
         if self._findings:
             raise Unshareable(self._findings[0])
-        return hidden
 
     def _keep(self, key: Any, tensor: Tensor, _: Any = None) -> Tensor:
         if tensor.dtype in (torch.bfloat16, torch.float16):
@@ -216,7 +219,7 @@ class Probe:
                 self._keep((module, "attention"), tensor)
             try:
                 rule = find_rule(
-                    stock, module, tuple(qkv), mask, options, self._tree, windows, self._tolerance
+                    stock, module, tuple(qkv), mask, options, self._tree, masks, self._tolerance
                 )
                 if self._rules.setdefault(module, rule) != rule:
                     raise Unshareable(f"its {type(module).__name__} attends in several ways")
@@ -227,7 +230,7 @@ class Probe:
             return output
 
         implementation = self._backbone.config.get_text_config()._attn_implementation
-        with short_windows(implementation) as windows, _changing_outputs(watched, self._keep):
+        with watched_masks(implementation) as masks, _changing_outputs(watched, self._keep):
             return self._pass(self._batch_call, attention)
 
     def _settle(self, module: Any, got: Tensor, want: Tensor, rerouted: float = 0) -> Tensor:
@@ -256,33 +259,29 @@ class Probe:
             return output
 
         def attention(_: Any, module: Any, *inputs: Any) -> Any:
-            *qkv, mask, options = inputs
-            given = {name for name, value in options.items() if isinstance(value, Tensor)}
-            if not layers.is_no_mask(mask) or given - {"position_ids", "s_aux"}:
-                self._findings.append(f"its {type(module).__name__} has a mask or bias of its own")
             kept = self._kept[module, "attention"]
-            for each in qkv:
+            for each in inputs[:3]:
                 self._settle(module, each.transpose(1, 2), kept.pop(0))
             operations.routing = False
-            return kept.pop(0).flatten(0, 1)[self._slots.cpu()][None].to(qkv[0].device), None
+            return kept.pop(0).flatten(0, 1)[self._slots.cpu()][None].to(inputs[0].device), None
 
         with _changing_outputs(watched, settle), operations:
             got = self._pass(self._tree_call, attention)
         self._settle(self._backbone, got, hidden.cpu())
+        self._raise_findings()
         if operations.counts_rows:
-            self._findings.append("it numbers its tokens itself, rather than by position_ids")
+            raise Unshareable("it numbers its tokens itself, rather than by position_ids")
         if got.shape != (1, self._size, *hidden.shape[2:]):
-            self._findings.append("it gives no hidden state for each token")
+            raise Unshareable("it gives no hidden state for each token")
 
     def _poison_a_branch(self, mixers: list[Any]) -> bool:
         """Returns whether attention has dropout, which only training mode shows."""
         poisoned, dropouts = self._tree.rows[_POISONED].tolist(), []
 
-        def check(module: Any, tensor: Tensor) -> None:
+        def check(tensor: Tensor) -> None:
             rows = tensor[0].isnan().flatten(1).any(1).nonzero().flatten().tolist()
             if set(rows) - set(poisoned):
-                where = type(module).__name__
-                self._findings.append(f"it mixes tokens outside its attention, by its {where}")
+                self._findings.append("it mixes tokens in a layer other than attention")
 
         def poison(_: Any, tensor: Tensor, keywords: Any = None) -> Tensor:
             tensor = tensor.clone()
@@ -291,9 +290,12 @@ class Probe:
 
         # These two may mix tokens. Their masked products would spread NaN to every row.
         def attention(_: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-            dropouts.append(rest[1].get("dropout"))
+            mask, options = rest
+            dropouts.append(options.get("dropout"))
+            if mask is None or mask.numel():
+                self._findings.append("it makes its own mask")
             for each in q, k, v:
-                check(module, each.transpose(1, 2))
+                check(each.transpose(1, 2))
             return poison(module, v.new_ones(1, self._size, q.shape[1], v.shape[3])), None
 
         def mixer(module: Any, output: Tensor, keywords: Any) -> Tensor:
@@ -309,9 +311,10 @@ class Probe:
             hidden = self._pass(self._tree_call, attention)
         for module in self._backbone.modules():
             module.training = False
-        check(self._backbone, hidden)
+        check(hidden)
+        self._raise_findings()
         if not hidden.isnan().any():
-            self._findings.append("its result does not come from its input embeddings")
+            raise Unshareable("its result does not come from its input embeddings")
         return any(dropouts)
 
     def _reads_packing(self) -> bool:

@@ -30,28 +30,35 @@ def _backbone_of(model: nn.Module) -> Any:
         raise TypeError(f"share_prefixes needs a transformers model, not a {type(model).__name__}")
     found = models_in(found[0].base_model) or found
     # Some models with a head name no base model, and so give themselves.
-    return next((each for each in found if each.get_output_embeddings() is None), found[0])
+    backbone = next((each for each in found if each.get_output_embeddings() is None), found[0])
+    # Others, such as OPT, go straight to a decoder inside it.
+    only_decoder = list(backbone._modules) == ["decoder"] and models_in(backbone.decoder)
+    return only_decoder[0] if only_decoder else backbone
 
 
-def _loss_reads_padding(mask: Tensor) -> bool:
-    """Whether the model that called its backbone has a label that is predicted from padding.
+def _callers_locals() -> Any:
+    """Those of the forward that has the labels, if a model's forward called this backbone.
 
-    It does not pass its labels on, and PEFT calls it past any hook. So they come from its frame.
+    It does not pass its labels on, and PEFT calls it past any hook.
     """
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
-        if "labels" not in frame.f_code.co_varnames:
-            continue
-        names = frame.f_locals
-        if isinstance(names.get("self"), PreTrainedModel):
-            shifted = names.get("shift_labels", names.get("kwargs", {}).get("shift_labels"))
-            labels = names.get("labels") if shifted is None else shifted
-            if isinstance(labels, Tensor) and labels.shape == mask.shape:
-                counts = labels.to(mask.device) != _IGNORED_LABEL
-                if shifted is None:
-                    counts, mask = counts[:, 1:], mask[:, :-1]
-                return bool((counts & (mask == 0)).any())
-    return False
+        has_labels = "forward" in frame.f_code.co_name and "labels" in frame.f_code.co_varnames
+        if has_labels and isinstance(frame.f_locals.get("self"), PreTrainedModel):
+            return frame.f_locals
+    return {}
+
+
+def _loss_reads_padding(call: dict[str, Any]) -> bool:
+    mask, names = call.get("attention_mask"), _callers_locals()
+    shifted = call.get("shift_labels", names.get("shift_labels"))
+    labels = names.get("labels") if shifted is None else shifted
+    if mask is None or not isinstance(labels, Tensor) or labels.shape != mask.shape:
+        return False
+    counts = labels.to(mask.device) != _IGNORED_LABEL
+    if shifted is None:
+        counts, mask = counts[:, 1:], mask[:, :-1]
+    return bool((counts & (mask == 0)).any())
 
 
 def _only_at(hidden_at: Tensor, output: Any) -> Any:
@@ -181,8 +188,7 @@ class Sharing:
             raise Unshareable("it asks for the attention weights")
         flash = "flash" in config._attn_implementation
         tree = on_tree(call, self._traits, flash, self._makes_cache(call))
-        mask = call.get("attention_mask")
-        if tree and mask is not None and hidden_at is None and _loss_reads_padding(mask):
+        if tree and hidden_at is None and _loss_reads_padding(call):
             raise Unshareable(
                 "a label is predicted from padding; give -100 to padding and to the token after it"
             )
