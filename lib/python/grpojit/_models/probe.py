@@ -7,7 +7,7 @@ It runs a few passes over one small batch of its own, so every rank makes the sa
    never adds up, and a token that takes another expert disturbs no later layer.
 3. The tree in training mode, with NaN in one branch. Whatever else mixes tokens spreads it, even
    with weights that are still zero.
-4. A packed row, to see whether the model keeps its sequences apart.
+4. The batch with one input changed at a time, and a packed row, to learn which calls can share.
 """
 
 import contextlib
@@ -171,14 +171,17 @@ class Probe:
         for module, rule in self._rules.items():
             setattr(module, layers.RULE_ATTRIBUTE, rule)
         windows = [rule.window for rule in self._rules.values() if rule.window]
-        rotary = " ".join(str(getattr(module, "rope_type", "")) for module in modules)
+        kinds = " ".join(str(getattr(module, "rope_type", "")) for module in modules)
+        depends_on_width = "dynamic" in kinds or "longrope" in kinds
+        plain = self._live_result()
         return Traits(
             shortest_window=min(windows, default=None),
             reads_packing=self._reads_packing(),
             has_attention_dropout=has_dropout,
             unpacks=bool(mixers),
-            depends_on_width="dynamic" in rotary or "longrope" in rotary,
-            text_types=self._text_types(),
+            depends_on_width=depends_on_width,
+            is_relative=not mixers and not depends_on_width and self._is_relative(plain),
+            text_types=self._text_types(plain),
         )
 
     def _make_batch(self) -> None:
@@ -332,13 +335,37 @@ class Probe:
         self._pass({"input_ids": ids, "position_ids": positions}, attention)
         return all(apart)
 
-    def _text_types(self) -> tuple[str, ...]:
+    def _live_result(self, **more: Tensor) -> Tensor:
+        hidden = self._pass(self._batch_call | more)
+        return hidden[self._tree.rows.to(hidden.device) >= 0]
+
+    def _is_relative(self, plain: Tensor) -> bool:
+        """Whether positions reach the result only through rotary embeddings."""
+        modules = self._backbone.modules()
+        rotary = [m for m in modules if any(name.endswith("inv_freq") for name in m._buffers)]
+        width = len(_BATCH[0])
+        shift = (
+            getattr(self._backbone.config.get_text_config(), "max_position_embeddings", 0) - width
+        )
+        if not rotary or shift <= 0:
+            return False
+
+        def back(value: Any) -> Any:
+            return (
+                value - shift if isinstance(value, Tensor) and value.dtype == torch.long else value
+            )
+
+        def unshift(_: Any, args: Any, kwargs: Any) -> Any:
+            return tuple(map(back, args)), {name: back(value) for name, value in kwargs.items()}
+
+        with contextlib.ExitStack() as stack:
+            for module in rotary:
+                stack.enter_context(module.register_forward_pre_hook(unshift, with_kwargs=True))
+            shifted = torch.arange(width, device=self._device)[None] + shift
+            return bool(torch.equal(self._live_result(position_ids=shifted), plain))
+
+    def _text_types(self, plain: Tensor) -> tuple[str, ...]:
         names = inspect.signature(type(self._backbone).forward).parameters
         zeros = torch.zeros_like(self._batch_call["input_ids"])
         typed = {name: zeros for name in names if name.endswith("token_type_ids")}
-        if not typed:
-            return ()
-        want, got = (self._pass(self._batch_call | extra).float() for extra in ({}, typed))
-        live = self._tree.rows.to(want.device) >= 0
-        same = (got - want)[live].norm() <= _TOLERANCE * want[live].norm()
-        return tuple(typed) if same else ()
+        return tuple(typed) if typed and torch.equal(self._live_result(**typed), plain) else ()

@@ -106,6 +106,11 @@ class Sharing:
         return self._traits.depends_on_width
 
     @property
+    def is_relative(self) -> bool:
+        """Whether adding a constant to a sequence's positions changes only the rounding."""
+        return self._traits.is_relative
+
+    @property
     def unpacks(self) -> bool:
         """Whether some layer runs on the unpacked sequences."""
         return self._traits.unpacks

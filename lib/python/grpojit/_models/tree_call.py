@@ -28,6 +28,7 @@ class Traits(NamedTuple):
     has_attention_dropout: bool = False
     unpacks: bool = False
     depends_on_width: bool = False
+    is_relative: bool = False
     # Keywords of token types that change nothing while they are all zero, which means text.
     text_types: tuple[str, ...] = ()
 
