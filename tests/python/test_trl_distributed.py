@@ -1,4 +1,4 @@
-"""GRPO with a reference model on two CPU ranks, under each real wrapper. trl_ranks.py trains."""
+"""GRPO on two CPU ranks, under each real wrapper. trl_ranks.py trains."""
 
 import importlib.util
 import json
@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from trl_support import assert_same_steps, saved_model
+from trl_steps import assert_same_logs
+from trl_support import saved_model
 
 WRAPPER_CLASSES = {
     "ddp": "DistributedDataParallel",
@@ -47,14 +48,16 @@ def test_every_wrapper_takes_stocks_steps(tmp_path):
             wrapper: json.loads((tmp_path / f"{wrapper}-{rank}.json").read_text())
             for wrapper in WRAPPER_CLASSES
         }
-        for wrapper, runs in results.items():
-            # TRL does not average the gradient of a head that is its own unit.
-            stock = results["ddp" if wrapper == "fsdp2-head-unit" else wrapper]["stock"]
-            for name in "enable", "trainer", "hook":
-                print(f"rank {rank}, {wrapper}, {name}")
-                assert runs[name]["wrapper"] == WRAPPER_CLASSES[wrapper]
-                # Three forwards and backwards, and an old and a reference pass for two rollouts.
-                assert runs[name]["calls"] == (
-                    {"fused": 0, "logits": 10} if name == "hook" else {"fused": 10, "logits": 0}
-                )
-                assert_same_steps(runs[name]["steps"], stock["steps"])
+        for wrapper, cases in results.items():
+            for case, runs in cases.items():
+                # TRL does not average the gradient of a head that is its own unit.
+                stock = results["ddp" if wrapper == "fsdp2-head-unit" else wrapper][case]["stock"]
+                assert stock["logs"][0]["grad_norm"] > 0
+                for name in runs.keys() - {"stock"}:
+                    print(f"rank {rank}, {wrapper}, {case}, {name}")
+                    ours = runs[name]
+                    assert ours["wrapper"] == WRAPPER_CLASSES[wrapper]
+                    assert ours["heads"] == ["logits" if name == "hook" else "fused"]
+                    assert all(step["grpojit/computed_tokens"] < 0.8 for step in ours["logs"])
+                    assert_same_logs(ours["logs"], stock["logs"])
+                    assert ours["trained"] == pytest.approx(stock["trained"], abs=2e-4)

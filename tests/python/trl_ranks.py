@@ -15,12 +15,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import transformers
 import trl
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from trl_runs import history, make_trainer
-from trl_support import SETTINGS, TOKENIZER, counted_calls, enabled
+from trl_steps import grouped_trainer, half_equal_rewards, step_logs
+from trl_support import SETTINGS, counted_calls, enabled
 
 import grpojit.trl
 
@@ -60,20 +61,44 @@ WRAPPERS = {
 }
 
 
-def train(folder, wrapper, run):
+def uneven_rewards(prompts, completion_ids, trainer_state, **_):
+    """In step 0 the second rank has nothing to learn, and in step 2 neither has."""
+    step, rank = trainer_state.global_step, torch.distributed.get_rank()
+    if (step, rank) == (0, 1) or step == 2:
+        return [1.0] * len(prompts)
+    return half_equal_rewards(prompts, completion_ids) if rank else [*map(sum, completion_ids)]
+
+
+CASES = {
+    # The old and the reference pass, and a gradient for every sequence.
+    "reference": (SETTINGS | {"max_steps": 3}, ("stock", "enable", "hook")),
+    "skipping": ({"max_steps": 4, "gradient_checkpointing": True}, ("stock", "trainer")),
+}
+
+
+def train(folder, wrapper, settings, run):
     AcceleratorState._reset_state(reset_partial_state=True)
     unset_hf_deepspeed_config()
     kind = trl.GRPOTrainer if run in ("stock", "enable") else grpojit.trl.GRPOTrainer
-    settings = {"max_steps": 3, "max_completion_length": 5, "use_cpu": wrapper == "ddp"}
-    settings |= SETTINGS | WRAPPERS[wrapper]
-    trainer = make_trainer(kind, folder, TOKENIZER, copy.deepcopy(settings))
+    small = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    settings = settings | small | {"use_cpu": wrapper == "ddp"} | copy.deepcopy(WRAPPERS[wrapper])
+    trainer = grouped_trainer(folder, settings, kind, uneven_rewards)
+    trainer.remove_callback(transformers.PrinterCallback)
     if run == "hook":
         # It changes nothing, but makes grpojit run the wrapped head for its logits.
         for model in trainer.model, trainer.ref_model:
             model.get_output_embeddings().register_forward_hook(lambda *_: None)
     with enabled() if run == "enable" else contextlib.nullcontext(), counted_calls() as calls:
-        steps = history(trainer)
-    return {"steps": steps, "calls": calls, "wrapper": type(trainer.model_wrapped).__name__}
+        trainer.train()
+    ids = torch.arange(3, 35)[None]
+    with torch.no_grad():
+        trained = trainer.model_wrapped(input_ids=ids, labels=ids, fused_lm_head=True)
+    return {
+        "logs": step_logs(trainer.state),
+        "trained": trained.log_probs[0].tolist(),
+        "heads": [name for name, count in calls.items() if count],
+        "wrapper": type(trainer.model_wrapped).__name__,
+    }
 
 
 def run_on_the_cpu():
@@ -93,11 +118,12 @@ def main(rank, folder):
         "gloo", f"file://{folder}/store", datetime.timedelta(seconds=120), 2, rank
     )
     for wrapper in WRAPPERS:
-        results = {}
-        for run in "stock", "enable", "trainer", "hook":
-            # A trainer leaves its choice of wrapper in the environment.
-            with mock.patch.dict(os.environ):
-                results[run] = train(folder, wrapper, run)
+        results = {case: {} for case in CASES}
+        for case, (settings, runs) in CASES.items():
+            for run in runs:
+                # A trainer leaves its choice of wrapper in the environment.
+                with mock.patch.dict(os.environ):
+                    results[case][run] = train(folder, wrapper, settings, run)
         Path(folder, f"{wrapper}-{rank}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""grpojit's head under TRL's trainers. See docs/trainers.md."""
+"""Shared prefixes and grpojit's head under TRL's trainers. See docs/trainers.md."""
 
 import contextlib
 import functools
@@ -18,6 +18,7 @@ from trl.trainer import grpo_trainer, utils
 from grpojit._drop_ins import unserved_name
 from grpojit._models.head import replaced
 from grpojit.trl._head import Head, HeadCall
+from grpojit.trl._trainers import AS_STOCK, Prefixes, set_for_every_trainer, wrap_trainers
 
 __all__ = ["GRPOTrainer", "disable", "enable"]
 
@@ -92,6 +93,8 @@ def _check_trl() -> None:
 
 def enable(
     *,
+    share_prefixes: bool = True,
+    score_skipped: bool = True,
     workspace_limit: int | None = None,
     entropy_over: str | None = None,
     route: str | None = None,
@@ -100,14 +103,19 @@ def enable(
     gradient_tolerance: float | None = None,
     gradient_work: torch.Tensor | None = None,
 ) -> None:
-    """Puts grpojit's head under every TRL trainer in this process, made already or not.
+    """Speeds up every TRL trainer in this process, made already or not, with the same gradient.
 
-    The options are those of `linear_token_stats`, and replace those of an earlier call. By default
-    a call takes no more memory than TRL's own head, and TF32 follows PyTorch's setting. A
-    `gradient_tolerance` needs room for all of the scores, so with one the library's limit applies.
+    Each shared prefix is computed once, padding never, and a sequence whose gradient is zero gets
+    only the forward that the logged metrics need. `score_skipped=False` leaves that out too.
+    `share_prefixes=False` replaces the head alone.
+
+    The other options are those of `linear_token_stats`. By default a call takes no more memory
+    than TRL's own head, and TF32 follows PyTorch's setting. A `gradient_tolerance` needs room for
+    all of the scores, so with one the library's limit applies. A second call replaces all options.
     """
     global _enabled
     _check_trl()
+    prefixes = Prefixes(share_prefixes, score_skipped).checked()
     head = Head(
         workspace_limit=workspace_limit,
         entropy_over=entropy_over,
@@ -122,13 +130,15 @@ def enable(
         return
     _enabled = head
     _install()
+    set_for_every_trainer(prefixes)
 
 
 def disable() -> None:
-    """Gives TRL its own head back. A `grpojit.trl.GRPOTrainer` keeps ours."""
+    """Gives TRL its own steps and head back. A `grpojit.trl.GRPOTrainer` keeps ours."""
     global _enabled
     _enabled = None
     _install()
+    set_for_every_trainer(AS_STOCK)
 
 
 @contextlib.contextmanager
@@ -164,25 +174,29 @@ def _attach(head: Head, model: Any) -> None:
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """TRL's trainer with grpojit's head under its own models alone, and adapters on that head.
+    """TRL's trainer with all that `enable` does, for itself alone, and adapters on the head.
 
-    It takes TRL's arguments, and the three below as `enable` does.
+    It takes TRL's arguments, and those below as `enable` does.
     """
 
     def __init__(
         self,
         *arguments: Any,
+        share_prefixes: bool = True,
+        score_skipped: bool = True,
         workspace_limit: int | None = None,
         gradient_tolerance: float | None = None,
         gradient_work: torch.Tensor | None = None,
         **keywords: Any,
     ) -> None:
         _check_trl()
+        self._grpojit_prefixes = Prefixes(share_prefixes, score_skipped).checked()
         head = Head(
             workspace_limit=workspace_limit,
             gradient_tolerance=gradient_tolerance,
             gradient_work=gradient_work,
         )
+        wrap_trainers()
 
         def add_fused_lm_head(model: Any, **options: Any) -> None:
             layer = model.get_output_embeddings()

@@ -1,6 +1,8 @@
 """Keeps a head to the memory that TRL's own function would take."""
 
 import contextlib
+import contextvars
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +17,17 @@ from grpojit._torch.tiles import InTiles
 _TILE_ROWS = 4096
 # The matrix library's workspace, which PyTorch holds for TRL's GEMMs too.
 _LEAST_LIMIT = 4 << 20
+# The most tokens that stock would score in one call, where ours hold other rows than its.
+_stock_tokens = contextvars.ContextVar("stock_tokens", default=_TILE_ROWS)
+
+
+@contextlib.contextmanager
+def with_stock_tokens(tokens: int) -> Iterator[None]:
+    before = _stock_tokens.set(max(tokens, 1))
+    try:
+        yield
+    finally:
+        _stock_tokens.reset(before)
 
 
 def _room_in_one_call(hidden: Tensor, weight: Tensor, dtype: torch.dtype, tile_columns: int) -> int:
@@ -36,7 +49,8 @@ def within_stock_memory(
     """In one call if that fits, and otherwise a tile at a time, as TRL does it."""
     kind = hidden.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-    tile = min(len(hidden), _TILE_ROWS) * tile_columns * dtype.itemsize
+    rows = min(_TILE_ROWS, _stock_tokens.get())
+    tile = min(len(hidden), rows) * tile_columns * dtype.itemsize
     room = tile + _room_in_one_call(hidden, weight, dtype, tile_columns)
     # With much less, the GEMMs would be too small to fill a GPU.
     if room >= tile // 4:
@@ -50,7 +64,7 @@ def within_stock_memory(
     # A quarter of TRL's tile, and of its cast, is left for what lies beside the scores.
     columns = len(weight) if weight.dtype == dtype else tile_columns * 3 // 4
     tiled = keywords | {
-        "_caller": InTiles(_TILE_ROWS, columns, dtype),
+        "_caller": InTiles(rows, columns, dtype),
         "_preferred_limit": max(tile * 7 // 8, _LEAST_LIMIT),
     }
     with torch.autocast(kind, enabled=False):

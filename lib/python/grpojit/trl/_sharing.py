@@ -1,0 +1,63 @@
+"""Lets a trainer's models share prefixes while the trainer calls them, and logs what that saved."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from grpojit._drop_ins import unserved_name
+from grpojit._models.head import replaced
+from grpojit._models.sharing import Sharing, sharing_of
+
+
+def can_share(trainer: Any) -> bool:
+    """Not where other code splits a batch's rows or columns over devices."""
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    splits_columns = any(getattr(layout, name, False) for name in ("cp_enabled", "sp_enabled"))
+    return not (splits_columns or trainer.args.n_gpu > 1 or unserved_name(trainer.args.device.type))
+
+
+@contextlib.contextmanager
+def shared(model: Any) -> Iterator[Sharing]:
+    sharing = sharing_of(model)
+    with replaced(sharing, paused=False):
+        yield sharing
+
+
+@contextlib.contextmanager
+def logged(trainer: Any, *sharings: Sharing, stock_tokens: int | None = None) -> Iterator[None]:
+    """Logs the tokens that ran, as a share of `stock_tokens` or else of those in the batches."""
+
+    def counts() -> tuple[int, int]:
+        return sum(s.tokens_computed for s in sharings), sum(s.tokens_given for s in sharings)
+
+    before = counts()
+    yield
+    computed, given = (now - then for now, then in zip(counts(), before, strict=True))
+    if stock_tokens or given:
+        metrics = trainer._metrics["train" if trainer.model.training else "eval"]
+        metrics["grpojit/computed_tokens"].append(computed / (stock_tokens or given))
+
+
+def _predicts_from_padding(inputs: Any) -> bool:
+    """Left padding can put a label after a pad, whose state a tree does not compute."""
+    labels, mask = inputs.get("labels"), inputs.get("attention_mask")
+    if labels is None or mask is None or labels.shape != mask.shape:
+        return False
+    return bool(((labels[:, 1:] != -100) & (mask[:, :-1] == 0)).any())
+
+
+def compute_loss(
+    trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any, *more: Any, **keywords: Any
+) -> Any:
+    """For DPO, KTO and SFT, whose micro-batches stay as they are."""
+    if _predicts_from_padding(inputs):
+        return stock(model, inputs, *more, **keywords)
+    with contextlib.ExitStack() as stack:
+        models = {trainer.model, getattr(trainer, "ref_model", None)} - {None}
+        stack.enter_context(logged(trainer, *(stack.enter_context(shared(m)) for m in models)))
+        return stock(model, inputs, *more, **keywords)
+
+
+def compute_ref_log_probs(trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any) -> Any:
+    with shared(model):
+        return stock(model, inputs)
