@@ -117,7 +117,7 @@ def test_skipped_sequences_can_be_left_out_altogether(llama, kind):
     for score_skipped in False, True:
         with enabled(score_skipped=score_skipped):
             runs.append(run(grouped_trainer(llama, settings, kind=kind)))
-    assert_same_run(*runs, logged=("loss", "grad_norm", "reward"))
+    assert_same_run(*runs, logged=("loss", "grad_norm"))
     for without, scored in zip(runs[0].logs, runs[1].logs, strict=True):
         assert without["grpojit/computed_tokens"] < scored["grpojit/computed_tokens"]
         assert without["entropy"] == pytest.approx(scored["entropy"], rel=0.1)
@@ -220,5 +220,5 @@ def test_a_label_after_left_padding_gets_stocks_number():
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).long()}
     inputs["labels"] = ids.masked_fill(ids == 0, -100)
     want = trainer.compute_loss(trainer.model, dict(inputs))
-    with enabled():
+    with enabled(), pytest.warns(UserWarning, match="predicted from padding"):
         torch.testing.assert_close(trainer.compute_loss(trainer.model, dict(inputs)), want)

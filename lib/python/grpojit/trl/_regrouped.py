@@ -24,14 +24,10 @@ def _joined(parts: list[Tensor]) -> Tensor:
     return torch.cat([torch.nn.functional.pad(part, (0, width - part.shape[1])) for part in parts])
 
 
-def _gradients(loss: Tensor, scores: list[Tensor]) -> list[Tensor | None]:
-    return list(torch.autograd.grad(loss, scores, allow_unused=True))
-
-
 class Regrouped:
     """Micro-batches of one generation, whose rows are numbered one after another."""
 
-    def __init__(self, trainer: Any, batches: list[Batch]) -> None:
+    def __init__(self, trainer: Any, model: Any, batches: list[Batch]) -> None:
         self._trainer, self._batches = trainer, batches
         self._silent = _losses.without_side_effects(trainer)
         self._inputs = inputs = {
@@ -44,6 +40,8 @@ class Regrouped:
         supports = [row for batch in batches for row in batch.get("sampling_mask", ())]
         columns = [b["prompt_ids"].shape[1] + b["completion_ids"].shape[1] for b in batches]
         self.sequences = Sequences(
+            trainer,
+            model,
             torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1),
             torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1),
             inputs["completion_ids"].shape[1],
@@ -68,22 +66,23 @@ class Regrouped:
     def _denominators(self, rows: Rows) -> tuple[int, int]:
         return _losses.denominators(self._trainer, [self._tokens[row] for row in rows])
 
-    def score(self, model: Any, rows: Rows) -> list[Tensor]:
-        scores = self.sequences.score(self._trainer, model, rows)
+    def score(self, rows: Rows) -> list[Tensor]:
+        scores = self.sequences.score(rows)
         scores = [each.to(self._scores.device) for each in scores]
         if rows:
             self._scores[:, rows] = torch.stack(scores).detach().float()
         return scores
 
-    def surrogate_loss(self, model: Any, rows: Rows, context: Rows) -> Tensor:
+    def surrogate_loss(self, rows: Rows, context: Rows) -> Tensor:
         """Zero, with stock's gradient for `rows`. TRL's loss sees `context`, which holds them."""
-        scores = self.score(model, rows)
+        scores = self.score(rows)
         surrogate = scores[0].sum() * 0
         if context:
             index = torch.tensor(context, device=self._scores.device)
             batch = {name: x[index] if x.dim() else x for name, x in self._inputs.items()}
             leaves = [each[index].requires_grad_() for each in self._scores]
-            gradients = _gradients(_losses.loss_of_scores(self._silent, batch, *leaves), leaves)
+            loss = _losses.loss_of_scores(self._silent, batch, *leaves)
+            gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
             scales = torch.tensor(self._denominators(context)) / self._stock_denominators[context]
             scales = scales.T.contiguous().to(self._scores.device, non_blocking=True)
             for sent, gradient, scale, score in zip(

@@ -38,24 +38,12 @@ def logged(trainer: Any, *sharings: Sharing, stock_tokens: int | None = None) ->
         metrics["grpojit/computed_tokens"].append(computed / (stock_tokens or given))
 
 
-def _predicts_from_padding(inputs: Any) -> bool:
-    """Left padding can put a label after a pad, whose state a tree does not compute."""
-    labels, mask = inputs.get("labels"), inputs.get("attention_mask")
-    if labels is None or mask is None or labels.shape != mask.shape:
-        return False
-    return bool(((labels[:, 1:] != -100) & (mask[:, :-1] == 0)).any())
-
-
-def compute_loss(
-    trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any, *more: Any, **keywords: Any
-) -> Any:
+def compute_loss(trainer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """For DPO, KTO and SFT, whose micro-batches stay as they are."""
-    if _predicts_from_padding(inputs):
-        return stock(model, inputs, *more, **keywords)
     with contextlib.ExitStack() as stack:
         models = {trainer.model, getattr(trainer, "ref_model", None)} - {None}
         stack.enter_context(logged(trainer, *(stack.enter_context(shared(m)) for m in models)))
-        return stock(model, inputs, *more, **keywords)
+        return stock(*arguments, **keywords)
 
 
 def compute_ref_log_probs(trainer: Any, stock: Callable[..., Any], model: Any, inputs: Any) -> Any:

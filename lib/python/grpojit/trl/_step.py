@@ -13,13 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpojit import prefix_tree
 from grpojit._models.head import replaced
-from grpojit._models.sharing import Sharing
 from grpojit.trl import _losses
 from grpojit.trl._losses import Batch
 from grpojit.trl._regrouped import Regrouped
-from grpojit.trl._sequences import Rows, can_regroup, largest_of_ranks
+from grpojit.trl._sequences import Rows, largest_of_ranks
 from grpojit.trl._sharing import logged, shared
 
 # Regrouping costs a few milliseconds, which a smaller saving would not repay.
@@ -58,7 +56,9 @@ def _ending_step(trainer: Any, *, only_if: bool) -> Iterator[None]:
         state._set_sync_gradients(before)
 
 
-def _without_sync(trainer: Any, model: Any, *, unless: bool) -> contextlib.AbstractContextManager[Any]:
+def _without_sync(
+    trainer: Any, model: Any, *, unless: bool
+) -> contextlib.AbstractContextManager[Any]:
     """As the trainer runs all but a step's last micro-batch, if it is not doing so already."""
     state = trainer.accelerator.gradient_state
     always_syncs = trainer.is_deepspeed_enabled or state.plugin_kwargs.get("sync_each_batch")
@@ -68,13 +68,10 @@ def _without_sync(trainer: Any, model: Any, *, unless: bool) -> contextlib.Abstr
 
 
 def _is_worthwhile(step: Regrouped) -> bool:
-    sequences = step.sequences
-    if len(step.learning) < len(sequences.ids):
+    if len(step.learning) < sum(map(len, step.stock_rows)):
         return True
-    return len(step.stock_rows) > 1 and (
-        len(prefix_tree(sequences.host_ids, sequences.host_mask).tokens)
-        < _WORTHWHILE_SHARE * sequences.stock_tokens
-    )
+    sequences = step.sequences
+    return sequences.tree_tokens() < _WORTHWHILE_SHARE * sequences.stock_tokens
 
 
 @dataclasses.dataclass
@@ -87,9 +84,7 @@ class _Plan:
     logged: list[int]
 
 
-def _plan(
-    trainer: Any, step: Regrouped, sharing: Sharing, refused: bool, score_skipped: bool
-) -> _Plan | None:
+def _plan(trainer: Any, step: Regrouped, refused: bool, score_skipped: bool) -> _Plan | None:
     """None if every rank should run stock's micro-batches."""
     quantile, cut = _losses.has_entropy_quantile(trainer), step.sequences.cut
     left_out = set() if score_skipped or quantile else set(step.skipped)
@@ -99,8 +94,8 @@ def _plan(
         [
             refused,
             bool(scored) if quantile else _is_worthwhile(step),
-            len(cut(scored, sharing)),
-            len(cut(step.learning, sharing)),
+            len(cut(scored)),
+            len(cut(step.learning)),
             *(not left_out.issuperset(rows) for rows in step.stock_rows),
         ],
     )
@@ -111,21 +106,19 @@ def _plan(
         trained = [([row for row in rows if row in learning], rows) for rows in step.stock_rows]
     else:
         # Even with nothing to learn, a backward gives the optimizer its zeros.
-        trained = [(rows, rows) for rows in cut(step.learning, sharing, max(backwards, 1))]
+        trained = [(rows, rows) for rows in cut(step.learning, max(backwards, 1))]
     numbers = [number for number, has in enumerate(has_rows) if has]
-    return _Plan(cut(scored, sharing, forwards), trained, left_out, numbers)
+    return _Plan(cut(scored, forwards), trained, left_out, numbers)
 
 
-def _run(
-    trainer: Any, model: Any, step: Regrouped, plan: _Plan, backward: Callable[..., Tensor]
-) -> Tensor:
+def _run(trainer: Any, step: Regrouped, plan: _Plan, backward: Callable[..., Tensor]) -> Tensor:
     # The first step of each kind is checked, in case TRL's loss is not the one that we know.
     kind, checked = (bool(step.learning), bool(step.skipped)), _waiting_of(trainer).checked
     check = kind not in checked
     checked.add(kind)
 
-    def loss_of(rows: Rows, context: Rows, is_last: bool, model: Any, *_: Any, **__: Any) -> Tensor:
-        loss = step.surrogate_loss(model, rows, context)
+    def loss_of(rows: Rows, context: Rows, is_last: bool, *_: Any, **__: Any) -> Tensor:
+        loss = step.surrogate_loss(rows, context)
         # Before the last backward, since DeepSpeed updates the weights in it.
         for number in plan.logged if is_last else ():
             with _ending_step(trainer, only_if=number == plan.logged[-1]):
@@ -135,7 +128,7 @@ def _run(
     # First, while the gradients may not have their memory yet.
     with torch.no_grad():
         for rows in plan.scored:
-            step.score(model, rows)
+            step.score(rows)
     for number, (rows, context) in enumerate(plan.trained, 1):
         is_last = number == len(plan.trained)
         with replaced(trainer, compute_loss=functools.partial(loss_of, rows, context, is_last)):
@@ -174,12 +167,12 @@ def training_step(
             return stock(model, batch, num_items_in_batch)
 
     with shared(model) as sharing:
-        step = Regrouped(trainer, batches)
-        refused = not can_regroup(trainer, model, sharing) or any(
+        step = Regrouped(trainer, model, batches)
+        refused = not step.sequences.can_regroup or any(
             batch.keys() - _losses.KNOWN_INPUTS for batch in batches
         )
-        if plan := _plan(trainer, step, sharing, refused, score_skipped):
+        if plan := _plan(trainer, step, refused, score_skipped):
             with logged(trainer, sharing, stock_tokens=step.sequences.stock_tokens):
-                return _run(trainer, model, step, plan, backward)
+                return _run(trainer, step, plan, backward)
     del step
     return sum((backward(batch, batch is batches[-1]) for batch in batches), zero)
