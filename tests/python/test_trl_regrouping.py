@@ -155,6 +155,24 @@ def test_a_hybrid_unpacks_no_more_than_stock_holds(tmp_path):
     assert 2 * len(ours.logs) <= ours.backwards < stock.backwards
 
 
+def test_a_mask_with_holes_keeps_its_micro_batches(llama):
+    class WithHoles(trl.GRPOTrainer):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            batch["prompt_mask"][:, -3] = 0
+            return batch
+
+    ours, stock = compare(llama, {}, kind=WithHoles)
+    assert ours.backwards == stock.backwards
+
+
+def test_learned_positions_stay_in_their_columns(tmp_path):
+    no_dropout = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = transformers.GPT2Config(vocab_size=96, n_embd=32, n_layer=2, n_head=2, **no_dropout)
+    ours, stock = compare(saved_model(tmp_path, config), {})
+    assert ours.backwards < stock.backwards
+
+
 def test_a_loss_of_ones_own_keeps_its_micro_batches(llama):
     class Centred(trl.GRPOTrainer):
         def _compute_loss(self, model, inputs):

@@ -69,8 +69,7 @@ class Regrouped:
     def score(self, rows: Rows) -> list[Tensor]:
         scores = self.sequences.score(rows)
         scores = [each.to(self._scores.device) for each in scores]
-        if rows:
-            self._scores[:, rows] = torch.stack(scores).detach().float()
+        self._scores[:, rows] = torch.stack(scores).detach().float()
         return scores
 
     def surrogate_loss(self, rows: Rows, context: Rows) -> Tensor:

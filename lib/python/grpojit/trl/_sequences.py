@@ -1,5 +1,6 @@
 """Scores the sequences of GRPO and RLOO in passes that follow their prefix tree."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,12 @@ def _can_regroup(trainer: Any, model: Any, sharing: Sharing) -> bool:
     return sharing.checked and not sharing.why_not and not sharing.depends_on_width
 
 
+def _is_unbroken(mask: Tensor, width: int) -> bool:
+    """Whether each row is one run of tokens, which starts in its prompt."""
+    resumes = mask[:, 1:] & ~mask[:, :-1]
+    return not (resumes[:, -width:].any() or (resumes.sum(1) + mask[:, 0] > 1).any())
+
+
 class Sequences:
     """Padded rows, whose last `width` columns are the completions.
 
@@ -53,7 +60,8 @@ class Sequences:
     ) -> None:
         self._trainer, self._model, self._width, self._supports = trainer, model, width, supports
         sharing = sharing_of(model)
-        self.can_regroup = _can_regroup(trainer, model, sharing)
+        live = mask.bool().cpu()
+        self.can_regroup = _can_regroup(trainer, model, sharing) and _is_unbroken(live, width)
         self._batch = {"input_ids": ids, "attention_mask": mask.bool()}
         # Left padding moves a system prompt to other columns, which only some models mind.
         if sharing.is_relative:
@@ -62,8 +70,7 @@ class Sequences:
 
         sizes = [len(rows) * columns for rows, columns in stock_batches]
         self.stock_tokens, self._max_tokens = sum(sizes), max(sizes)
-        live = self._on_host["attention_mask"]
-        scored = live[:, -width:].sum(1)
+        self._lengths = scored = live[:, -width:].sum(1)
         self._stock_scored = max(int(scored[rows].sum()) for rows, _ in stock_batches)
         # What a tree does not shrink: all of a recurrent layer's rows, and the head's.
         self._loads, self._max_load = scored, self._max_tokens
@@ -94,14 +101,11 @@ class Sequences:
         With no rows it still runs the model, on two tokens, to meet the other ranks' collectives.
         """
         ids = self._batch["input_ids"]
+        inputs = {"input_ids": ids.new_zeros(1, 2), "attention_mask": ids.new_ones(1, 2)}
+        width = max([1, *self._lengths[rows].tolist()])
         if rows:
-            index = torch.tensor(rows, device=ids.device)
-            inputs, width = {name: x[index] for name, x in self._batch.items()}, self._width
-        else:
-            inputs, width = (
-                {"input_ids": ids.new_zeros(1, 2), "attention_mask": ids.new_ones(1, 2)},
-                1,
-            )
+            index, end = torch.tensor(rows, device=ids.device), ids.shape[1] - self._width + width
+            inputs = {name: tensor[index, :end] for name, tensor in self._batch.items()}
         ids, is_scored = inputs["input_ids"], inputs["attention_mask"][:, -width:].bool()
         scored = is_scored.nonzero(as_tuple=True)
         # The states of the scored tokens alone: those of the padded batch would not fit.
@@ -113,49 +117,44 @@ class Sequences:
         with self._trainer.accelerator.autocast(), with_stock_tokens(self._stock_scored):
             outputs = self._model(**inputs, fused_lm_head=True)
         return [
-            values.new_zeros(is_scored.shape).index_put(scored, values[0])[: len(rows)]
+            values.new_zeros(len(ids), self._width).index_put(scored, values[0])[: len(rows)]
             for values in (outputs.log_probs, outputs.entropy)
             if values is not None
         ]
 
 
+def _regrouped_logps(
+    trainer: Any, model: Any, ids: Tensor, mask: Tensor, width: int, batch_size: int, **more: Any
+) -> Tensor | None:
+    """None if some rank must keep stock's batches."""
+    everyone = list(range(len(ids)))
+    stock_batches = [(everyone[i : i + batch_size], ids.shape[1]) for i in everyone[::batch_size]]
+    supports = more.pop("sampling_mask", None)
+    sequences = Sequences(trainer, model, ids, mask, width, supports, stock_batches)
+    refused = not sequences.can_regroup or any(
+        value is not None and value is not False for value in more.values()
+    )
+    any_refused, passes = largest_of_ranks(trainer, [refused, len(sequences.cut(everyone))])
+    if any_refused:
+        return None
+    logps = ids.new_zeros(len(ids), width, dtype=torch.float32)
+    with logged(trainer, sharing_of(model), stock_tokens=sequences.stock_tokens):
+        for rows in sequences.cut(everyone, passes):
+            logps[rows] = sequences.score(rows)[0].to(logps)
+    return logps
+
+
 def per_token_logps(
-    trainer: Any,
-    stock: Callable[..., Any],
-    model: Any,
-    input_ids: Tensor,
-    attention_mask: Tensor,
-    logits_to_keep: int,
-    batch_size: int | None = None,
-    *more: Any,
-    **keywords: Any,
+    trainer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any
 ) -> Any:
     """The old and the reference pass get a whole generation batch, which is cut by its tree."""
-    arguments = model, input_ids, attention_mask, logits_to_keep, batch_size, *more
-    everyone = list(range(len(input_ids)))
+    call = inspect.signature(stock).bind(*arguments, **keywords).arguments
+    model, ids, mask, width = (call.pop(name) for name in list(call)[:4])
+    batch_size = call.pop("batch_size", None) or len(ids)
     with shared(model) as sharing:
-        if batch_size and batch_size < len(everyone) and not torch.is_grad_enabled():
-            supports = keywords.get("sampling_mask")
-            wants_more = more or any(
-                value is not None for name, value in keywords.items() if name != "sampling_mask"
-            )
-            stock_batches = [
-                (everyone[start : start + batch_size], input_ids.shape[1])
-                for start in everyone[::batch_size]
-            ]
-            sequences = Sequences(
-                trainer, model, input_ids, attention_mask, logits_to_keep, supports, stock_batches
-            )
-            refused = not sequences.can_regroup or bool(wants_more)
-            own = [refused, len(sequences.cut(everyone))]
-            any_refused, passes = largest_of_ranks(trainer, own)
-            if not any_refused:
-                logps = input_ids.new_zeros(len(everyone), logits_to_keep, dtype=torch.float32)
-                with logged(trainer, sharing, stock_tokens=sequences.stock_tokens):
-                    for rows in sequences.cut(everyone, passes):
-                        scores = sequences.score(rows)[0]
-                        if rows:
-                            logps[rows] = scores.to(logps)
+        if batch_size < len(ids) and not torch.is_grad_enabled():
+            logps = _regrouped_logps(trainer, model, ids, mask, width, batch_size, **call)
+            if logps is not None:
                 return logps, None, None
         with logged(trainer, sharing):
             return stock(*arguments, **keywords)
