@@ -23,6 +23,8 @@ WITH_TOLERANCE = [*HEAD, "--with-tolerance"]
 TEMPLATE_FAMILIES = {
     "advantages": ["--op", "group_advantages"],
     "scale": ["--op", "scale_gradient"],
+    "tree_index": ["--op", "index_tree"],
+    "attention": ["--op", "tree_attention"],
     "row_one_pass": HEAD,
     **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
     **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], WITH_TOLERANCE),

@@ -158,6 +158,37 @@ static void test_advantages(grpojit_runtime* runtime) {
   grpojit_settings_destroy(settings);
 }
 
+/* A chain of three tokens with equal scores, of which each sees at most two. */
+static void test_tree_attention(grpojit_runtime* runtime) {
+  int32_t ends[3] = {3, 3, 3};
+  float zeros[3] = {0};
+  float values[3] = {2, 4, 8};
+  float results[5][3] = {{0}};
+  const int64_t words = grpojit_tree_index_size(3);
+  const grpojit_tensor tree = {ends, GRPOJIT_INT32, 1, {3}};
+  const grpojit_tensor index = {calloc(words, sizeof(int32_t)), GRPOJIT_INT32, 1, {words}};
+  grpojit_settings* settings = NULL;
+  grpojit_args args = {sizeof(args)};
+  SUCCEEDS(grpojit_settings_create(&settings));
+  SUCCEEDS(grpojit_settings_set_number(settings, "attention_window", 2));
+  args.settings = settings;
+  args.subtree_ends = tree;
+  args.tree_index = index;
+  args.q = args.k = floats(zeros, 3, 3, 1, 1);
+  args.v = args.grad_output = floats(values, 3, 3, 1, 1);
+  args.output = floats(results[0], 3, 3, 1, 1);
+  args.log_sum_exp = floats(results[1], 2, 1, 3, 0);
+  args.grad_q = floats(results[2], 3, 3, 1, 1);
+  args.grad_k = floats(results[3], 3, 3, 1, 1);
+  args.grad_v = floats(results[4], 3, 3, 1, 1);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_INDEX_TREE, &args, NULL));
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_TREE_ATTENTION, &args, NULL));
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_TREE_ATTENTION_BACKWARD, &args, NULL));
+  CHECK(near(results[0][2], 6) && near(results[1][2], log(2)) && near(results[4][1], 6));
+  grpojit_settings_destroy(settings);
+  free(index.data);
+}
+
 static void test_refusals(grpojit_runtime* runtime) {
   struct {
     grpojit_args args;
@@ -214,6 +245,7 @@ int main(void) {
   test_plan_and_saved_state(runtime);
   test_shard(runtime);
   test_advantages(runtime);
+  test_tree_attention(runtime);
   test_refusals(runtime);
   test_prewarm(runtime);
   SUCCEEDS(grpojit_runtime_counters(runtime, &counters));
