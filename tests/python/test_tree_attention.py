@@ -33,6 +33,7 @@ def route(request, monkeypatch, device):
     monkeypatch.setattr(routes, "_is_native", lambda *_: chosen is None)
     monkeypatch.setattr(routes, "_gathering_route", lambda *_: chosen)
     monkeypatch.setattr(matmuls, "_MOST_QUERIES", 24)
+    monkeypatch.setattr(matmuls, "_MOST_SCORES", 15000)
     if device == "cpu":
         monkeypatch.setattr(flash, "_attend", flash_forward)
         monkeypatch.setattr(flash, "_differentiate", flash_backward)
@@ -144,6 +145,21 @@ def test_pieces_are_bounded_and_add_up(device, route, monkeypatch, keeps_lists):
         assert {piece.gathers for piece in pieces} == {False, True}
         assert all(piece.sequences[1][-1] <= len(tree) for piece in pieces)
         assert any(piece._keys is not None for piece in pieces) == keeps_lists
+
+
+@on_each_device
+@each_route
+def test_any_numbers_of_heads(device, route):
+    for heads in (1, 1), (3, 1), (3, 3):
+        check(*make_inputs(TREES["random"], device, route, heads), window=2**40)
+
+
+def test_batches_of_products_are_few_and_bounded():
+    for tree, most in (group_tree(0, [512] * 32), 2), (group_tree(30000, [500] * 8), 300):
+        batches = tree_of(torch.tensor(tree)).derive(matmuls._cut_batches, None, 12)
+        assert len(batches) <= most
+        for rows, size, ancestors in batches:
+            assert (rows.stop - rows.start) * 12 * (size + ancestors) <= matmuls._MOST_SCORES
 
 
 def test_a_long_run_shares_no_call_with_many_short_ones():

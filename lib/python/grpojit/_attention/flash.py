@@ -84,6 +84,13 @@ class _Piece:
         sums = torch.embedding_bag(gradient.flatten(1), *copies)[0]
         return sums.unflatten(1, gradient.shape[1:])
 
+    def add_copies(self, total: Tensor, gradient: Tensor) -> None:
+        """`total` is fp32, and has every token."""
+        if self.gathers:
+            total[: self.rows.stop] += self.sum_copies(gradient.float())
+        else:
+            total[self.rows] += gradient
+
 
 def _list_runs(paths: Paths, window: int | None) -> list[_Run]:
     ends = paths.host_ends
@@ -212,10 +219,7 @@ def backward(
         grad_qs.append(grad_q)
         if len(pieces) == 1:
             totals = [piece.sum_copies(each) if piece.gathers else each for each in gathered]
-            break
-        for total, each in zip(totals, gathered):
-            if piece.gathers:
-                total[: rows.stop] += piece.sum_copies(each.float())
-            else:
-                total[rows] += each
+        else:
+            for total in totals:
+                piece.add_copies(total, gathered.pop(0))
     return [each[..., :size].to(q.dtype) for each, size in zip([_joined(grad_qs), *totals], sizes)]

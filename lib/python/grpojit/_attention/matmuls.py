@@ -1,52 +1,83 @@
 """Attention as matrix products, for what FlashAttention-2 does not take.
 
 A block of consecutive queries meets its first query's ancestors and itself, under the tree's mask.
-The query heads that share a key head are stacked as rows of one product.
+A batch is the blocks of one `bmm`, in which the query heads of a key head are rows of one matrix.
 """
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from grpojit._attention.paths import Paths
 from grpojit._attention.tree import Scoring, Tree
 
-# More queries would compute more masked pairs, and fewer would wait for launches.
-_MOST_QUERIES = 512
+# Of a block. More would compute more masked pairs, and fewer would gather more keys.
+_MOST_QUERIES = 256
+# Of a batch: enough to hide its launches.
 _MOST_SCORES = 1 << 26
 
 
-def _list_blocks(tree: Tree, window: int | None, heads: int) -> list[tuple[slice, int, int]]:
-    """Each block's rows, and the range of depths of the ancestors that it may see."""
+class _Batch(NamedTuple):
+    rows: slice
+    kv_heads: int
+    keys: Tensor  # [blocks, keys]: their tokens.
+    masked: Tensor  # [blocks, 1, queries, keys].
+
+    def queries_of(self, tensor: Tensor) -> Tensor:
+        """From [N, heads, size] to [blocks * kv_heads, heads / kv_heads * queries, size]."""
+        by_head = tensor[self.rows].unflatten(0, (len(self.keys), -1)).transpose(1, 2)
+        return by_head.reshape(len(self.keys) * self.kv_heads, -1, tensor.shape[2])
+
+    def store_queries(self, tensor: Tensor, stacked: Tensor) -> None:
+        by_head = tensor[self.rows].unflatten(0, (len(self.keys), -1)).transpose(1, 2)
+        by_head.copy_(stacked.view(by_head.shape))
+
+    def keys_of(self, tensor: Tensor) -> Tensor:
+        """From [N, kv_heads, size] to [blocks * kv_heads, keys, size]."""
+        return tensor[self.keys].transpose(1, 2).flatten(0, 1)
+
+    def add_to_keys(self, total: Tensor, stacked: Tensor) -> None:
+        by_token = stacked.unflatten(0, (-1, self.kv_heads)).transpose(1, 2).flatten(0, 1)
+        total.index_add_(0, self.keys.flatten(), by_token)
+
+    def mask(self, scores: Tensor, value: float) -> None:
+        scores.view(len(self.keys), -1, *self.masked.shape[2:]).masked_fill_(self.masked, value)
+
+
+def _cut_batches(tree: Tree, window: int | None, heads: int) -> list[tuple[slice, int, int]]:
+    """Each batch's rows, the queries of its blocks, and the most ancestors that one needs."""
     depths = tree.derive(Paths).host_depths
-    most_keys = int(depths.max()) + _MOST_QUERIES
+    most_keys = min(int(depths.max()), window or len(depths)) + _MOST_QUERIES
     size = min(max(_MOST_SCORES // (heads * most_keys) // 8 * 8, 8), _MOST_QUERIES)
-    blocks = []
-    for start in range(0, len(depths), size):
-        rows = slice(start, min(start + size, len(depths)))
-        first = 0 if window is None else max(int(depths[rows].min()) - window + 1, 0)
-        blocks.append((rows, first, int(depths[start])))
-    return blocks
+    batches: list[tuple[slice, int, int]] = []
+    for index, block in enumerate(depths.split(size)):
+        start, stop = index * size, index * size + len(block)
+        ancestors = int(block[0]) - (max(int(block.min()) - window + 1, 0) if window else 0)
+        if batches and len(block) == size:
+            rows, _, most = batches[-1]
+            if (stop - rows.start) * heads * (max(most, ancestors) + size) <= _MOST_SCORES:
+                start, ancestors = batches.pop()[0].start, max(most, ancestors)
+        batches.append((slice(start, stop), len(block), ancestors))
+    return batches
 
 
-def _blocks(tree: Tree, window: int | None, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each block's rows, the tokens of its keys, and the pairs of those that are masked."""
+def _batches(q: Tensor, k: Tensor, tree: Tree, window: int | None) -> Iterator[_Batch]:
     paths = tree.derive(Paths)
-    for rows, first, last in tree.derive(_list_blocks, window, heads):
-        queries = paths.tokens[rows]
-        keys = torch.cat([paths.ancestors(rows.start, paths.tokens[first:last]), queries])
-        # Products run at full speed only on multiples of 8. The spare keys are masked.
-        count = len(keys)
-        keys = functional.pad(keys, (0, -count % 8), value=rows.start)
-        ends = tree.ends[keys]
-        ends[count:] = 0
-        masked = (queries[:, None] < keys) | (queries[:, None] >= ends)
+    for rows, size, needed in tree.derive(_cut_batches, window, q.shape[1]):
+        queries, depths = paths.tokens[rows].view(-1, size), paths.depths[rows].view(-1, size)
+        # Products run at full speed only on multiples of 8. What lies above a root is masked.
+        count = needed + -(needed + size) % 8
+        above = depths[:, :1] - torch.arange(count, 0, -1, device=depths.device)
+        keys = torch.cat([paths.ancestors(queries[:, :1], above.clamp(min=0)), queries], 1)
+        key_depths = torch.cat([above, depths], 1)[:, None]
+        ends = tree.ends[keys][:, None].masked_fill(key_depths < 0, 0)
+        masked = (queries[..., None] < keys[:, None]) | (queries[..., None] >= ends)
         if window is not None:
-            masked |= paths.depths[rows, None] - window >= paths.depths[keys]
-        yield rows, keys, masked
+            masked |= depths[..., None] - window >= key_depths
+        yield _Batch(rows, k.shape[1], keys, masked[:, None])
 
 
 @functools.cache
@@ -65,15 +96,6 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.bmm(a.float(), b.float())
 
 
-def _stacked(rows: Tensor, kv_heads: int) -> Tensor:
-    """From [tokens, heads, size] to [kv_heads, heads / kv_heads * tokens, size]."""
-    return rows.transpose(0, 1).reshape(kv_heads, -1, rows.shape[2])
-
-
-def _unstacked(stacked: Tensor, heads: int) -> Tensor:
-    return stacked.view(heads, -1, stacked.shape[2]).transpose(0, 1)
-
-
 def _raw_scores(queries: Tensor, keys: Tensor, scoring: Scoring) -> tuple[Tensor, float]:
     """The scores are the first times the second, which spares a pass over them."""
     dots = _product(queries, keys.mT)
@@ -82,22 +104,18 @@ def _raw_scores(queries: Tensor, keys: Tensor, scoring: Scoring) -> tuple[Tensor
     return dots.mul_(scoring.scale / scoring.softcap).tanh_(), scoring.softcap
 
 
-def _mask(scores: Tensor, masked: Tensor, value: float) -> None:
-    scores.view(-1, *masked.shape).masked_fill_(masked, value)
-
-
 def forward(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scoring: Scoring) -> tuple[Tensor, Tensor]:
-    (tokens, heads, _), kv_heads = q.shape, k.shape[1]
+    tokens, heads, _ = q.shape
     output = q.new_empty(tokens, heads, v.shape[2])
     log_sum_exp = q.new_empty(heads, tokens, dtype=torch.float32)
-    for rows, keys, masked in _blocks(tree, scoring.window, heads):
-        raw, factor = _raw_scores(_stacked(q[rows], kv_heads), k[keys].transpose(0, 1), scoring)
-        _mask(raw, masked, -torch.inf)
+    for batch in _batches(q, k, tree, scoring.window):
+        raw, factor = _raw_scores(batch.queries_of(q), batch.keys_of(k), scoring)
+        batch.mask(raw, -torch.inf)
         highest = raw.amax(2, keepdim=True) * factor
         weights = torch.add(-highest, raw, alpha=factor, out=raw).exp_()
         mass = weights.sum(2, keepdim=True)
-        output[rows] = _unstacked(_product(weights, v[keys].transpose(0, 1)) / mass, heads)
-        log_sum_exp[:, rows] = (highest + mass.log()).view(heads, -1)
+        batch.store_queries(output, _product(weights, batch.keys_of(v)) / mass)
+        batch.store_queries(log_sum_exp.T[..., None], highest + mass.log())
     return output, log_sum_exp
 
 
@@ -111,24 +129,25 @@ def backward(
     tree: Tree,
     scoring: Scoring,
 ) -> list[Tensor]:
-    heads, kv_heads = q.shape[1], k.shape[1]
     grad_q = q.new_empty(q.shape)
     grad_k, grad_v = (each.new_zeros(each.shape, dtype=torch.float32) for each in (k, v))
-    for rows, keys, masked in _blocks(tree, scoring.window, heads):
-        queries, upstream = _stacked(q[rows], kv_heads), _stacked(grad_output[rows], kv_heads)
-        own_k, own_v = k[keys].transpose(0, 1), v[keys].transpose(0, 1)
-        raw, factor = _raw_scores(queries, own_k, scoring)
-        weights = torch.add(-log_sum_exp[:, rows].reshape(kv_heads, -1, 1), raw, alpha=factor)
-        _mask(weights.exp_(), masked, 0)
-        deltas = (upstream.float() * _stacked(output[rows], kv_heads)).sum(2, keepdim=True)
-        grad_scores = _product(upstream, own_v.mT).sub_(deltas).mul_(weights)
+    for batch in _batches(q, k, tree, scoring.window):
+        queries, upstream, keys = (
+            batch.queries_of(q),
+            batch.queries_of(grad_output),
+            batch.keys_of(k),
+        )
+        raw, factor = _raw_scores(queries, keys, scoring)
+        weights = torch.add(-batch.queries_of(log_sum_exp.T[..., None]), raw, alpha=factor).exp_()
+        batch.mask(weights, 0)
+        deltas = (upstream.float() * batch.queries_of(output)).sum(2, keepdim=True)
+        grad_scores = _product(upstream, batch.keys_of(v).mT).sub_(deltas).mul_(weights)
         if scoring.softcap is not None:
             grad_scores = torch.ops.aten.tanh_backward(grad_scores, raw)
         if _has_mixed_products(q.device):
             # Once for both of its products.
             grad_scores = grad_scores.to(q.dtype)
-        grad_q[rows] = _unstacked(_product(grad_scores, own_k) * scoring.scale, heads)
-        # A spare key adds an exact 0, so the order of these sums does not matter.
-        grad_k.index_add_(0, keys, _product(grad_scores.mT, queries).transpose(0, 1))
-        grad_v.index_add_(0, keys, _product(weights.mT, upstream).transpose(0, 1))
+        batch.store_queries(grad_q, _product(grad_scores, keys) * scoring.scale)
+        batch.add_to_keys(grad_k, _product(grad_scores.mT, queries))
+        batch.add_to_keys(grad_v, _product(weights.mT, upstream))
     return [grad_q, grad_k.mul_(scoring.scale).to(k.dtype), grad_v.to(v.dtype)]

@@ -31,7 +31,7 @@ class Paths:
                 else f"subtree_ends[{token}] is not above {token} and at most the number of tokens"
             )
 
-    def ancestors(self, tokens: Tensor | int, depths: Tensor) -> Tensor:
-        """In depth-first order, that at a depth is the last token of that depth so far."""
+    def ancestors(self, tokens: Tensor, depths: Tensor) -> Tensor:
+        """A token's ancestor at some depth is the last token of that depth up to itself."""
         places = torch.searchsorted(self._keys, depths * self.count + tokens, right=True)
         return self._by_depth[places - 1]
