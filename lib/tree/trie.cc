@@ -100,7 +100,9 @@ std::vector<SortedSequence> Trie::sorted_sequences() const {
   sorted.reserve(paths_.size());
   for (uint32_t index = 0; index < paths_.size(); ++index)
     sorted.push_back({places[paths_[index].last_node], index, paths_[index].length});
-  std::ranges::stable_sort(sorted, {}, &SortedSequence::tree_size);
+  std::ranges::sort(sorted, {}, [](const SortedSequence& each) {
+    return uint64_t{each.tree_size} << 32 | each.index;
+  });
   return sorted;
 }
 

@@ -1,6 +1,7 @@
 /* The C ABI, from C, through the shared library alone. */
 
 #include <grpojit/grpojit_c.h>
+#include <grpojit/prefix_tree_c.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -229,6 +230,34 @@ static void test_prewarm(grpojit_runtime* runtime) {
   grpojit_prewarm_destroy(prewarm);
 }
 
+static void test_prefix_tree(void) {
+  int32_t ids[6] = {5, 6, 7, 5, 8, 0};
+  uint8_t live[6] = {1, 1, 1, 1, 1, 0};
+  const grpojit_tensor input_ids = {ids, GRPOJIT_INT32, 2, {2, 3}};
+  const grpojit_tensor mask = {live, GRPOJIT_BOOL, 2, {2, 3}};
+  const grpojit_tensor absent = {0};
+  int64_t tokens[4];
+  int64_t rows[6];
+  int32_t ends[4];
+  int32_t of_sequence[2];
+  int32_t count = 0;
+  grpojit_prefix_tree* tree = NULL;
+  REFUSES(grpojit_prefix_tree_create(NULL, &mask, NULL, NULL, &tree), "input_ids is missing");
+  REFUSES(grpojit_prefix_tree_read(tree, tokens, NULL, ends, rows), "tree is NULL");
+  SUCCEEDS(grpojit_prefix_tree_create(&input_ids, &mask, &absent, NULL, &tree));
+  CHECK(grpojit_prefix_tree_size(tree) == 4);
+  SUCCEEDS(grpojit_prefix_tree_read(tree, tokens, NULL, ends, rows));
+  CHECK(memcmp(tokens, (int64_t[]){5, 6, 7, 8}, sizeof(tokens)) == 0);
+  CHECK(memcmp(ends, (int32_t[]){4, 3, 3, 4}, sizeof(ends)) == 0);
+  CHECK(memcmp(rows, (int64_t[]){0, 1, 2, 0, 3, -1}, sizeof(rows)) == 0);
+  SUCCEEDS(grpojit_prefix_tree_micro_batches(tree, 3, 1, NULL, 0, of_sequence, &count));
+  CHECK(count == 2 && of_sequence[0] == 0 && of_sequence[1] == 1);
+  REFUSES(grpojit_prefix_tree_micro_batches(tree, 2, 1, NULL, 0, of_sequence, &count),
+          "sequence 0 has 3 tokens");
+  REFUSES(grpojit_prefix_tree_micro_batches(tree, 3, 1, NULL, 0, NULL, &count), "of_sequence");
+  grpojit_prefix_tree_destroy(tree);
+}
+
 static void count_compiles(void* count, int32_t level, const char* message) {
   *(int64_t*)count += level == GRPOJIT_LOG_INFO && strncmp(message, "compiled", 8) == 0;
 }
@@ -248,6 +277,7 @@ int main(void) {
   test_tree_attention(runtime);
   test_refusals(runtime);
   test_prewarm(runtime);
+  test_prefix_tree();
   SUCCEEDS(grpojit_runtime_counters(runtime, &counters));
   CHECK(counters.compiles == logged && counters.calls_by_route[GRPOJIT_ROUTE_PORTABLE] > 0);
   CHECK(strlen(grpojit_version()) > 0 && grpojit_cuda_device_count() >= 0);
