@@ -1,6 +1,6 @@
 """Trains SmolLM2-135M-Instruct with TRL's own head and with grpojit's, and compares the two.
 
-It runs in fp32 on the CPU. trl_speed.py times the two heads.
+It runs in fp32 on the CPU. steps.py times whole steps, and trl_speed.py the two heads.
 """
 
 import copy
@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 import trl
+from step_workloads import Rollout
 
 import grpojit.trl
 
@@ -55,11 +56,16 @@ def make_trainer(
     return kind(
         model=model,
         processing_class=tokenizer,
-        reward_funcs=reward,
         train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS * 8}),
         args=trl.GRPOConfig(**defaults | settings),
-        **keywords,
+        **{"reward_funcs": reward} | keywords,
     )
+
+
+def replaying(rollout: Rollout) -> dict[str, Any]:
+    """The keywords of a trainer whose every generation gives this rollout."""
+    ids = {"prompt_ids": rollout.prompts, "completion_ids": rollout.completions, "logprobs": None}
+    return {"rollout_func": lambda *_: ids, "reward_funcs": lambda **_: rollout.rewards}
 
 
 def history(trainer: Any) -> list[dict[str, float]]:

@@ -1,0 +1,273 @@
+"""Times whole optimizer steps of TRL's GRPOTrainer with its defaults, but not their generation.
+
+The contenders take turns on one model with random weights, at a learning rate of 0:
+
+  stock     TRL as it is
+  head      grpojit.trl.enable(share_prefixes=False)
+  tree      grpojit.trl.enable()
+  unscored  grpojit.trl.enable(score_skipped=False)
+
+It fails if their gradient norms differ, or if `tree` misses a target or stock's peak memory.
+"""
+
+import argparse
+import collections
+import dataclasses
+import gc
+import statistics
+import sys
+import time
+from typing import Any
+
+import peft
+import torch
+import transformers
+import trl
+from step_workloads import GROUP_SIZE, VOCAB, WORKLOADS, Rollout
+from trl_runs import make_trainer, numbered_tokenizer, replaying
+
+import grpojit.trl
+
+# The options of `enable`.
+CONTENDERS: dict[str, dict[str, Any] | None] = {
+    "stock": None,
+    "head": {"share_prefixes": False},
+    "tree": {},
+    "unscored": {"score_skipped": False},
+}
+SIZE_NAMES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim"),
+)
+SIZES = {
+    "tiny": (512, 32, 64, 2, 2, 1, 16),
+    "1.5B": (VOCAB, 1536, 8960, 28, 12, 2, 128),
+    "4B": (VOCAB, 2560, 9728, 36, 32, 8, 128),
+}
+# The tiny size divides the lengths by this.
+TINY_SHRINK = 32
+# The most that `tree` may take of stock's step, at 1.5B with the default options.
+TARGETS = {"short": 0.33, "reasoning": 0.64, "context": 0.16, "agent": 0.29}
+ON_GPU = torch.cuda.is_available()
+
+
+@dataclasses.dataclass
+class Step:
+    contender: str
+    # "first" and "shallow" warm up. The others are "timed" and "profiled".
+    kind: str
+    milliseconds: float = 0
+    peak_gib: float = 0
+    grad_norm: float = 0
+
+
+class TakeTurns(transformers.TrainerCallback):
+    """Gives each step of one run to its contender, and measures it."""
+
+    def __init__(self, label: str, steps: list[Step], heads: dict[str, Any]) -> None:
+        self.label, self.steps, self.heads = label, steps, heads
+
+    def on_step_begin(self, _args: Any, state: Any, *_: Any, model: Any, **__: Any) -> None:
+        self.step = step = self.steps[state.global_step]
+        options = CONTENDERS[step.contender]
+        if options is None:
+            grpojit.trl.disable()
+        else:
+            grpojit.trl.enable(**options)
+            # A real run enables once, and so checks the model's head once.
+            grpojit.trl._enabled = self.heads.setdefault(step.contender, grpojit.trl._enabled)
+        # One layer meets every shape and kernel of the step, for a fraction of its time.
+        self.depth = model.config.num_hidden_layers
+        if step.kind == "shallow":
+            model.config.num_hidden_layers = 1
+
+    def start_clock(self) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        if self.step.kind == "profiled":
+            # On a GPU, recording the host's operators too would slow it and add idle time.
+            kinds = torch.profiler.ProfilerActivity
+            self.profile = torch.profiler.profile(activities=[kinds.CUDA if ON_GPU else kinds.CPU])
+            self.profile.start()
+        self.start = time.perf_counter()
+
+    def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self.step.milliseconds = (time.perf_counter() - self.start) * 1e3
+        self.step.peak_gib = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
+        model.config.num_hidden_layers = self.depth
+        if self.step.kind == "profiled":
+            self.profile.stop()
+            print_profile(self.profile, self.step.milliseconds)
+
+    def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
+        if "grad_norm" not in logs:
+            return
+        step = self.step
+        step.grad_norm = float(logs["grad_norm"])
+        line = f"{self.label:10} {step.contender:8} {step.kind:8} {step.milliseconds:8.1f} ms"
+        if step.kind in ("timed", "profiled"):
+            if step.contender != "stock" and (stock := self.median("stock")):
+                line += f"  {step.milliseconds / stock:5.3f} of stock"
+            line += f"  peak {step.peak_gib:5.2f} GiB" if ON_GPU else ""
+            line += f"  grad norm {step.grad_norm:.5g}"
+            if (computed := logs.get("grpojit/computed_tokens")) is not None:
+                line += f"  computed {float(computed):.3f}"
+        print(line, flush=True)
+
+    def timed(self, contender: str) -> list[Step]:
+        done = [step for step in self.steps if step.kind == "timed" and step.milliseconds]
+        return [step for step in done if step.contender == contender]
+
+    def median(self, contender: str) -> float | None:
+        times = [step.milliseconds for step in self.timed(contender)]
+        return statistics.median(times) if times else None
+
+    def faults(self, target: float | None) -> list[str]:
+        faults = []
+        norms = [step.grad_norm for step in self.steps if step.kind in ("timed", "profiled")]
+        # A norm of bf16 gradients has 8 bits.
+        if not all(0 < norm < 1.02 * min(norms) for norm in norms):
+            faults.append(f"the gradient norms differ: {norms}")
+        stock, ours = self.median("stock"), self.median("tree")
+        if stock and ours:
+            if target and ours > target * stock:
+                faults.append(f"tree takes {ours / stock:.3f} of stock, and may take {target}")
+            peaks = [max(step.peak_gib for step in self.timed(name)) for name in ("stock", "tree")]
+            if peaks[1] > peaks[0]:
+                faults.append(f"tree's peak is {(peaks[1] - peaks[0]) * 1024:.1f} MiB over stock's")
+        return [f"{self.label}: {fault}" for fault in faults]
+
+
+def print_profile(profile: Any, step_milliseconds: float, top: int = 25) -> None:
+    kind = torch.autograd.DeviceType.CUDA if ON_GPU else torch.autograd.DeviceType.CPU
+    # The raw events, since PyTorch's tables of them take many seconds to make.
+    events = sorted(
+        (event.start_ns(), event.duration_ns(), event.name())
+        for event in profile.profiler.kineto_results.events()
+        if event.device_type() == kind and not event.is_user_annotation()
+    )
+    durations = collections.defaultdict(list)
+    busy = busy_until = 0
+    for start, duration, name in events:
+        durations[name].append(duration / 1e6)
+        busy += max(0, start + duration - max(start, busy_until))
+        busy_until = max(busy_until, start + duration)
+    print(f"  {len(events)} kernels and copies; idle for {1 - busy / 1e6 / step_milliseconds:.1%}")
+    for name, times in sorted(durations.items(), key=lambda item: -sum(item[1]))[:top]:
+        short = name.replace("at::native::", "").replace("(anonymous namespace)::", "")[:130]
+        share = sum(times) / step_milliseconds
+        print(f"  {sum(times):8.1f} ms {share:6.1%} {len(times):6} x {short}")
+
+
+class TimedTrainer(trl.GRPOTrainer):
+    clock: TakeTurns
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        """With the defaults, no model runs in here."""
+        batch = super()._generate_and_score_completions(inputs)
+        self.clock.start_clock()
+        return batch
+
+
+class Bench:
+    """One model and one optimizer, which every workload's trainer takes over."""
+
+    def __init__(self, given: argparse.Namespace) -> None:
+        sizes = dict(zip(SIZE_NAMES, SIZES[given.size], strict=True))
+        config = transformers.Qwen3Config(tie_word_embeddings=True, **sizes)
+        transformers.set_seed(0)
+        with torch.device("cuda" if ON_GPU else "cpu"):
+            self.model = self.base = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, given.dtype)
+            )
+        if given.lora:
+            adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+            self.model = peft.get_peft_model(self.base, adapters)
+        self.optimizer = None
+        self.heads: dict[str, Any] = {}
+        if ON_GPU:
+            # The allocator keeps this, as it would keep the memory of a run's earlier steps.
+            torch.empty(torch.cuda.mem_get_info()[0] * 3 // 4, dtype=torch.uint8, device="cuda")
+
+    def run(self, label: str, rollout: Rollout, micro_batch: int, steps: list[Step]) -> TakeTurns:
+        settings = {
+            "use_cpu": not ON_GPU,
+            "bf16": ON_GPU,
+            "gradient_checkpointing": True,
+            "num_generations": GROUP_SIZE,
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": len(rollout.rewards) // micro_batch,
+            "max_completion_length": max(map(len, rollout.completions)),
+            "max_steps": len(steps),
+            "learning_rate": 0.0,
+        }
+        clock = TakeTurns(label, steps, self.heads)
+        trainer = make_trainer(
+            TimedTrainer,
+            self.model,
+            numbered_tokenizer(3),
+            settings,
+            callbacks=[clock],
+            optimizers=(self.optimizer, None),
+            **replaying(rollout),
+        )
+        trainer.clock = clock
+        trainer.remove_callback(transformers.PrinterCallback)
+        # Else a collection that walks all of transformers would fall into some step.
+        gc.freeze()
+        trainer.train()
+        self.optimizer = trainer.optimizer.optimizer
+        # The next trainer would wrap the forward that TRL and Accelerate have wrapped.
+        for model in self.model, self.base:
+            for name in "forward", "_original_forward", "_is_accelerate_prepared":
+                vars(model).pop(name, None)
+        return clock
+
+
+def main(arguments: list[str] | None = None) -> bool:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--size", choices=SIZES, default="1.5B" if ON_GPU else "tiny")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=1, help="timed steps for each contender")
+    parser.add_argument("--profile", action="store_true", help="a step of the last contender")
+    parser.add_argument("--lora", action="store_true", help="train adapters of rank 16")
+    parser.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], default="bfloat16" if ON_GPU else "float32"
+    )
+    given = parser.parse_args(arguments)
+    transformers.logging.set_verbosity_error()
+    device = torch.cuda.get_device_name() if ON_GPU else "CPU"
+    print(f"{device}, {given.size} in {given.dtype}{', LoRA' * given.lora}", flush=True)
+    bench, vocab, names = Bench(given), SIZES[given.size][0], given.contenders
+
+    # A few tokens through all the layers make AdamW's state, and run the one-time checks.
+    few = WORKLOADS["short"].draw(vocab, TINY_SHRINK)
+    bench.run("", few, len(few.rewards) // 2, [Step(name, "first") for name in names])
+    has_targets = (given.size, given.dtype, given.lora) == ("1.5B", "bfloat16", False)
+    faults = []
+    for label in given.workloads:
+        steps = [Step(name, "shallow") for name in names]
+        # Every other round is in reverse, since a card slows as it warms.
+        steps += [Step(name, "timed") for i in range(given.rounds) for name in names[:: (-1) ** i]]
+        steps += [Step(names[-1], "profiled")] * given.profile
+        workload = WORKLOADS[label]
+        rollout = workload.draw(vocab, TINY_SHRINK if given.size == "tiny" else 1)
+        clock = bench.run(label, rollout, workload.micro_batch, steps)
+        if given.rounds > 1:
+            medians = ", ".join(f"{name} {clock.median(name):.1f}" for name in names)
+            print(f"{label:10} medians in ms: {medians}", flush=True)
+        faults += clock.faults(TARGETS.get(label) if has_targets else None)
+    grpojit.trl.disable()
+    for fault in faults:
+        print(fault)
+    return not faults
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
