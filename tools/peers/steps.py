@@ -195,7 +195,7 @@ class Bench:
     def run(self, label: str, rollout: Rollout, micro_batch: int, steps: list[Step]) -> TakeTurns:
         settings = {
             "use_cpu": not ON_GPU,
-            "bf16": ON_GPU,
+            "bf16": ON_GPU or self.base.dtype == torch.bfloat16,
             "gradient_checkpointing": True,
             "num_generations": GROUP_SIZE,
             "per_device_train_batch_size": micro_batch,
