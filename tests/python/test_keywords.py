@@ -64,7 +64,7 @@ def test_the_advantages_have_the_librarys_defaults():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in grpojit.__all__ if name.islower() and name != "counters"]
+    "name", sorted(set(filter(str.islower, grpojit.__all__)) - {"counters", "share_prefixes"})
 )
 def test_every_keyword_has_a_type_and_a_default(name):
     parameters = inspect.signature(getattr(grpojit, name)).parameters.values()

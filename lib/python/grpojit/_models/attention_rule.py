@@ -34,7 +34,7 @@ def _same_closure(one: Any, other: Any) -> bool:
 
 class Masks(NamedTuple):
     made: list[Any]
-    windows: dict[int, int]  # From each short window to the true one.
+    windows: dict[int | None, int]  # From each short window to the true one.
 
 
 def _same_mask(one: Any, other: Any) -> bool:

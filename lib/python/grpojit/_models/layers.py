@@ -68,9 +68,8 @@ class Rule(NamedTuple):
 
 def attend(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, rule: Rule, options: Any) -> Tensor:
     """From [1, heads, N, D] to [1, N, heads, Dv], as transformers' attention functions go."""
-    kind = q.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else v.dtype
-    q, k, v = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (q, k, v))
+    # A norm or a rotary embedding in fp32 widens q and k.
+    q, k, v = (each.squeeze(0).transpose(0, 1).to(v.dtype) for each in (q, k, v))
     output = grpojit.tree_attention(
         q,
         k,
