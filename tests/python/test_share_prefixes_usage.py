@@ -193,6 +193,19 @@ def test_lora_shares_and_prompt_tuning_does_not(device):
     assert_near(model(**call, hidden_at=live_of(call)).logits[0], want)
 
 
+def test_adapters_that_differ_by_row_run_as_they_were():
+    def adapted(**settings):
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
+        return peft.get_peft_model(tiny(), lora).eval()
+
+    assert_runs_as_it_was(adapted(alora_invocation_tokens=[40, 50]), padded(), "for each row")
+    model, mixed = adapted(), {"adapter_names": ["default"] * 2 + ["__base__"] * 5}
+    assert not assert_runs_as_it_was(model, padded() | mixed, "for each row").checked
+    stock = adapted()
+    assert_same(model, stock, padded())
+    assert saved_tokens(grpojit.share_prefixes(model))
+
+
 def test_compiled_blocks_do_not_recompile_for_each_tree():
     model, stock, counter = tiny("lfm2"), tiny("lfm2"), CompileCounterWithBackend("eager")
     sharing = grpojit.share_prefixes(model)

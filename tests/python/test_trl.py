@@ -36,7 +36,7 @@ from trl_support import (
 import grpojit.trl
 from grpojit.trl import _memory
 
-pytestmark = pytest.mark.filterwarnings("error:grpojit")
+pytestmark = pytest.mark.filterwarnings("error:grpojit", "ignore:grpojit replaces only the head")
 OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 

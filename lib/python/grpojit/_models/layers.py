@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
@@ -21,6 +22,12 @@ ATTENTION_KEYWORD = "grpojit_attention"
 # transformers' keyword for the sequences of a packed row. Some blocks pass their mixer no other.
 MIXER_KEYWORD = "seq_idx"
 RULE_ATTRIBUTE = "_grpojit_rule"
+# Earlier models number their tokens themselves, as `cache_position`.
+TOO_OLD = (
+    f"shared prefixes need transformers 5.4, and this is {transformers.__version__}"
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4)
+    else None
+)
 
 
 class Unshareable(Exception):
@@ -123,8 +130,8 @@ def _get_interface(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def intercept_attention(user: Any) -> None:
     """Makes transformers' attention functions heed the keyword, without touching any config."""
-    if _stock_get_interface is None:
-        raise Unshareable("this version of transformers is too old")
+    if TOO_OLD:
+        raise Unshareable(TOO_OLD)
     _users.add(user)
     if AttentionInterface.get_interface is _stock_get_interface:
         AttentionInterface.get_interface = _get_interface

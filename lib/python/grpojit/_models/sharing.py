@@ -32,8 +32,19 @@ def _backbone_of(model: nn.Module) -> Any:
     # Some models with a head name no base model, and so give themselves.
     backbone = next((each for each in found if each.get_output_embeddings() is None), found[0])
     # Others, such as OPT, go straight to a decoder inside it.
-    only_decoder = list(backbone._modules) == ["decoder"] and models_in(backbone.decoder)
-    return only_decoder[0] if only_decoder else backbone
+    inner = [name for name, child in backbone.named_children() if models_in(child)]
+    return models_in(backbone.decoder)[0] if inner == ["decoder"] else backbone
+
+
+def _refuse_inputs_by_hook(backbone: nn.Module) -> None:
+    """PEFT hands its layers each row's adapter, task or aLoRA offset through pre-hooks."""
+    # This runs for each call, and `modules()` would build every module's name.
+    modules: list[Any] = [backbone]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+        for hook in module._forward_pre_hooks.values():
+            if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft."):
+                raise Unshareable("PEFT gives its adapters inputs of their own for each row")
 
 
 def _callers_locals() -> Any:
@@ -157,9 +168,12 @@ class Sharing:
         if not isinstance(inputs, Tensor):
             return None
         tree = None
-        if not self.paused and self._passes_check(inputs.device):
+        if not self.paused:
             try:
-                tree = self._tree_for(call, hidden_at)
+                # Before the check, whose rows such inputs would not fit.
+                _refuse_inputs_by_hook(self._backbone)
+                if self._passes_check(inputs.device):
+                    tree = self._tree_for(call, hidden_at)
             except Unshareable as reason:
                 self._warn_once(f"a call of {self._name} runs without shared prefixes: {reason}")
         slots = inputs.shape[:2].numel()

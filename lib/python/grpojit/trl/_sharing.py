@@ -1,16 +1,27 @@
 """Lets a trainer's models share prefixes while the trainer calls them, and logs what that saved."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from grpojit._drop_ins import unserved_name
 from grpojit._models.head import replaced
+from grpojit._models.layers import TOO_OLD
 from grpojit._models.sharing import Sharing, sharing_of
+
+
+@functools.cache
+def _warn_of_old_transformers() -> None:
+    warnings.warn(f"grpojit replaces only the head: {TOO_OLD}", stacklevel=2)
 
 
 def can_share(trainer: Any) -> bool:
     """Not where other code splits a batch's rows or columns over devices."""
+    if TOO_OLD:
+        _warn_of_old_transformers()
+        return False
     layout = getattr(trainer.accelerator, "parallelism_config", None)
     splits_columns = any(getattr(layout, name, False) for name in ("cp_enabled", "sp_enabled"))
     return not (splits_columns or trainer.args.n_gpu > 1 or unserved_name(trainer.args.device.type))
