@@ -19,3 +19,8 @@ grpojit_unite_by_directory(grpojit_command ${command_sources})
 set_target_properties(grpojit_command PROPERTIES OUTPUT_NAME grpojit)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(grpojit_command PRIVATE grpojit_reference CLI11::CLI11)
+
+# tidy.py loads it into clang-tidy, which has the symbols that it needs.
+add_library(grpojit_tidy_scope MODULE EXCLUDE_FROM_ALL tidy_scope.cc)
+target_include_directories(grpojit_tidy_scope SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
+target_compile_options(grpojit_tidy_scope PRIVATE -O0)

@@ -1,8 +1,8 @@
 """Runs clang-tidy over every C++ source in a build directory's compile commands.
 
-Most of clang-tidy's time goes on the standard library, Abseil, LLVM and GoogleTest, so the sources
-of each program are checked as one unit. The templates that the CPU can run are checked through
-the sources that `grpojit emit` specialises.
+Most of clang-tidy's time would go on the standard library, Abseil, LLVM and GoogleTest, so the
+sources of each program are parsed as one unit, and tidy_scope.cc keeps the checks to our own code.
+The templates that the CPU can run are checked through the sources that `grpojit emit` specialises.
 """
 
 import json
@@ -96,9 +96,9 @@ def template_units(build: Path, scratch: Path) -> list[Unit]:
     return units
 
 
-def tidy(unit: Unit) -> bool:
+def tidy(unit: Unit, plugin: Path) -> bool:
     source, flags = unit
-    options = [f"--config-file={ROOT}/.clang-tidy", "--quiet"]
+    options = [f"--config-file={ROOT}/.clang-tidy", f"--load={plugin}", "--quiet"]
     result = subprocess.run(
         ["clang-tidy-19", *options, source, "--", *flags],
         capture_output=True,
@@ -115,8 +115,9 @@ def main() -> int:
     scratch = build / "tidy"
     scratch.mkdir(exist_ok=True)
     units = source_units(build, scratch) + template_units(build, scratch)
+    plugin = build / "lib/libgrpojit_tidy_scope.so"
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failures = list(pool.map(tidy, units)).count(False)
+        failures = list(pool.map(lambda unit: tidy(unit, plugin), units)).count(False)
     print(f"clang-tidy: {failures} of {len(units)} units have findings")
     return 1 if failures else 0
 
