@@ -231,6 +231,8 @@ LLAMA4 = {"num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers":
         ("llama4_text", LLAMA4 | {"layer_types": ["full_attention"] * 2}, "numbers its|chunked"),
         ("deepseek_v32", LATENT | {"index_head_dim": 16, "index_n_heads": 2}, "of its own"),
         ("bloom", {}, "attention interface"),
+        # Its head calls a decoder inside the backbone, which counts positions from the mask.
+        ("opt", {"ffn_dim": 32}, "another result"),
         ("mamba", {}, "attention interface"),
         ("llama", {"is_causal": False}, "bidirectional"),
     ],
