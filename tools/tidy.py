@@ -25,6 +25,7 @@ TEMPLATE_FAMILIES = {
     "scale": ["--op", "scale_gradient"],
     "tree_index": ["--op", "index_tree"],
     "attention": ["--op", "tree_attention"],
+    "divergence": ["--op", "divergence", "--vocab", "1000"],
     "row_one_pass": HEAD,
     **dict.fromkeys(["sampler", "sampler_masses", "sampler_sweeps", "sampled_supports"], SAMPLE),
     **dict.fromkeys(["stair_order", "stair_copies", "stair_cuts"], WITH_TOLERANCE),

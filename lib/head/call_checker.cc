@@ -34,11 +34,15 @@ void CallChecker::take_transform() {
   fail(check_settings(transform));
   if (!ok()) return;
   call.problem.softcap = transform.logit_softcap.has_value();
+  call.transform = kernel_transform(transform);
+}
+
+abi::Transform CallChecker::kernel_transform(const LogitTransform& transform) const {
   const double temperature = args.has(tensor::kTemperature) ? 1 : transform.temperature;
   const double unit = transform.logit_softcap.value_or(transform.logit_scale);
-  call.transform = {.exponent = to_float(unit / temperature * std::numbers::log2e),
-                    .cap_scale = to_float(transform.logit_scale / unit),
-                    .slope = to_float(transform.logit_scale / temperature)};
+  return {.exponent = to_float(unit / temperature * std::numbers::log2e),
+          .cap_scale = to_float(transform.logit_scale / unit),
+          .slope = to_float(transform.logit_scale / temperature)};
 }
 
 void CallChecker::take_shard(int32_t width) {

@@ -25,6 +25,8 @@ class CallChecker : public op::TensorChecker {
   void take_head_gradients();
   void take_saved_state();
 
+  abi::Transform kernel_transform(const LogitTransform& transform) const;
+
   // Notes that some result depends on the entropy, which under a support may take dense work.
   void need_entropy(bool with_gradient);
   // Whether this tensor has one value for each sequence.

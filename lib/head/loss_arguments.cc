@@ -140,6 +140,10 @@ void take_loss(CallChecker& checker) {
   call.entropy_quantile = objective.top_entropy_quantile;
   call.loss.settings = launch_settings(objective);
   call.loss.settings.weights_per_sequence = checker.is_per_sequence(tensor::kImportanceWeights);
+  take_token_weights(checker);
+}
+
+void take_token_weights(CallChecker& checker) {
   take_operands(checker);
   take_normalisers(checker);
 }

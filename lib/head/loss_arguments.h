@@ -10,5 +10,7 @@ void require_sequences(CallChecker& checker, tensor::Id rows);
 
 // Call it once the tensors have been taken.
 void take_loss(CallChecker& checker);
+// The part of that which weighs the tokens: the aggregations, the counts and `loss_scale`.
+void take_token_weights(CallChecker& checker);
 
 }  // namespace grpojit::head

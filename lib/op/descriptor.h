@@ -11,7 +11,7 @@ namespace grpojit::op {
 struct Signature {
   Operation id;
   TensorUse tensors;
-  std::array<bool, 6> setting_groups;  // By `SettingGroup`.
+  std::array<bool, 7> setting_groups;  // By `SettingGroup`.
   bool has_saved_state;
   void (*flatten)(const void* args, Arguments& flat);
 };
@@ -23,11 +23,13 @@ constexpr Signature signature_of() {
   constexpr bool kSampling = requires { &Args::sampling; };
   constexpr bool kHead = requires { &Args::head; };
   constexpr bool kAttention = requires { &Args::attention; };
+  constexpr bool kDistillation = requires { &Args::distillation; };
   constexpr bool kSaved = requires { &Args::saved; };
   return {.id = Args::kOperation,
           .tensors = tensors_of<Args>(),
           .setting_groups = {kTransform, kObjective, std::is_same_v<Args, GroupAdvantagesArgs>,
-                             kSampling, kHead && !kSampling, kAttention},
+                             kSampling, kHead && !kSampling && !kDistillation, kAttention,
+                             kDistillation},
           .has_saved_state = kSaved,
           .flatten = flatten<Args>};
 }

@@ -5,20 +5,25 @@
 
 // Each is its folder and its descriptor. Prewarming and tuning take them in this order, which puts
 // a trainer's first call first.
-#define GRPOJIT_OPERATIONS(X)      \
-  X(head, kLinearGrpoLoss)         \
-  X(head, kLinearLogprobs)         \
-  X(head, kLinearLogprobsBackward) \
-  X(sampler, kLinearSample)        \
-  X(head, kGrpoLoss)               \
-  X(head, kLogprobs)               \
-  X(head, kLogprobsBackward)       \
-  X(sampler, kSample)              \
-  X(advantages, kGroupAdvantages)  \
-  X(scale, kScaleGradient)         \
-  X(attention, kIndexTree)         \
-  X(attention, kTreeAttention)     \
-  X(attention, kTreeAttentionBackward)
+#define GRPOJIT_OPERATIONS(X)           \
+  X(head, kLinearGrpoLoss)              \
+  X(head, kLinearLogprobs)              \
+  X(head, kLinearLogprobsBackward)      \
+  X(sampler, kLinearSample)             \
+  X(head, kGrpoLoss)                    \
+  X(head, kLogprobs)                    \
+  X(head, kLogprobsBackward)            \
+  X(sampler, kSample)                   \
+  X(advantages, kGroupAdvantages)       \
+  X(scale, kScaleGradient)              \
+  X(attention, kIndexTree)              \
+  X(attention, kTreeAttention)          \
+  X(attention, kTreeAttentionBackward)  \
+  X(distill, kDivergence)               \
+  X(distill, kDivergenceBackward)       \
+  X(distill, kLinearDivergence)         \
+  X(distill, kLinearDivergenceBackward) \
+  X(distill, kLinearDivergenceLoss)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): names cannot stand in parentheses.
 #define GRPOJIT_DECLARE(folder, name) \

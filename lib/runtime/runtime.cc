@@ -83,6 +83,31 @@ Status Runtime::tree_attention_backward(const TreeAttentionBackwardArgs& args,
   return run(args, options, launch);
 }
 
+Status Runtime::divergence(const DivergenceArgs& args, const PlanOptions& options,
+                           const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::divergence_backward(const DivergenceBackwardArgs& args, const PlanOptions& options,
+                                    const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::linear_divergence(const LinearDivergenceArgs& args, const PlanOptions& options,
+                                  const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::linear_divergence_backward(const LinearDivergenceBackwardArgs& args,
+                                           const PlanOptions& options, const Launch& launch) {
+  return run(args, options, launch);
+}
+
+Status Runtime::linear_divergence_loss(const LinearDivergenceLossArgs& args,
+                                       const PlanOptions& options, const Launch& launch) {
+  return run(args, options, launch);
+}
+
 Result<Plan> Runtime::plan(ArgsRef args, const PlanOptions& options) {
   return at_boundary([&]() -> Result<Plan> {
     const absl::StatusOr<jit::Device*> device = open_device(options.device);

@@ -50,6 +50,7 @@ struct Arguments {
   const Sampling* sampling = nullptr;               // Likewise.
   const Head* head = nullptr;                       // Likewise.
   const Attention* attention = nullptr;             // Likewise.
+  const Distillation* distillation = nullptr;
   const VocabShard* shard = nullptr;
   SavedState* saved = nullptr;
   int64_t max_seqlen = 0;
@@ -64,6 +65,7 @@ struct Arguments {
 #define GRPOJIT_TENSOR_GROUPS(X) \
   X(attention)                   \
   X(head)                        \
+  X(teacher)                     \
   X(tokens)                      \
   X(rollout) X(objective) X(upstream) X(outputs) X(gradients) X(scored) X(stats) X(sampling)
 
@@ -127,6 +129,7 @@ void flatten(const void* source, Arguments& flat) {
   if constexpr (requires { args.sampling; }) flat.sampling = &args.sampling;
   if constexpr (requires { args.head; }) flat.head = &args.head;
   if constexpr (requires { args.attention; }) flat.attention = &args.attention;
+  if constexpr (requires { args.distillation; }) flat.distillation = &args.distillation;
   if constexpr (requires { args.shard; }) flat.shard = &args.shard;
   if constexpr (requires { args.saved; }) flat.saved = args.saved;
   if constexpr (requires { args.tokens; }) flat.max_seqlen = args.tokens.max_seqlen;

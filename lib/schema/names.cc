@@ -59,6 +59,11 @@ Names names_of(AdvantageEstimator /*type*/) {
   return kNames;
 }
 
+Names names_of(DivergenceKind /*type*/) {
+  static constexpr std::string_view kNames[] = {"forward_kl", "reverse_kl", "jsd"};
+  return kNames;
+}
+
 Names names_of(Route /*type*/) {
   static constexpr std::string_view kNames[] = {"auto",     "direct",        "fused", "lean",
                                                 "portable", "portable_lean", "sparse"};

@@ -19,6 +19,7 @@ Names names_of(KlEstimator /*type*/);
 Names names_of(SamplerCorrection /*type*/);
 Names names_of(SamplerLevel /*type*/);
 Names names_of(AdvantageEstimator /*type*/);
+Names names_of(DivergenceKind /*type*/);
 Names names_of(Route /*type*/);
 Names names_of(Autotune /*type*/);
 

@@ -40,6 +40,7 @@ constexpr SettingField describe_member(Field Owner::* /*member*/) {
                               : std::is_same_v<Owner, Sampling>     ? SettingGroup::kSampling
                               : std::is_same_v<Owner, Head>         ? SettingGroup::kHead
                               : std::is_same_v<Owner, Attention>    ? SettingGroup::kAttention
+                              : std::is_same_v<Owner, Distillation> ? SettingGroup::kDistillation
                                                                     : SettingGroup::kAdvantages,
                      .type = setting_type_of<Value>(),
                      .optional = kOptional,

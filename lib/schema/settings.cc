@@ -29,6 +29,8 @@ constexpr SettingRange kCap{1e-30, kInfinity, "a number above 0"};
 constexpr SettingRange kScale{abi::kLeastTemperature, abi::kMostTemperature,
                               "a number above 0, from 1e-4 to 1e4"};
 constexpr SettingRange kFraction{0, 1, "a number from 0 to 1"};
+constexpr SettingRange kMixture{1e-6, 1 - 1e-6,
+                                "a number from 1e-6 to 1 - 1e-6; for a KL, choose that kind"};
 
 // A row's name and field. The second form also passes the number to the objective, under that name.
 #define GRPOJIT_SETTING(Owner, member) .name = #member, .field = kFieldOf<&Owner::member>
@@ -111,6 +113,11 @@ constexpr SettingInfo kSettings[] = {
     {.name = "attention_deterministic",
      .field = kFieldOf<&Attention::deterministic>,
      .compiled = Compiled::kValue},
+
+    {.name = "divergence_kind", .field = kFieldOf<&Distillation::kind>},
+    {GRPOJIT_SETTING(Distillation, jsd_beta), .range = kMixture},
+    {GRPOJIT_SETTING(Distillation, teacher_logit_scale), .range = kScale},
+    {GRPOJIT_SETTING(Distillation, teacher_logit_softcap), .range = kScale},
 };
 
 #undef GRPOJIT_PASSED
@@ -177,8 +184,8 @@ absl::StatusOr<const SettingInfo*> find_setting(std::string_view name, Names nam
 template <typename Set>
 auto* owner_in(Set& set, const SettingInfo& setting) {
   using Void = std::conditional_t<std::is_const_v<Set>, const void, void>;
-  Void* const owners[] = {&set.transform, &set.objective, &set.advantages,
-                          &set.sampling,  &set.head,      &set.attention};
+  Void* const owners[] = {&set.transform, &set.objective, &set.advantages,  &set.sampling,
+                          &set.head,      &set.attention, &set.distillation};
   return owners[static_cast<size_t>(setting.field.group)];
 }
 
@@ -193,8 +200,8 @@ absl::Status assign_in(SettingSet& set, const SettingInfo& setting, SettingValue
 }  // namespace
 
 Names names_of(SettingGroup /*type*/) {
-  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages",
-                                                "sampling",  "head",      "attention"};
+  static constexpr std::string_view kNames[] = {"transform", "objective", "advantages",  "sampling",
+                                                "head",      "attention", "distillation"};
   return kNames;
 }
 
@@ -265,6 +272,10 @@ absl::Status check_settings(const Head& head) { return check_group<SettingGroup:
 
 absl::Status check_settings(const Attention& attention) {
   return check_group<SettingGroup::kAttention>(&attention);
+}
+
+absl::Status check_settings(const Distillation& distillation) {
+  return check_group<SettingGroup::kDistillation>(&distillation);
 }
 
 Status set_option(std::string_view name, std::string_view value, Objective& objective,

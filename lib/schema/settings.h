@@ -17,14 +17,15 @@
 namespace grpojit {
 
 // The struct that holds a setting: `LogitTransform`, `Objective`, `GroupAdvantagesArgs`,
-// `Sampling`, `Head` or `Attention`.
+// `Sampling`, `Head`, `Attention` or `Distillation`.
 enum class SettingGroup : uint8_t {
   kTransform,
   kObjective,
   kAdvantages,
   kSampling,
   kHead,
-  kAttention
+  kAttention,
+  kDistillation
 };
 enum class SettingType : uint8_t { kNumber, kInteger, kBool, kEnum };
 // What of a setting may decide the kernels and the plan: nothing, whether it differs from its
@@ -75,6 +76,7 @@ struct SettingSet {
   Sampling sampling;               // Likewise.
   Head head;                       // Likewise.
   Attention attention;             // Likewise.
+  Distillation distillation;
 
   SettingValue get(const SettingInfo& setting) const;
   // A refused value changes nothing.
@@ -97,5 +99,6 @@ absl::Status check_settings(const GroupAdvantagesArgs& advantages);
 absl::Status check_settings(const Sampling& sampling);
 absl::Status check_settings(const Head& head);
 absl::Status check_settings(const Attention& attention);
+absl::Status check_settings(const Distillation& distillation);
 
 }  // namespace grpojit

@@ -97,6 +97,11 @@ Names names_of(Axes /*type*/);
   X(kV, v, kInput, kOwn, kModelFloats)                                                            \
   X(kSinks, sinks, kInput, kOwn, kFloat32)                                                        \
   X(kGradOutput, grad_output, kInput, kOwn, kModelFloats)                                         \
+  X(kTeacherLogits, teacher_logits, kInput, kOwn, kModelFloats)                                   \
+  X(kTeacherHidden, teacher_hidden, kInput, kOwn, kModelFloats)                                   \
+  X(kTeacherWeight, teacher_weight, kInput, kOwn, kModelFloats)                                   \
+  X(kTeacherBias, teacher_bias, kInput, kOwn, kModelFloats)                                       \
+  X(kGradDivergence, grad_divergence, kInput, kToken, kFloats)                                    \
   X(kGradient, gradient, kOutput, kOwn, kModelFloats)                                             \
   X(kLogprobs, logprobs, kOutput, kToken, kFloat32)                                               \
   X(kEntropy, entropy, kOutput, kToken, kFloat32)                                                 \
@@ -118,6 +123,8 @@ Names names_of(Axes /*type*/);
   X(kGradK, grad_k, kOutput, kOwn, kModelFloats)                                                  \
   X(kGradV, grad_v, kOutput, kOwn, kModelFloats)                                                  \
   X(kGradSinks, grad_sinks, kOutput, kOwn, kFloat32)                                              \
+  X(kDivergence, divergence, kOutput, kToken, kFloat32)                                           \
+  X(kMeanDivergence, mean_divergence, kOutput, kScalar, kFloat32)                                 \
   X(kStatus, status, kOutput, kScalar, only(DType::kInt64))                                       \
   X(kLoss, loss, kOutput, kScalar, kFloat32)
 

@@ -82,6 +82,10 @@ GRPOJIT_INLINE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+GRPOJIT_INLINE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 GRPOJIT_INLINE float at_least(float x, float floor) { return ::fmaxf(x, floor); }
 
 // Each is atomic among all blocks, and orders no other access.
@@ -101,6 +105,7 @@ GRPOJIT_INLINE void assign(BFloat16& to, float x) {
 }
 
 GRPOJIT_INLINE float fast_exp2(float x) { return x < -126.0F ? 0.0F : exp2(x); }
+GRPOJIT_INLINE float fast_log2(float x) { return log2(x); }
 GRPOJIT_INLINE float at_least(float x, float floor) { return x > floor ? x : floor; }
 
 GRPOJIT_INLINE int atomic_add(int* address, int value) {

@@ -190,6 +190,29 @@ static void test_tree_attention(grpojit_runtime* runtime) {
   free(index.data);
 }
 
+/* The student gives (1/2, 1/2), and the teacher (1/4, 3/4) once its logits are doubled. */
+static void test_divergence(grpojit_runtime* runtime) {
+  float logits[2] = {0, 0};
+  float teacher[2] = {0, logf(3) / 2};
+  float upstream = 2;
+  float results[3] = {0};
+  grpojit_settings* settings = NULL;
+  grpojit_args args = {sizeof(args)};
+  SUCCEEDS(grpojit_settings_create(&settings));
+  SUCCEEDS(grpojit_settings_set(settings, "divergence_kind", "reverse_kl"));
+  SUCCEEDS(grpojit_settings_set_number(settings, "teacher_logit_scale", 2));
+  args.settings = settings;
+  args.logits = floats(logits, 2, 1, 2, 0);
+  args.teacher_logits = floats(teacher, 2, 1, 2, 0);
+  args.divergence = floats(results, 1, 1, 0, 0);
+  args.grad_divergence = floats(&upstream, 1, 1, 0, 0);
+  args.grad_logits = floats(results + 1, 2, 1, 2, 0);
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_DIVERGENCE, &args, NULL));
+  SUCCEEDS(grpojit_run(runtime, GRPOJIT_DIVERGENCE_BACKWARD, &args, NULL));
+  CHECK(near(results[0], log(4.0 / 3) / 2) && near(results[1], log(3) / 2));
+  grpojit_settings_destroy(settings);
+}
+
 static void test_refusals(grpojit_runtime* runtime) {
   struct {
     grpojit_args args;
@@ -275,6 +298,7 @@ int main(void) {
   test_shard(runtime);
   test_advantages(runtime);
   test_tree_attention(runtime);
+  test_divergence(runtime);
   test_refusals(runtime);
   test_prewarm(runtime);
   test_prefix_tree();

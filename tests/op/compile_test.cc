@@ -95,7 +95,7 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
   for (const Family family : all) {
     if (families.contains(family)) continue;
     ASSERT_THAT(family->name, ::testing::AnyOf("advantages", "scale", "limbs", "scratch",
-                                               "tree_index", "attention"));
+                                               "tree_index", "attention", "divergence"));
     const op::Specialisation built =
         specialise(family, {}, target, family->configs({}, target).front());
     modules[built.source.text] = built;

@@ -18,7 +18,7 @@ def operations():
 
 OPERATIONS = operations()
 # A case file holds the inputs of a loss, or of log-probs and their backward.
-IN_CASES = [name for name in OPERATIONS if re.search("logprobs|loss", name)]
+IN_CASES = [name for name in OPERATIONS if re.search("logprobs|grpo_loss", name)]
 
 
 def problem_flags(name):

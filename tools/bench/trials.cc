@@ -198,6 +198,9 @@ std::vector<Suite> standard_suites(const WorkloadShape& sizes, const Target& tar
   add({"twice-dense", 16, 1024, 4096, 128256},
       {{"loss-256MiB", linear_loss(nullptr, within(256)), products(3)}});
   add({"long", 80, 1024, 4096, 128256}, long_trials());
+  const auto teacher = [&](int width) { return sizes.hidden > 0 ? sizes.hidden : width; };
+  add({"distill", 8, 1024, 2048, 151936}, distillation_trials(teacher(5120)));
+  add({"distill-equal", 8, 1024, 4096, 151936}, distillation_trials(teacher(4096)));
   for (const int tokens : {1, 16, 64, 256})
     add({concat("sample-", tokens), 1, tokens, 4096, 128256}, sampler_trials(tokens));
   return suites;

@@ -51,6 +51,9 @@ std::vector<Trial> flat_trials();
 // `linear_sample` with and without top-p, against the bare product. On a GPU each is a CUDA graph.
 std::vector<Trial> sampler_trials(int tokens);
 
+// `linear_divergence_loss` of each kind, against the four bare products.
+std::vector<Trial> distillation_trials(int teacher_width);
+
 // `alone` again: with multiprocessors held by another stream, against its floor in the same
 // conditions, and in a green context of most of the card, against itself on the whole.
 std::vector<Trial> shared_gpu_trials(const Trial& alone);

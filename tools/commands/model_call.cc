@@ -11,6 +11,7 @@ ModelCall::ModelCall(const op::Descriptor& operation, const PrewarmProblem& mode
                 .sampling = &settings.sampling,
                 .head = &settings.head,
                 .attention = &settings.attention,
+                .distillation = &settings.distillation,
                 .shard = &whole_} {
   const int64_t positions = tokens % 1024 == 0 ? 1024 : tokens;
   const int64_t sequences = tokens / positions;
@@ -25,9 +26,12 @@ ModelCall::ModelCall(const op::Descriptor& operation, const PrewarmProblem& mode
       if (takes(operation, id)) arguments.tensors.set(id, {nullptr, dtype, shape});
     }
   };
-  give({tensor::kLogits, tensor::kGradLogits}, model.dtype, {sequences, positions, model.vocab});
-  give({tensor::kHidden, tensor::kGradHidden}, model.dtype, {sequences, positions, model.hidden});
-  give({tensor::kWeight, tensor::kGradWeight}, model.dtype, {model.vocab, model.hidden});
+  give({tensor::kLogits, tensor::kGradLogits, tensor::kTeacherLogits}, model.dtype,
+       {sequences, positions, model.vocab});
+  give({tensor::kHidden, tensor::kGradHidden, tensor::kTeacherHidden}, model.dtype,
+       {sequences, positions, model.hidden});
+  give({tensor::kWeight, tensor::kGradWeight, tensor::kTeacherWeight}, model.dtype,
+       {model.vocab, model.hidden});
   if (model.bias) give({tensor::kBias}, model.dtype, {model.vocab});
   give({tensor::kTokenIds, tensor::kSeeds}, DType::kInt64, {sequences, positions});
   give(

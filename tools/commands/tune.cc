@@ -32,7 +32,7 @@ absl::StatusOr<std::vector<const op::Descriptor*>> operations_for(const TuneOpti
                                                                   const PrewarmProblem& model) {
   const auto obstacle = [&](const op::Descriptor* operation) {
     // Only the operations that score given tokens have a stand-in.
-    if (!takes(*operation, tensor::kTokenIds) || takes(*operation, tensor::kSeeds))
+    if (!operation->required.contains(tensor::kTokenIds) || takes(*operation, tensor::kSeeds))
       return invalid(operation->name, " has nothing to tune");
     if (takes(*operation, tensor::kHidden) && model.hidden == 0)
       return invalid(operation->name, " needs --hidden");

@@ -232,6 +232,10 @@ std::vector<NamedCheck> open_checks(const Target& target) {
   checks.push_back({"group_advantages", check_advantages});
   checks.push_back(
       {"portable tree_attention", std::bind_front(check_tree_attention, Route::kPortable)});
+  for (const DivergenceKind kind :
+       {DivergenceKind::kForwardKl, DivergenceKind::kReverseKl, DivergenceKind::kJsd})
+    checks.push_back(
+        {concat("linear_divergence, ", name_of(kind)), std::bind_front(check_divergence, kind)});
   checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
   checks.push_back({"short of memory", std::bind_front(check_short_of_memory, false)});
   checks.push_back({"short of memory, frozen head", std::bind_front(check_short_of_memory, true)});

@@ -36,21 +36,21 @@ abi::Gradients gradients_of(const Call& call) {
 
 }  // namespace
 
-void prepare_batch(Steps& steps) {
-  const Call& call = steps.call;
+void launch_prepare_batch(op::Queue& queue, const Call& call, const abi::Batch& batch,
+                          const abi::Upstream& skip_by) {
   // Each block reads the tokens before its own, so their number is kept small.
   constexpr int kMostBlocks = 32;
   const int tokens = std::max(call.shape.tokens, 1);
-  const int threads = steps.loaded(family::kBatch).threads;
+  const int threads = queue.loaded(family::kBatch).threads;
   const int per_block =
       threads == 0 ? tokens : abi::round_up(abi::ceil_div(tokens, kMostBlocks), threads);
-  steps.launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
-               {.batch = steps.tables.batch,
+  queue.launch(kernels::kPrepareBatch, abi::ceil_div(tokens, per_block),
+               {.batch = batch,
                 .token_ids = call[tensor::kTokenIds],
                 .mask = call[tensor::kMask],
                 .offsets = call[tensor::kCuSeqlens],
                 .temperature = call[tensor::kTemperature],
-                .upstream = upstream_to_skip_by(steps),
+                .upstream = skip_by,
                 .outputs = call.outputs(),
                 .status = call.status(),
                 .positions = call.shape.longest,
@@ -59,7 +59,11 @@ void prepare_batch(Steps& steps) {
                 .first_id = call.shard.first_id,
                 .columns = call.shard.columns});
   if (call.loss.normalisers.skips_empty_sequences)
-    steps.launch(kernels::kCountLiveSequences, 1, steps.tables.batch);
+    queue.launch(kernels::kCountLiveSequences, 1, batch);
+}
+
+void prepare_batch(Steps& steps) {
+  launch_prepare_batch(steps, steps.call, steps.tables.batch, upstream_to_skip_by(steps));
 }
 
 void load_upstream(Steps& steps) {

@@ -5,6 +5,10 @@
 
 namespace grpojit::head {
 
+// With `skip_by`, a token that has no upstream gradient counts as masked.
+void launch_prepare_batch(op::Queue& queue, const Call& call, const abi::Batch& batch,
+                          const abi::Upstream& skip_by);
+
 void prepare_batch(Steps& steps);
 // Takes a backward's upstream gradients as the coefficients. A forward that saves the hidden
 // gradient takes 1.

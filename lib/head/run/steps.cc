@@ -107,11 +107,15 @@ jit::Matrix Steps::weight_slab() const {
   return matrix_of(from_row(call[tensor::kWeight], slab.first), slab.columns, problem.hidden);
 }
 
-void Steps::all_reduce(void* floats, size_t count) {
-  if (!ok() || count == 0) return;
-  const Status result = (*call.shard.all_reduce)(static_cast<float*>(floats), count, stream);
+void sum_over_ranks(op::Queue& queue, const Shard& shard, void* floats, size_t count) {
+  if (!queue.ok() || count == 0) return;
+  const Status result = (*shard.all_reduce)(static_cast<float*>(floats), count, queue.stream);
   if (!result.ok())
-    keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
+    queue.keep(from_public(Status(result.code(), "all_reduce failed: " + result.message())));
+}
+
+void Steps::all_reduce(void* floats, size_t count) {
+  sum_over_ranks(*this, call.shard, floats, count);
 }
 
 void Steps::merge_shards(const abi::Batch& batch, const abi::TokenOutputs& outputs,

@@ -111,6 +111,8 @@ class Steps : public op::Queue {
                bool add = false);
 };
 
+void sum_over_ranks(op::Queue& queue, const Shard& shard, void* floats, size_t count);
+
 // One product's share of the current slab of the weight gradient.
 struct WeightShare {
   abi::Field destination;

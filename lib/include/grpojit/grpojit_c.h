@@ -47,8 +47,9 @@ typedef struct grpojit_settings grpojit_settings;
 GRPOJIT_API grpojit_error* grpojit_settings_create(grpojit_settings** settings);
 GRPOJIT_API void grpojit_settings_destroy(grpojit_settings* settings);
 /* Takes the names of docs/objectives.md, and group_size, advantage_estimator, advantage_epsilon,
- * top_k, top_p, min_p, attention_scale, attention_window, attention_softcap and
- * attention_deterministic. A temperature of 0 is for the samplers alone. */
+ * top_k, top_p, min_p, attention_scale, attention_window, attention_softcap,
+ * attention_deterministic, divergence_kind, jsd_beta, teacher_logit_scale and
+ * teacher_logit_softcap. A temperature of 0 is for the samplers alone. */
 GRPOJIT_API grpojit_error* grpojit_settings_set(grpojit_settings* settings, const char* name,
                                                 const char* value);
 GRPOJIT_API grpojit_error* grpojit_settings_set_number(grpojit_settings* settings, const char* name,
@@ -112,7 +113,12 @@ enum {
   GRPOJIT_LINEAR_SAMPLE = 9,
   GRPOJIT_INDEX_TREE = 10,
   GRPOJIT_TREE_ATTENTION = 11,
-  GRPOJIT_TREE_ATTENTION_BACKWARD = 12
+  GRPOJIT_TREE_ATTENTION_BACKWARD = 12,
+  GRPOJIT_DIVERGENCE = 13,
+  GRPOJIT_DIVERGENCE_BACKWARD = 14,
+  GRPOJIT_LINEAR_DIVERGENCE = 15,
+  GRPOJIT_LINEAR_DIVERGENCE_BACKWARD = 16,
+  GRPOJIT_LINEAR_DIVERGENCE_LOSS = 17
 };
 
 GRPOJIT_API int64_t grpojit_tree_index_size(int64_t tokens);
@@ -166,6 +172,9 @@ typedef struct {
   grpojit_tensor subtree_ends, tree_index;
   grpojit_tensor q, k, v, sinks, output, log_sum_exp;
   grpojit_tensor grad_output, grad_q, grad_k, grad_v, grad_sinks;
+
+  grpojit_tensor teacher_logits, teacher_hidden, teacher_weight, teacher_bias;
+  grpojit_tensor divergence, grad_divergence, mean_divergence;
 } grpojit_args;
 
 enum { GRPOJIT_CPU = 0, GRPOJIT_CUDA = 1 };

@@ -32,6 +32,11 @@ enum class Operation : int32_t {
   kIndexTree = 10,
   kTreeAttention = 11,
   kTreeAttentionBackward = 12,
+  kDivergence = 13,
+  kDivergenceBackward = 14,
+  kLinearDivergence = 15,
+  kLinearDivergenceBackward = 16,
+  kLinearDivergenceLoss = 17,
 };
 
 // In a token's `support_ids`, it stands for every id. A sampler puts it in the last place of a
@@ -126,9 +131,10 @@ struct LossOutputs {
   Tensor sampler_cut_ratio;
 };
 
-// What one `linear_logprobs` call keeps for its backward. The caller owns it, gives it
-// `Plan::saved_bytes()` of memory, and uses it from one thread at a time. The first backward
-// consumes the stored scores; a later one computes them again. Under a support nothing is kept.
+// What one `linear_logprobs` or `linear_divergence` call keeps for its backward. The caller owns
+// it, gives it `Plan::saved_bytes()` of memory, and uses it from one thread at a time. The first
+// backward consumes the stored scores; a later one computes them again. Under a support nothing is
+// kept.
 struct SavedState {
   Buffer buffer;
   uint64_t contents[4] = {};  // The library's record of what `buffer` holds.
@@ -367,6 +373,116 @@ struct TreeAttentionBackwardArgs {
   Tensor grad_k;
   Tensor grad_v;
   Tensor grad_sinks;
+};
+
+enum class DivergenceKind : int32_t {
+  kForwardKl = 0,  // KL(teacher || student)
+  kReverseKl = 1,  // KL(student || teacher)
+  kJsd = 2,        // Each side's KL to a mixture of the two, weighted by its share of the mixture.
+};
+
+// docs/distillation.md has the details. The call's transform is the student's, except that its
+// temperature applies to both sides. `token_ids` is optional here, and there is no support.
+//
+// Where the two sides are padded to different widths, `shard.vocab_size` gives the true size, even
+// if `shard.ranks` is 0.
+struct Distillation {
+  DivergenceKind kind = DivergenceKind::kForwardKl;
+  double jsd_beta = 0.5;  // The teacher's share of the mixture.
+  double teacher_logit_scale = 1;
+  std::optional<double> teacher_logit_softcap;
+};
+
+// Like the student's `Head`, with a hidden size and a dtype of its own. It gets no gradient.
+struct TeacherHead {
+  ConstTensor teacher_hidden;
+  ConstTensor teacher_weight;
+  ConstTensor teacher_bias;  // Optional.
+};
+
+// Each is [B, T] and fp32.
+struct Divergences {
+  Tensor divergence;
+  Tensor entropy;   // The student's. It has no gradient.
+  Tensor logprobs;  // The student's, of `token_ids`.
+};
+
+struct DivergenceArgs {
+  static constexpr Operation kOperation = Operation::kDivergence;
+
+  ConstTensor logits;
+  ConstTensor teacher_logits;
+  Tokens tokens;
+  LogitTransform transform;
+  Distillation distillation;
+  Divergences outputs;
+  Tensor status;
+  VocabShard shard;
+};
+
+struct DivergenceBackwardArgs {
+  static constexpr Operation kOperation = Operation::kDivergenceBackward;
+
+  ConstTensor logits;
+  ConstTensor teacher_logits;
+  Tokens tokens;
+  LogitTransform transform;
+  Distillation distillation;
+  ConstTensor grad_divergence;  // [B, T]. An absent upstream gradient is 0.
+  ConstTensor grad_logprobs;
+  Tensor grad_logits;  // Required. Pass `logits` itself to overwrite it.
+  Tensor status;
+  VocabShard shard;
+};
+
+struct LinearDivergenceArgs {
+  static constexpr Operation kOperation = Operation::kLinearDivergence;
+
+  Head head;
+  TeacherHead teacher;
+  Tokens tokens;
+  LogitTransform transform;
+  Distillation distillation;
+  Divergences outputs;
+  SavedState* saved = nullptr;  // Give one if a backward will follow.
+  Tensor status;
+  VocabShard shard;
+};
+
+// Its first five members must be those of the forward call.
+struct LinearDivergenceBackwardArgs {
+  static constexpr Operation kOperation = Operation::kLinearDivergenceBackward;
+
+  Head head;
+  TeacherHead teacher;
+  Tokens tokens;
+  LogitTransform transform;
+  Distillation distillation;
+  ConstTensor grad_divergence;
+  ConstTensor grad_logprobs;
+  HeadGradients gradients;
+  SavedState* saved = nullptr;  // Without one, both sides' logits are computed again.
+  Tensor status;
+  VocabShard shard;
+};
+
+struct LinearDivergenceLossArgs {
+  static constexpr Operation kOperation = Operation::kLinearDivergenceLoss;
+
+  Head head;
+  TeacherHead teacher;
+  Tokens tokens;
+  LogitTransform transform;
+  Distillation distillation;
+  Objective objective;        // Only its aggregation, its counts and `loss_scale` are read.
+  ConstTensor token_weights;  // [B, T]. Optional; replaces the aggregation's weights.
+  Tensor loss;
+  Tensor mean_divergence;  // These two are over the call's live tokens.
+  Tensor mean_entropy;
+  Divergences outputs;
+  HeadGradients gradients;
+  Tensor status;
+  VocabShard shard;
 };
 
 }  // namespace grpojit

@@ -92,6 +92,16 @@ class GRPOJIT_API Runtime {
                         const Launch& launch = {});
   Status tree_attention_backward(const TreeAttentionBackwardArgs& args, const PlanOptions& options,
                                  const Launch& launch = {});
+  Status divergence(const DivergenceArgs& args, const PlanOptions& options,
+                    const Launch& launch = {});
+  Status divergence_backward(const DivergenceBackwardArgs& args, const PlanOptions& options,
+                             const Launch& launch = {});
+  Status linear_divergence(const LinearDivergenceArgs& args, const PlanOptions& options,
+                           const Launch& launch = {});
+  Status linear_divergence_backward(const LinearDivergenceBackwardArgs& args,
+                                    const PlanOptions& options, const Launch& launch = {});
+  Status linear_divergence_loss(const LinearDivergenceLossArgs& args, const PlanOptions& options,
+                                const Launch& launch = {});
   // Whichever of those `args` are for.
   Status run(ArgsRef args, const PlanOptions& options, const Launch& launch = {});
 

@@ -92,8 +92,8 @@ GRPOJIT_INLINE bool is_usable_temperature(float temperature) {
 // Sets each token's target to its id, kMasked or kRefused.
 template <int kCount>
 GRPOJIT_INLINE void classify(const PrepareArgs& args, bool offsets_ok, Token (&tokens)[kCount]) {
-  i64 ids[kCount];
-  read_bits<false>(args.token_ids, tokens, ids);
+  i64 ids[kCount] = {};
+  if (args.token_ids.data != nullptr) read_bits<false>(args.token_ids, tokens, ids);
   const Upstream& upstream = args.upstream;
   u32 wanted = upstream.logprobs.data == nullptr && upstream.entropy.data == nullptr ? ~0U : 0U;
 #pragma unroll 1

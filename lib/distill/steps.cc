@@ -1,0 +1,322 @@
+#include "lib/distill/steps.h"
+
+#include "lib/distill/kernels.h"
+#include "lib/head/run/batch_steps.h"
+
+namespace grpojit::distill {
+namespace {
+
+using gemm::matrix_of;
+using head::floats_at;
+using head::from_column;
+using head::from_row;
+
+Tables tables_in(const op::Run& run, const Choices& choices) {
+  op::Arena workspace(run.plan.values[op::kWorkspace].region, run.memory[op::kWorkspace]);
+  op::Arena saved(run.plan.values[op::kSavedState].region, run.memory[op::kSavedState]);
+  return take_tables(choices.request, choices.schedule, workspace, saved);
+}
+
+abi::RowList rows_from(abi::RowList list, int first, int most) {
+  list.skip += first;
+  list.limit = std::min(most, list.limit - first);
+  return list;
+}
+
+}  // namespace
+
+Steps::Steps(const op::Run& run)
+    : Queue(run),
+      call(static_cast<const Call&>(run.call)),
+      choices(*std::any_cast<Choices>(&run.plan.choices)),
+      schedule(choices.schedule),
+      student_(call.student),
+      problem_(student_.problem),
+      tables_(tables_in(run, choices)),
+      grad_input_(problem_.sums_grad_hidden ? by_token(student_, tables_.partial_grad_hidden)
+                                            : student_.grad_input()),
+      columns_(student_.shard.columns) {}
+
+void Steps::prepare() {
+  const abi::Batch& batch = tables_.batch;
+  head::launch_prepare_batch(*this, student_, batch, {});
+  if (problem_.is_loss() || problem_.is_backward())
+    launch_threads(kernels::kWeighTokens, batch.token_count, token_args());
+  if (problem_.bias) convert(student_[tensor::kBias], floats_at(tables_.biases[0]), 1, columns_);
+  if (choices.request.teacher_bias)
+    convert(student_[tensor::kTeacherBias], floats_at(tables_.biases[1]), 1, columns_);
+
+  const int* bounds = batch.summary->live_bounds;
+  live_ = {.tokens = batch.live, .bounds = bounds, .limit = batch.token_count};
+  // The matrix library needs the count on the host. A capture cannot wait, so it runs every row.
+  if (problem_.is_linear() && student_[tensor::kMask].data != nullptr && ok() &&
+      !device.is_capturing(stream)) {
+    keep(device.copy(&live_.limit, bounds + 1, sizeof(int), stream));
+    keep(device.synchronize(stream));
+  }
+  chunk_ = rows_ = live_;
+}
+
+void Steps::for_each_slab() {
+  const op::Step& loop = step();
+  const int end = student_.shard.columns;
+  for (first_column_ = loop.first; first_column_ < end && ok(); first_column_ += loop.part) {
+    columns_ = std::min(loop.part, end - first_column_);
+    walk_body();
+  }
+  first_column_ = 0;
+  columns_ = end;
+}
+
+void Steps::for_each_chunk() {
+  int first = 0;
+  do {
+    chunk_ = rows_ = rows_from(live_, first, step().part);
+    walk_body();
+    first += chunk_.limit;
+  } while (first < live_.limit && ok());
+  chunk_ = rows_ = live_;
+}
+
+void Steps::for_each_part() {
+  for (int first = 0; first < chunk_.limit && ok(); first += rows_.limit) {
+    rows_ = rows_from(chunk_, first, step().part);
+    walk_body();
+  }
+  rows_ = chunk_;
+}
+
+void Steps::multiply_logits() {
+  const auto side = [&](int index, tensor::Id hidden, tensor::Id weight, int width) {
+    const abi::Field inputs = field(kInputs + index);
+    const float* bias = tables_.biases[index];
+    launch(head::kernels::kGatherRows, rows_.limit, matrix_args(student_[hidden], inputs, width));
+    multiply({.a = matrix_of(inputs, rows_.limit, width),
+              .b = weight_slab(weight, width),
+              .transpose_b = true,
+              .out = matrix_of(field(kLogits + index), rows_.limit, columns_),
+              .bias = bias != nullptr ? bias + first_column_ : nullptr});
+  };
+  side(abi::kTeacher, tensor::kTeacherHidden, tensor::kTeacherWeight,
+       choices.request.teacher_hidden);
+  side(abi::kStudent, tensor::kHidden, tensor::kWeight, problem_.hidden);
+}
+
+void Steps::sweep_rows() {
+  if (!ok() || rows_.limit == 0) return;
+  abi::DivergenceArgs args = row_args();
+  args.sweeps = step().count;
+  const op::LoadedFamily& family = loaded(family::kDivergence);
+  const jit::KernelHandle kernel = family.kernels[kernels::kDivergenceRows.index];
+  const jit::DeviceInfo& info = device.info();
+  const int most_steps = family.shared_bytes / abi::kCachedStepBytes;
+  const auto steps_of = [&](int blocks) {
+    return abi::ceil_div(abi::ceil_div(columns_, blocks), abi::kStepColumns);
+  };
+  const auto shape_of = [&](int blocks) {
+    const bool repeats = (args.sweeps & abi::kNormalise) != 0 && args.sweeps != abi::kNormalise;
+    args.cached_steps = repeats ? std::min(steps_of(blocks), most_steps) : 0;
+    args.rows_ahead = args.is_chunk && blocks > 1 ? info.multiprocessors / blocks : 0;
+    return jit::LaunchShape{int64_t{rows_.limit} * blocks, family.threads,
+                            args.cached_steps * abi::kCachedStepBytes, blocks};
+  };
+  // The fewest blocks that hold a row.
+  int blocks = 1;
+  while (info.target.has_clusters && blocks < abi::kMostRowBlocks && steps_of(blocks) > most_steps)
+    blocks *= 2;
+  // A green context may have no room for such a cluster.
+  if (!device.partition(stream).is_whole() && !device.can_launch(kernel, shape_of(blocks), stream))
+    blocks = 1;
+  const jit::LaunchShape shape = shape_of(blocks);
+  keep(device.launch(kernel, shape, &args, stream));
+}
+
+// Every other rank's place has zeros, so that the sum is an exact gather.
+void Steps::clear_shares() {
+  const size_t tokens = student_.shape.tokens;
+  if (!ok() || tokens == 0) return;
+  keep(device.fill(tables_.shard_sums, 0, sizeof(abi::ShardSums) * student_.shape.ranks * tokens,
+                   stream));
+  keep(device.fill(tables_.results.kls, 0, sizeof(abi::CentreKls) * tokens, stream));
+}
+
+void Steps::share_sums() {
+  all_reduce(tables_.shard_sums,
+             sizeof(abi::ShardSums) * student_.shape.ranks * student_.shape.tokens);
+}
+
+void Steps::share_kls() {
+  all_reduce(tables_.results.kls, sizeof(abi::CentreKls) * student_.shape.tokens);
+}
+
+void Steps::apply_coefficients() { launch(kernels::kApplyCoefficients, rows_.limit, row_args()); }
+
+void Steps::hidden_product() {
+  const abi::Field sums = field(kHiddenSums);
+  if (columns_ == 0) convert({}, sums, rows_.limit, problem_.hidden);
+  multiply({.a = matrix_of(field(kGradient), rows_.limit, columns_),
+            .b = weight_slab(tensor::kWeight, problem_.hidden),
+            .out = matrix_of(sums, rows_.limit, problem_.hidden)});
+  abi::MatrixArgs scatter = matrix_args(sums, grad_input_, problem_.hidden);
+  scatter.row_scales = scales();
+  launch(head::kernels::kScatterRows, rows_.limit, scatter);
+}
+
+void Steps::sum_bias_gradient() {
+  abi::MatrixArgs args = matrix_args(field(kGradient), floats_at(tables_.bias_sums), columns_);
+  args.row_scales = scales();
+  args.add = chunk_.skip > 0;
+  launch(head::kernels::kSumColumns, abi::ceil_div(columns_, abi::kColumnSumWidth), args);
+}
+
+void Steps::weight_product() {
+  const int hidden = problem_.hidden;
+  const abi::Field sums = field(kWeightSums);
+  const abi::Field out =
+      sums.data != nullptr ? sums : from_row(student_[tensor::kGradWeight], first_column_);
+  const bool add = chunk_.skip > 0 || student_.accumulate;
+  if (rows_.limit == 0 && !add) convert({}, out, weight_columns(), hidden);
+  // The CPU's operands are fp32, and need no common scale.
+  const bool has_common_scale = device.info().target.is_gpu && rows_.limit > 0;
+  if (has_common_scale) launch(kernels::kFindCommonScale, 1, row_args());
+  abi::MatrixArgs gather = matrix_args(student_[tensor::kHidden], field(kScaledInputs), hidden);
+  gather.row_scales = scales();
+  gather.common_scale = has_common_scale ? tables_.batch.summary->product_scalars : nullptr;
+  launch(head::kernels::kGatherRows, rows_.limit, gather);
+  multiply({.a = matrix_of(field(kGradient), rows_.limit, weight_columns()),
+            .transpose_a = true,
+            .b = matrix_of(field(kScaledInputs), rows_.limit, hidden),
+            .out = matrix_of(out, weight_columns(), hidden),
+            .add = add,
+            .scalars = gather.common_scale});
+}
+
+void Steps::round_weight_sums() {
+  convert(field(kWeightSums), from_row(student_[tensor::kGradWeight], first_column_),
+          weight_columns(), problem_.hidden);
+}
+
+void Steps::finish_gradients() {
+  const int tokens = student_.shape.tokens;
+  const int padding = student_.shard.padding;
+  const int width = problem_.is_linear() ? problem_.hidden : columns_;
+  if (problem_.grad_input)
+    launch(head::kernels::kClearInactiveRows, tokens, matrix_args({}, grad_input_, width));
+  if (!problem_.is_linear() && padding > 0) {
+    launch(head::kernels::kSpreadRows, tokens,
+           matrix_args({}, from_column(grad_input_, columns_), padding));
+  }
+  const abi::Field& grad_bias = student_[tensor::kGradBias];
+  if (problem_.grad_bias)
+    convert(floats_at(tables_.bias_sums), grad_bias, 1, columns_, student_.accumulate);
+  if (padding > 0 && !student_.accumulate) {
+    if (problem_.grad_weight)
+      convert({}, from_row(student_[tensor::kGradWeight], columns_), padding, width);
+    if (problem_.grad_bias) convert({}, from_column(grad_bias, columns_), 1, padding);
+  }
+  if (!problem_.sums_grad_hidden) return;
+  all_reduce(tables_.partial_grad_hidden.data, sizeof(float) * tokens * width);
+  launch(head::kernels::kSpreadRows, tokens,
+         matrix_args(tables_.partial_grad_hidden, student_.grad_input(), width));
+}
+
+void Steps::publish() {
+  const abi::Batch& batch = tables_.batch;
+  if (problem_.is_backward()) {
+    return launch(head::kernels::kSpoilGradients, 1,
+                  {.batch = batch,
+                   .upstream = {student_[tensor::kGradLogprobs], student_[tensor::kGradDivergence]},
+                   .gradients = gradients()});
+  }
+  launch_threads(kernels::kPublishDivergences, batch.token_count, token_args());
+  if (!problem_.is_loss()) return;
+  const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(student_[id].data); };
+  const abi::Operand* operands = student_.loss.operands;
+  abi::PublishArgs args{.batch = batch,
+                        .loss_scale = operands[abi::Loss::kLossScale],
+                        .num_items = operands[abi::Loss::kNumItems],
+                        .num_sequences = operands[abi::Loss::kNumSequences],
+                        .loss = number(tensor::kLoss),
+                        .status = student_.status(),
+                        .gradients = gradients()};
+  args.metrics[abi::metric::kKl] = number(tensor::kMeanDivergence);
+  args.metrics[abi::metric::kMeanEntropy] = number(tensor::kMeanEntropy);
+  launch(head::kernels::kPublishLoss, 1, args);
+}
+
+abi::DivergenceArgs Steps::row_args() const {
+  abi::DivergenceArgs args{.batch = tables_.batch,
+                           .rows = rows_,
+                           .divergence = call.divergence,
+                           .results = tables_.results,
+                           .sides = {call.sides[abi::kStudent], call.sides[abi::kTeacher]},
+                           .is_chunk = problem_.is_linear(),
+                           .has_targets = choices.request.has_targets,
+                           .first_column = first_column_,
+                           .columns = columns_,
+                           .shard_sums = tables_.shard_sums,
+                           .ranks = student_.shape.ranks,
+                           .rank = student_.shard.rank,
+                           .gradient = grad_input_,
+                           .scales = scales(),
+                           .is_before_coefficients = !problem_.has_gradient()};
+  if (!args.is_chunk) return args;
+  for (const int side : {abi::kStudent, abi::kTeacher})
+    args.sides[side].logits = field(kLogits + side);
+  args.gradient = from_row(field(kGradient), rows_.skip - chunk_.skip);
+  args.logprob_gradient = from_row(field(kLogprobGradient), rows_.skip - chunk_.skip);
+  return args;
+}
+
+abi::DivergenceTokenArgs Steps::token_args() const {
+  return {.batch = tables_.batch,
+          .divergence = call.divergence,
+          .results = tables_.results,
+          .is_loss = problem_.is_loss(),
+          .loss = student_.loss,
+          .grad_divergence = student_[tensor::kGradDivergence],
+          .grad_logprobs = student_[tensor::kGradLogprobs],
+          .divergences = student_[tensor::kDivergence],
+          .outputs = student_.outputs()};
+}
+
+abi::MatrixArgs Steps::matrix_args(const abi::Field& source, const abi::Field& destination,
+                                   int columns) const {
+  return {.batch = tables_.batch,
+          .rows = rows_,
+          .source = source,
+          .destination = destination,
+          .columns = columns};
+}
+
+abi::Gradients Steps::gradients() const {
+  return {.rows = student_.grad_input(),
+          .weight = student_[tensor::kGradWeight],
+          .bias = student_[tensor::kGradBias],
+          .vocab = student_.shard.columns};
+}
+
+jit::Matrix Steps::weight_slab(tensor::Id weight, int hidden) const {
+  return matrix_of(from_row(student_[weight], first_column_), columns_, hidden);
+}
+
+void Steps::multiply(jit::Product product) {
+  if (!ok() || product.a.rows == 0 || product.a.columns == 0 || product.out.columns == 0) return;
+  product.allow_tf32 = choices.allow_tf32;
+  product.scratch = tables_.scratch;
+  product.scratch_bytes = schedule.scratch_bytes;
+  keep(device.multiply(product, stream));
+}
+
+void Steps::convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,
+                    bool add) {
+  abi::MatrixArgs args = matrix_args(source, destination, columns);
+  args.add = add;
+  launch(head::kernels::kConvertRows, rows, args);
+}
+
+void Steps::all_reduce(void* floats, size_t bytes) {
+  head::sum_over_ranks(*this, student_.shard, floats, bytes / sizeof(float));
+}
+
+}  // namespace grpojit::distill

@@ -1,0 +1,309 @@
+// The divergence of a row and its gradient, in three sweeps: the two softmaxes, each side's KL to
+// the centre, and the gradient. A cluster holds both rows in shared memory, so it reads them once.
+#pragma once
+
+#include "templates/distill/formulas.h"
+#include "templates/distill/row_pair.h"
+
+namespace grpojit::kernel {
+
+struct Plus {
+  float operator()(float a, float b) const { return a + b; }
+};
+
+// A thread's sums over one side, measured from the largest logit that it has met.
+struct RunningSums {
+  float maximum = -kLargestFloat;
+  ThreadSum sum = 0;
+  ThreadSum weighted = 0;
+
+  GRPOJIT_INLINE void rise_to(float higher, float exponent) {
+    const float drop = at_least((maximum - higher) * exponent, kExponentFloor);
+    const float factor = fast_exp2(drop);
+    weighted = (weighted + drop * sum) * factor;
+    sum *= factor;
+    maximum = higher;
+  }
+
+  GRPOJIT_INLINE void add(const float (&logits)[kRun], float exponent) {
+    float higher = maximum;
+#pragma unroll
+    for (const float y : logits) higher = at_least(y, higher);
+    rise_to(higher, exponent);
+#pragma unroll
+    for (const float y : logits) {
+      const float v = (y - maximum) * exponent;
+      const float power = fast_exp2(v);
+      sum += power;
+      weighted += power * at_least(v, kExponentFloor);
+    }
+  }
+};
+
+// What the sweeps of one row share.
+struct RowWork {
+  const DivergenceArgs& args;
+  const RowTeam& team;
+  const RowPair& pair;
+  float exponents[kSides];
+  Softmaxes softmaxes;
+  CentreKls kls;
+
+  float log2_probability(const PairRun& run, int side, int i) const {
+    return fma(run.y[side][i] - softmaxes.maximum[side], exponents[side],
+               -softmaxes.log2_sum[side]);
+  }
+};
+
+GRPOJIT_INLINE ShardSums sum_rows(const RowWork& work, int rows_ahead) {
+  RunningSums own[kSides];
+  work.pair.first_sweep([&](const PairRun& run) {
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) own[side].add(run.y[side], work.exponents[side]);
+  });
+  if (rows_ahead > 0) work.pair.prefetch(rows_ahead);
+  float maxima[] = {own[kStudent].maximum, own[kTeacher].maximum};
+  work.team.reduce<0>(maxima, [](float a, float b) { return at_least(a, b); });
+#pragma unroll
+  for (int side = 0; side < kSides; ++side) own[side].rise_to(maxima[side], work.exponents[side]);
+  float sums[] = {static_cast<float>(own[kStudent].sum), static_cast<float>(own[kTeacher].sum),
+                  static_cast<float>(own[kStudent].weighted)};
+  work.team.reduce<1>(sums, Plus{});
+  return {{maxima[kStudent], maxima[kTeacher]}, {sums[kStudent], sums[kTeacher]}, sums[2]};
+}
+
+// Every rank merges in the same order, and so gets the same bits.
+GRPOJIT_INLINE ShardSums merge_shards(const RowWork& work, int index) {
+  const DivergenceArgs& args = work.args;
+  PartialSums whole[kSides];
+  float target_logit = 0;
+#pragma unroll 1
+  for (int rank = 0; rank < args.ranks; ++rank) {
+    const ShardSums shard = args.shard_sums[i64{rank} * args.batch.token_count + index];
+    target_logit += shard.target_logit;
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      PartialSums merged{at_least(shard.maximum[side], whole[side].maximum)};
+      absorb(merged, whole[side], work.exponents[side]);
+      absorb(merged, {shard.maximum[side], shard.sum[side], shard.weighted}, work.exponents[side]);
+      whole[side] = merged;
+    }
+  }
+  return {{whole[kStudent].maximum, whole[kTeacher].maximum},
+          {whole[kStudent].sum, whole[kTeacher].sum},
+          whole[kStudent].weighted,
+          target_logit};
+}
+
+GRPOJIT_INLINE Softmaxes softmaxes_of(const ShardSums& sums, float student_exponent) {
+  const float log2_sum = log2(sums.sum[kStudent]);
+  const float target = (sums.target_logit - sums.maximum[kStudent]) * student_exponent;
+  return {.maximum = {sums.maximum[kStudent], sums.maximum[kTeacher]},
+          .log2_sum = {log2_sum, log2(sums.sum[kTeacher])},
+          .entropy = (log2_sum - sums.weighted / sums.sum[kStudent]) * kLn2,
+          .logprob = (target - log2_sum) * kLn2};
+}
+
+// Calls `visit.operator()<kind>()`. One module serves every kind, for a branch in each run.
+template <typename Visit>
+GRPOJIT_INLINE void with_kind(DivergenceKind kind, Visit visit) {
+  using enum DivergenceKind;
+  if (kind == kForwardKl) return visit.template operator()<kForwardKl>();
+  if (kind == kReverseKl) return visit.template operator()<kReverseKl>();
+  visit.template operator()<kJsd>();
+}
+
+GRPOJIT_INLINE CentreKls compare_rows(const RowWork& work) {
+  const Divergence& divergence = work.args.divergence;
+  ThreadSum totals[kSides] = {};
+  work.pair.sweep([&](int /*column*/, const PairRun& run) {
+    CentreKls part{};
+    with_kind(divergence.kind, [&]<DivergenceKind kKind>() {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        add_column<kKind>(divergence, work.log2_probability(run, kStudent, i),
+                          work.log2_probability(run, kTeacher, i), part);
+      }
+    });
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) totals[side] += part.of[side];
+  });
+  float kls[] = {static_cast<float>(totals[kStudent]), static_cast<float>(totals[kTeacher])};
+  work.team.reduce<2>(kls, Plus{});
+  return {{kls[kStudent], kls[kTeacher]}};
+}
+
+GRPOJIT_OUTLINE void store_any_run(char* row, Element element, int column, int count,
+                                   Run<float> run) {
+  store_run(row, element, column, count, run.values);
+}
+
+GRPOJIT_INLINE void store_gradient(const RowWork& work, char* row, int column, const PairRun& run,
+                                   Run<float> gradient) {
+  const DivergenceArgs& args = work.args;
+  if (args.sides[kStudent].softcap) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      gradient.values[i] = through_cap<true>(gradient.values[i], run.y[kStudent][i]);
+  }
+  const int count = work.pair.end() - column;
+#ifdef __CUDA_ARCH__
+  if (args.is_chunk && args.gradient.element == Element::kBF16 && count >= kRun) {
+    const auto pair = [&](int i) {
+      return round_pair(gradient.values[i], gradient.values[i + 1], BFloat16{});
+    };
+    return __stcs(reinterpret_cast<uint4*>(row + column * sizeof(BFloat16)),
+                  make_uint4(pair(0), pair(2), pair(4), pair(6)));
+  }
+#endif
+  store_any_run(row, args.gradient.element, column, count, gradient);
+}
+
+// Returns the factor that it left out.
+GRPOJIT_INLINE float differentiate_row(const RowWork& work, int row, const Token& token,
+                                       const Coefficients& coefficients) {
+  const DivergenceArgs& args = work.args;
+  const bool apart = args.is_before_coefficients;
+  const float slope = row_transform(args.sides[kStudent].transform, token).slope;
+  float of_divergence = apart ? slope : coefficients.entries * slope;
+  float of_logprob = apart ? (args.has_targets ? slope : 0.0F) : coefficients.logprob * slope;
+  const float unit =
+      args.is_chunk ? gradient_unit(work.kls, of_divergence, apart ? 0.0F : of_logprob) : 1.0F;
+  of_divergence *= gradient_factor(args.divergence) / unit;
+  of_logprob /= apart ? gradient_unit({}, 0, slope) : unit;
+  char* const destination = row_in(args, args.gradient, row, token);
+
+  work.pair.sweep([&](int column, const PairRun& run) {
+    float probabilities[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i)
+      probabilities[i] = fast_exp2(work.log2_probability(run, kStudent, i));
+    Run<float> gradient{};
+    if (of_divergence != 0) {
+      with_kind(args.divergence.kind, [&]<DivergenceKind kKind>() {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) {
+          gradient.values[i] =
+              of_divergence * divergence_slope<kKind>(args.divergence, work.kls,
+                                                      work.log2_probability(run, kStudent, i),
+                                                      work.log2_probability(run, kTeacher, i),
+                                                      probabilities[i]);
+        }
+      });
+    }
+    if (of_logprob != 0) {
+      const int target = token.target - args.first_column - column;
+      Run<float> own;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        own.values[i] = of_logprob * ((i == target ? 1.0F : 0.0F) - probabilities[i]);
+        if (!apart) gradient.values[i] += own.values[i];
+      }
+      if (apart) store_gradient(work, args.logprob_gradient.row(row), column, run, own);
+    }
+    store_gradient(work, destination, column, run, gradient);
+  });
+  return unit;
+}
+
+// The matrix library reads the rows after the list too, and 0 * NaN is NaN.
+GRPOJIT_INLINE void clear_row(const DivergenceArgs& args, Team team, int row) {
+  const RowPair pair(args, team, row, {});
+  pair.for_each_run([&](int column) {
+    store_any_run(args.gradient.row(row), args.gradient.element, column, pair.end() - column, {});
+  });
+  if (team.rank() == 0 && RowTeam::block() == 0) args.scales[row] = 0;
+}
+
+GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
+  const int row = team.block() / RowTeam::blocks();
+  const int count = args.rows.count();
+  const bool differentiates = (args.sweeps & kDifferentiate) != 0;
+  if (row >= count) {
+    if (differentiates && args.is_chunk) clear_row(args, team, row);
+    return;
+  }
+  const int index = args.rows.token(row);
+  const RowTeam row_team(team);
+  const Token token = args.batch.tokens[index];
+  const Coefficients coefficients = args.batch.coefficients[index];
+  const RowPair pair(args, team, row, token);
+  const bool leads = team.rank() == 0 && RowTeam::block() == 0;
+  RowWork work{args,
+               row_team,
+               pair,
+               {row_transform(args.sides[kStudent].transform, token).exponent,
+                row_transform(args.sides[kTeacher].transform, token).exponent}};
+
+  ShardSums sums{};
+  if ((args.sweeps & kNormalise) != 0) {
+    sums = sum_rows(work, row + args.rows_ahead < count ? args.rows_ahead : 0);
+    if (leads && args.has_targets && token.target != kForeign)
+      sums.target_logit = pair.student_logit(token.target);
+    if (args.sweeps == kNormalise) {
+      if (leads) args.shard_sums[i64{args.rank} * args.batch.token_count + index] = sums;
+      return;
+    }
+  } else if (args.sweeps == kCompare) {
+    sums = merge_shards(work, index);
+  }
+  if ((args.sweeps & kCompare) != 0) {
+    work.softmaxes = softmaxes_of(sums, work.exponents[kStudent]);
+    if (leads) args.results.softmaxes[index] = work.softmaxes;
+    work.kls = compare_rows(work);
+    if (leads) args.results.kls[index] = work.kls;
+  } else {
+    work.softmaxes = args.results.softmaxes[index];
+    work.kls = args.results.kls[index];
+  }
+  if (!differentiates) return;
+  const float unit = differentiate_row(work, row, token, coefficients);
+  if (leads && args.is_chunk) args.scales[row] = unit;
+}
+
+// Applies the coefficients to the gradients that a forward saved. A row with no gradient of its
+// log-prob only gets its scale.
+GRPOJIT_KERNEL(apply_coefficients, DivergenceArgs) {
+  const int row = team.block();
+  if (row >= args.rows.count()) return clear_row(args, team, row);
+  const int index = args.rows.token(row);
+  const Coefficients coefficients = args.batch.coefficients[index];
+  if (coefficients.zero()) return clear_row(args, team, row);
+  const CentreKls kls = args.results.kls[index];
+  const float slope = row_transform(args.sides[kStudent].transform, args.batch.tokens[index]).slope;
+  float scale = coefficients.entries * gradient_unit(kls, slope, 0);
+  if (coefficients.logprob != 0) {
+    const float unit =
+        gradient_unit(kls, coefficients.entries * slope, coefficients.logprob * slope);
+    const float of_divergence = scale / unit;
+    const float of_logprob = coefficients.logprob * gradient_unit({}, 0, slope) / unit;
+    const Element element = args.gradient.element;
+#pragma unroll 1
+    for (int column = team.rank() * kRun; column < args.columns; column += Team::kSize * kRun) {
+      const int count = args.columns - column;
+      Run<float> sum;
+      float added[kRun];
+      load_run(args.gradient.row(row), element, column, count, sum.values);
+      load_run(args.logprob_gradient.row(row), element, column, count, added);
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        sum.values[i] = fma(of_logprob, added[i], weigh(of_divergence, sum.values[i]));
+      store_any_run(args.gradient.row(row), element, column, count, sum);
+    }
+    scale = unit;
+  }
+  if (team.rank() == 0) args.scales[row] = scale;
+}
+
+// The weight product applies the largest scale itself. Where all tokens weigh alike, the hidden
+// states then take only powers of two, and are not rounded.
+GRPOJIT_KERNEL(find_common_scale, DivergenceArgs) {
+  float largest = 0;
+#pragma unroll 1
+  for (int row = team.rank(); row < args.rows.limit; row += Team::kSize)
+    largest = at_least(abs(args.scales[row]), largest);
+  largest = team.reduce(largest, [](float a, float b) { return at_least(a, b); });
+  if (team.rank() == 0) args.batch.summary->product_scalars[0] = largest > 0 ? largest : 1.0F;
+}
+
+}  // namespace grpojit::kernel
