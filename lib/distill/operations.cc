@@ -97,6 +97,14 @@ void refuse_what_does_not_apply(CallChecker& checker) {
   }
 }
 
+void take_aggregation(CallChecker& checker) {
+  using enum abi::Aggregation;
+  head::take_token_weights(checker);
+  const abi::Aggregation by = checker.call.loss.normalisers.aggregation;
+  if (by != kTokenMean && by != kTokenSum && by != kMicroBatchTokenMean && by != kTokenWeights)
+    head::require_sequences(checker, tensor::kHidden);
+}
+
 void take_gradients(CallChecker& checker, Request& request) {
   const head::Call& student = checker.call;
   const head::Problem& problem = student.problem;
@@ -128,7 +136,6 @@ op::CheckedCall check_divergence(const op::Descriptor& self, const Arguments& ar
   problem.kind = &kKind;
   CallChecker checker(self, args, purpose, student);
   refuse_what_does_not_apply(checker);
-  if (problem.is_loss()) head::require_sequences(checker, tensor::kHidden);
   problem.is_linear() ? checker.take_head() : checker.take_logits();
   GRPOJIT_RETURN_IF_ERROR(checker.status());
   match_vocabularies(checker, problem.is_linear() ? take_teacher_head(checker, request)
@@ -136,7 +143,7 @@ op::CheckedCall check_divergence(const op::Descriptor& self, const Arguments& ar
   take_distillation(checker, *call);
   if (problem.is_loss()) checker.fail(check_settings(*args.objective));
   GRPOJIT_RETURN_IF_ERROR(checker.status());
-  if (problem.is_loss()) head::take_token_weights(checker);
+  if (problem.is_loss()) take_aggregation(checker);
   if (kKind.task != OperationKind::Task::kForward) take_gradients(checker, request);
   GRPOJIT_RETURN_IF_ERROR(checker.status());
 

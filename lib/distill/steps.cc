@@ -37,11 +37,22 @@ Steps::Steps(const op::Run& run)
                                             : student_.grad_input()),
       columns_(student_.shard.columns) {}
 
+template <typename Args>
+void Steps::launch_uncached(const op::Kernel<Args>& kernel, int blocks, const Args& args) {
+  const op::LoadedFamily& family = loaded(kernel.family);
+  if (ok() && blocks > 0)
+    keep(device.launch(family.kernels[kernel.index], {blocks, family.threads}, &args, stream));
+}
+
+void Steps::launch_over_tokens(const op::Kernel<abi::DivergenceTokenArgs>& kernel) {
+  const int threads = std::max(loaded(kernel.family).threads, 1);
+  launch_uncached(kernel, abi::ceil_div(student_.shape.tokens, threads), token_args());
+}
+
 void Steps::prepare() {
   const abi::Batch& batch = tables_.batch;
   head::launch_prepare_batch(*this, student_, batch, {});
-  if (problem_.is_loss() || problem_.is_backward())
-    launch_threads(kernels::kWeighTokens, batch.token_count, token_args());
+  if (problem_.is_loss() || problem_.is_backward()) launch_over_tokens(kernels::kWeighTokens);
   if (problem_.bias) convert(student_[tensor::kBias], floats_at(tables_.biases[0]), 1, columns_);
   if (choices.request.teacher_bias)
     convert(student_[tensor::kTeacherBias], floats_at(tables_.biases[1]), 1, columns_);
@@ -149,7 +160,9 @@ void Steps::share_kls() {
   all_reduce(tables_.results.kls, sizeof(abi::CentreKls) * student_.shape.tokens);
 }
 
-void Steps::apply_coefficients() { launch(kernels::kApplyCoefficients, rows_.limit, row_args()); }
+void Steps::apply_coefficients() {
+  launch_uncached(kernels::kApplyCoefficients, rows_.limit, row_args());
+}
 
 void Steps::hidden_product() {
   const abi::Field sums = field(kHiddenSums);
@@ -178,7 +191,7 @@ void Steps::weight_product() {
   if (rows_.limit == 0 && !add) convert({}, out, weight_columns(), hidden);
   // The CPU's operands are fp32, and need no common scale.
   const bool has_common_scale = device.info().target.is_gpu && rows_.limit > 0;
-  if (has_common_scale) launch(kernels::kFindCommonScale, 1, row_args());
+  if (has_common_scale) launch_uncached(kernels::kFindCommonScale, 1, row_args());
   abi::MatrixArgs gather = matrix_args(student_[tensor::kHidden], field(kScaledInputs), hidden);
   gather.row_scales = scales();
   gather.common_scale = has_common_scale ? tables_.batch.summary->product_scalars : nullptr;
@@ -228,7 +241,7 @@ void Steps::publish() {
                    .upstream = {student_[tensor::kGradLogprobs], student_[tensor::kGradDivergence]},
                    .gradients = gradients()});
   }
-  launch_threads(kernels::kPublishDivergences, batch.token_count, token_args());
+  launch_over_tokens(kernels::kPublishDivergences);
   if (!problem_.is_loss()) return;
   const auto number = [&](tensor::Id id) { return reinterpret_cast<float*>(student_[id].data); };
   const abi::Operand* operands = student_.loss.operands;

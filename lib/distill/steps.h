@@ -57,6 +57,10 @@ class Steps : public op::Queue {
   int weight_columns() const { return std::min(step().count, columns_); }
   float* scales() const { return tables_.scales + rows_.skip; }
 
+  // Without the shared memory that the family's row kernel may take.
+  template <typename Args>
+  void launch_uncached(const op::Kernel<Args>& kernel, int blocks, const Args& args);
+  void launch_over_tokens(const op::Kernel<abi::DivergenceTokenArgs>& kernel);
   void multiply(jit::Product product);
   // An empty source stands for zeros.
   void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,

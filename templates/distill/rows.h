@@ -261,6 +261,26 @@ GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
   if (leads && args.is_chunk) args.scales[row] = unit;
 }
 
+// A saved row is aligned, and padded to whole runs.
+template <typename T>
+GRPOJIT_INLINE void combine_rows(const DivergenceArgs& args, Team team, float of_divergence,
+                                 float of_logprob) {
+  auto* __restrict sums = reinterpret_cast<Run<T>*>(args.gradient.row(team.block()));
+  const auto* __restrict terms =
+      reinterpret_cast<const Run<T>*>(args.logprob_gradient.row(team.block()));
+#pragma unroll 2
+  for (int run = team.rank(); run < ceil_div(args.columns, kRun); run += Team::kSize) {
+    Run<T> sum = sums[run];
+    const Run<T> term = terms[run];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      assign(sum.values[i], fma(of_logprob, to_float(term.values[i]),
+                                weigh(of_divergence, to_float(sum.values[i]))));
+    }
+    sums[run] = sum;
+  }
+}
+
 // Applies the coefficients to the gradients that a forward saved. A row with no gradient of its
 // log-prob only gets its scale.
 GRPOJIT_KERNEL(apply_coefficients, DivergenceArgs) {
@@ -278,18 +298,9 @@ GRPOJIT_KERNEL(apply_coefficients, DivergenceArgs) {
     const float of_divergence = scale / unit;
     const float of_logprob = coefficients.logprob * gradient_unit({}, 0, slope) / unit;
     const Element element = args.gradient.element;
-#pragma unroll 1
-    for (int column = team.rank() * kRun; column < args.columns; column += Team::kSize * kRun) {
-      const int count = args.columns - column;
-      Run<float> sum;
-      float added[kRun];
-      load_run(args.gradient.row(row), element, column, count, sum.values);
-      load_run(args.logprob_gradient.row(row), element, column, count, added);
-#pragma unroll
-      for (int i = 0; i < kRun; ++i)
-        sum.values[i] = fma(of_logprob, added[i], weigh(of_divergence, sum.values[i]));
-      store_any_run(args.gradient.row(row), element, column, count, sum);
-    }
+    if (element == Element::kBF16) combine_rows<BFloat16>(args, team, of_divergence, of_logprob);
+    if (element == Element::kF16) combine_rows<Float16>(args, team, of_divergence, of_logprob);
+    if (element == Element::kF32) combine_rows<float>(args, team, of_divergence, of_logprob);
     scale = unit;
   }
   if (team.rank() == 0) args.scales[row] = scale;

@@ -125,6 +125,22 @@ def check_token_stats(operation, widths, with_support):
         assert_near(*pair, 2 * tolerance_of(whole.dtype))
 
 
+def check_divergence(widths):
+    batch = make_batch(device)
+    teacher = batch.hidden.detach().flip(-1), batch.weight.detach()
+    heads = [each.split(widths)[rank] for each in (batch.weight, teacher[1])]
+    keywords = {"kind": "jsd", "mask": batch.mask}
+    got, _ = grpojit.linear_divergence(
+        batch.hidden, heads[0], teacher[0], heads[1], process_group=dist.group.WORLD, **keywords
+    )
+    want, _ = grpojit.linear_divergence(batch.hidden, batch.weight, *teacher, **keywords)
+    assert_near(got, want)
+    got, want = (torch.autograd.grad(each.sum(), batch.leaves("linear")) for each in (got, want))
+    dist.all_reduce(summed := got[1].float())
+    for pair in zip([got[0], summed], want, strict=True):
+        assert_near(*pair, 2 * tolerance_of(batch.weight.dtype))
+
+
 def check_verls_even_shards():
     batch = make_batch(device, vocab=204)
     shard = batch.weight.chunk(ranks)[rank]
@@ -165,6 +181,7 @@ def check_all(own_rank):
     for operation in ["token_stats", "linear_token_stats"]:
         for with_support in [False, True]:
             check_token_stats(operation, [150, 53] if ranks == 2 else [100, 3, 100], with_support)
+    check_divergence([150, 53] if ranks == 2 else [100, 3, 100])
     check_verls_even_shards()
     dist.barrier()
     dist.destroy_process_group()

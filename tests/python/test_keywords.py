@@ -71,8 +71,8 @@ def test_every_keyword_has_a_type_and_a_default(name):
     assert {each.kind.name for each in parameters} == {"POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY"}
     for each in parameters:
         assert each.annotation is not each.empty
-        # No budget of tokens suits every model and card.
-        required = each.kind is each.POSITIONAL_OR_KEYWORD or each.name == "max_tokens"
+        # No budget of tokens suits every model and card, and no divergence every run.
+        required = each.kind is each.POSITIONAL_OR_KEYWORD or each.name in ("max_tokens", "kind")
         assert each.default is not each.empty or required
 
 

@@ -53,6 +53,14 @@ def assert_same(got, want, leaves, tolerance=2e-4):
             grpojit.liger.LigerFusedLinearGRPOLoss.forward,
             liger_kernel.chunked_loss.LigerFusedLinearGRPOLoss.forward,
         ),
+        (
+            grpojit.liger.LigerFusedLinearJSDLoss.__init__,
+            liger_kernel.chunked_loss.LigerFusedLinearJSDLoss.__init__,
+        ),
+        (
+            grpojit.liger.LigerFusedLinearJSDLoss.forward,
+            liger_kernel.chunked_loss.LigerFusedLinearJSDLoss.forward,
+        ),
         (grpojit.liger.triton_grpo_loss, liger_kernel.transformers.grpo_loss.triton_grpo_loss),
         (
             grpojit.liger.fused_selective_log_softmax,
@@ -66,6 +74,7 @@ def test_names_and_defaults(ours, theirs):
         for f in (ours, theirs)
     ]
     added = [("gradient_tolerance", 0), ("gradient_work", None)]
+    added = [("vocab_size", None)] if "JSD" in ours.__qualname__ else added
     assert parameters[0] == parameters[1] + (added if ours.__name__ == "__init__" else [])
 
 
@@ -224,3 +233,31 @@ def test_ligers_selective_log_softmax(device):
         assert_near(
             got, liger_kernel.ops.grpo_loss.fused_selective_log_softmax(logits, ids, mask=mask)
         )
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"beta": 0.0, "weight_hard_loss": 0.0, "temperature": 2.0},
+        {"beta": 1.0, "temperature": 0.7, "return_soft_hard_loss": True},
+    ],
+)
+def test_ligers_fused_jsd(device, settings):
+    student = make_batch(device, torch.float32)
+    teacher = make_batch(device, torch.float32, width=48, seed=1)
+    leaves = [student.hidden, student.weight, student.logits[0, 0].detach().requires_grad_()]
+    results = []
+    for module in grpojit.liger, liger_kernel.chunked_loss:
+        result = module.LigerFusedLinearJSDLoss(compiled=False, **settings)(
+            student.hidden.flatten(0, 1),
+            student.weight,
+            teacher.hidden.flatten(0, 1),
+            teacher.weight,
+            student.token_ids.where(student.mask, -100).flatten(),
+            leaves[2],
+            teacher.logits[0, 0],
+        )
+        results.append(result if isinstance(result, tuple) else (result,))
+    assert_same(*results, leaves[:2])

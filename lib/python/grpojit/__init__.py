@@ -13,6 +13,7 @@ if importlib.util.find_spec("torch") is not None:
     from grpojit._ops.advantages import group_advantages
     from grpojit._ops.attention import tree_attention
     from grpojit._ops.cross_entropy import cross_entropy, linear_cross_entropy
+    from grpojit._ops.divergence import divergence, linear_divergence, linear_divergence_loss
     from grpojit._ops.logprobs import (
         TokenStats,
         linear_logprobs,
@@ -26,6 +27,7 @@ if importlib.util.find_spec("torch") is not None:
 
     __all__ += ["group_advantages", "grpo_loss", "linear_grpo_loss"]
     __all__ += ["cross_entropy", "linear_cross_entropy"]
+    __all__ += ["divergence", "linear_divergence", "linear_divergence_loss"]
     __all__ += ["TokenStats", "linear_logprobs", "linear_token_stats", "logprobs", "token_stats"]
     __all__ += ["WHOLE_VOCABULARY", "Samples", "linear_sample", "sample"]
     __all__ += ["PrefixTree", "micro_batches", "prefix_tree"]

@@ -32,3 +32,26 @@ def with_head_like_hidden(
     # Unlike a cast of ours, autocast leaves an fp32 head's gradient unrounded.
     with torch.autocast(kind, hidden.dtype):
         return operation(hidden, weight, *arguments, **keywords)
+
+
+def with_heads_like_hidden(
+    operation: Callable[..., Any],
+    hidden: Any,
+    weight: Any,
+    teacher_hidden: Any,
+    teacher_weight: Any,
+    **keywords: Any,
+) -> Any:
+    """The same for a student and its teacher."""
+    if not torch.is_autocast_enabled(hidden.device.type):
+        teacher_weight = teacher_weight.to(teacher_hidden.dtype)
+    return with_head_like_hidden(
+        operation, hidden, weight, teacher_hidden, teacher_weight, **keywords
+    )
+
+
+def divergence_of_beta(beta: float) -> dict[str, Any]:
+    """For TRL and Liger, the two ends of the JSD's range stand for the two KLs."""
+    if beta in (0, 1):
+        return {"kind": "reverse_kl" if beta else "forward_kl"}
+    return {"kind": "jsd", "jsd_beta": beta}

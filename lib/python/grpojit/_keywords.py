@@ -100,13 +100,16 @@ class FromLogits(_Shard, total=False):
     inplace: bool | Literal["backward"] | None
 
 
-class FromHidden(_Shard, total=False):
+class Head(_Shard, total=False):
     bias: Tensor | None
-    gradient_tolerance: float | Tensor | None
-    gradient_work: Tensor | None
     grad_weight_buffer: Tensor | None
     grad_bias_buffer: Tensor | None
     gather_head: Callable[[], AbstractContextManager[object]] | None
+
+
+class FromHidden(Head, total=False):
+    gradient_tolerance: float | Tensor | None
+    gradient_work: Tensor | None
 
 
 # The default and the meaning of each keyword that the library's schema does not list.

@@ -1,4 +1,4 @@
-"""Liger's GRPO losses, with its arguments, defaults and return values."""
+"""Liger's GRPO and distillation losses, with its arguments, defaults and return values."""
 
 import math
 from typing import Any
@@ -6,8 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpojit import grpo_loss, linear_grpo_loss, linear_logprobs, logprobs
-from grpojit._drop_ins import drop_in_autotune, with_head_like_hidden
+from grpojit import (
+    grpo_loss,
+    linear_cross_entropy,
+    linear_divergence,
+    linear_divergence_loss,
+    linear_grpo_loss,
+    linear_logprobs,
+    logprobs,
+)
+from grpojit._drop_ins import (
+    divergence_of_beta,
+    drop_in_autotune,
+    with_head_like_hidden,
+    with_heads_like_hidden,
+)
 from grpojit._ops.loss import LINEAR_LOSS
 from grpojit._torch.tracing import require
 
@@ -174,6 +187,83 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         if self.beta == 0:
             return loss, (metrics["clip_ratio"],)
         return loss, (metrics["kl"] if has_kl else loss.new_zeros(()), metrics["clip_ratio"])
+
+
+class LigerFusedLinearJSDLoss(torch.nn.Module):
+    """`compiled` and `chunk_size` are taken and have no effect.
+
+    Liger lacks `vocab_size`, which is for heads that differ in their padding.
+    """
+
+    def __init__(
+        self,
+        weight_hard_loss: float = 0.5,
+        weight_soft_loss: float = 0.5,
+        beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        compiled: bool = True,
+        chunk_size: int = 1024,
+        return_soft_hard_loss: bool = False,
+        *,
+        vocab_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight_hard_loss, self.weight_soft_loss = weight_hard_loss, weight_soft_loss
+        self.beta, self.ignore_index, self.temperature = beta, ignore_index, temperature
+        self.compiled, self.chunk_size = compiled, chunk_size
+        self.return_soft_hard_loss, self.vocab_size = return_soft_hard_loss, vocab_size
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        true_labels: Tensor,
+        student_bias: Tensor | None = None,
+        teacher_bias: Tensor | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        heads = student_input, student_weight, teacher_input, teacher_weight
+        mask = true_labels != self.ignore_index
+        keywords = divergence_of_beta(self.beta) | {
+            "bias": student_bias,
+            "teacher_bias": teacher_bias,
+            "mask": mask,
+            "temperature": self.temperature,
+            "vocab_size": self.vocab_size,
+        }
+        has_hard = self.weight_hard_loss != 0 or self.return_soft_hard_loss
+        # Liger's cross-entropy has no temperature, so only at 1 are the log-probs the same.
+        if has_hard and self.temperature == 1:
+            each, _, chosen = with_heads_like_hidden(
+                linear_divergence, *heads, token_ids=true_labels, **keywords
+            )
+            count = mask.sum().clamp(min=1)
+            soft, hard = each.sum() / count, -chosen.sum() / count
+        else:
+            soft, _ = with_heads_like_hidden(linear_divergence_loss, *heads, **keywords)
+            hard = self._cross_entropy(*heads[:2], true_labels, student_bias) if has_hard else 0
+        loss = self.weight_soft_loss * soft + self.weight_hard_loss * hard
+        return (loss, soft.detach(), hard.detach()) if self.return_soft_hard_loss else loss
+
+    def _cross_entropy(
+        self, hidden: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None
+    ) -> Any:
+        if self.vocab_size is not None:
+            weight, bias = (
+                weight[: self.vocab_size],
+                bias if bias is None else bias[: self.vocab_size],
+            )
+        return with_head_like_hidden(
+            linear_cross_entropy,
+            hidden,
+            weight,
+            labels,
+            bias=bias,
+            ignore_index=self.ignore_index,
+            autotune=drop_in_autotune(),
+        )
 
 
 def _with_last_position(tensor: Tensor | None) -> Tensor | None:

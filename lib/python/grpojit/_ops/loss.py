@@ -52,12 +52,16 @@ _METRICS_BY_NEED = {
 }
 
 
-def _wanted(inputs: Tensors, settings: Settings) -> Wanted:
-    """The loss, the metrics that apply to the call, and if asked the log-probs and the entropy."""
+def check_buffers(settings: Settings) -> None:
     if settings.get("accumulate_in_forward") and not (
         "grad_weight_buffer" in settings or "grad_bias_buffer" in settings
     ):
         raise ValueError("accumulate_in_forward needs a grad_weight_buffer or a grad_bias_buffer")
+
+
+def _wanted(inputs: Tensors, settings: Settings) -> Wanted:
+    """The loss, the metrics that apply to the call, and if asked the log-probs and the entropy."""
+    check_buffers(settings)
     if "surrogate_input" in inputs and not (
         "surrogate" in settings or "_surrogate_file" in settings
     ):
@@ -105,7 +109,7 @@ def _check_what_the_forward_added(request: Request, factor: Tensor, in_use: Tens
     tracing.require(factor == 1, RuntimeError, scaled)
 
 
-class _PolicyLoss(torch.autograd.Function):
+class LossWithGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, request: Request, *_leaves: Tensor) -> tuple[Tensor, ...]:
         ctx.gradients_wanted = request.gradients_wanted(before_factor=True)
@@ -156,9 +160,9 @@ class _PolicyLoss(torch.autograd.Function):
             )
 
 
-_LOSS = Operation("grpo_loss", "grpo_loss", LossKeywords, _wanted, _PolicyLoss)
+_LOSS = Operation("grpo_loss", "grpo_loss", LossKeywords, _wanted, LossWithGradients)
 LINEAR_LOSS = Operation(
-    "linear_grpo_loss", "linear_grpo_loss", LinearLossKeywords, _wanted, _PolicyLoss
+    "linear_grpo_loss", "linear_grpo_loss", LinearLossKeywords, _wanted, LossWithGradients
 )
 
 

@@ -12,13 +12,19 @@ from grpojit._keywords import OPTIONS, kinds_of
 from grpojit._native import values
 from grpojit._native.schema import OPERATIONS, SETTINGS, TENSORS
 from grpojit._native.settings import Settings
-from grpojit._torch.memory import Tensors, require_storage
+from grpojit._torch.memory import Tensors, require_storage, token_shape
 from grpojit._torch.tracing import is_tracing
 
 # By a keyword's kind, the types of value that need no conversion.
 _PLAIN_TYPES = {"float": (float, int), "int": (int,), "bool": (bool,), "str": (str,)}
-# Every policy gradient takes these for constants, so one that was not detached is no mistake.
-_CONSTANTS = ("old_logprobs", "ref_logprobs", "sampling_logprobs", "importance_weights")
+# Every loss takes these for constants, so one that was not detached is no mistake.
+_CONSTANTS = (
+    "old_logprobs",
+    "ref_logprobs",
+    "sampling_logprobs",
+    "importance_weights",
+    "teacher_bias",
+)
 _SAMPLERS_ALONE = ("top_k", "top_p", "min_p", "max_support", "top_logprobs")
 _SCALARS = [name for name, tensor in TENSORS.items() if tensor["shape"] == "scalar"]
 # Only the drop-ins pass these: a limit that may rise, and a stand-in for `calls.call`.
@@ -105,7 +111,8 @@ class Interface:
         elif self.operation.endswith("logprobs") and (group == "objective" or "surrogate" in name):
             return TypeError(f"{name} is a setting of the loss, and log-probs have no use for it")
         else:
-            advice = "; it is for the operations on hidden states" if "gradient_" in name else ""
+            needs_head = "gradient_" in name and "logits" in self.required
+            advice = "; it is for the operations on hidden states" if needs_head else ""
         return TypeError(f"{self.name} does not take {name}{advice}")
 
 
@@ -135,7 +142,7 @@ def _tensor_setting(name: str, kind: str, value: Tensor, inputs: Tensors) -> Ten
         value = value.float()
     if value.numel() != 1:
         return value
-    rows = inputs["seeds" if "seeds" in inputs else "token_ids"].shape
+    rows = token_shape(inputs)
     return value.reshape(()) if name in _SCALARS else value.reshape(()).expand(rows)
 
 

@@ -41,7 +41,8 @@ def _lengths(inputs: Tensors) -> torch.Tensor:
     mask, offsets = inputs.get("mask"), inputs.get("cu_seqlens")
     if mask is not None and is_eager([mask]):
         require_storage("mask", mask)
-    live = torch.ones_like(inputs["token_ids"], dtype=torch.bool) if mask is None else mask != 0
+    rows = next(iter(inputs.values()))
+    live = rows.new_ones(rows.shape[:-1], dtype=torch.bool) if mask is None else mask != 0
     if offsets is None:
         return live.sum(-1)
     live_before = torch.nn.functional.pad(live.flatten().cumsum(0), (1, 0))

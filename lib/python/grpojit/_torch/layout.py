@@ -12,7 +12,7 @@ from grpojit._native.schema import OPERATIONS, ROUTES, TENSORS
 from grpojit._native.settings import LibrarySettings, Settings, call_options
 from grpojit._native.values import dtype_index
 from grpojit._torch import shards
-from grpojit._torch.memory import Tensors
+from grpojit._torch.memory import Tensors, token_shape
 
 # The outputs to allocate, each with its dtype.
 Wanted = tuple[tuple[str, torch.dtype], ...]
@@ -28,7 +28,7 @@ WORD = ctypes.sizeof(ctypes.c_uint64)
 
 def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tuple[int, ...]:
     if "seeds" in inputs:
-        rows = tuple(inputs["hidden" if "hidden" in inputs else "logits"].shape[:-1])
+        rows = token_shape(inputs)
         return (*rows, settings[LIST_LENGTHS[name]]) if name in LIST_LENGTHS else rows
     if name == "tree_index":
         return (abi.tree_index_size(inputs["subtree_ends"].numel()),)
@@ -37,6 +37,8 @@ def output_shape(name: str, inputs: Mapping[str, Any], settings: Settings) -> tu
         shapes = {"output": (tokens, heads, inputs["v"].shape[2]), "log_sum_exp": (heads, tokens)}
         return shapes.get(name) or tuple(inputs[name.removeprefix("grad_")].shape)
     like = "rewards" if name == "advantages" else TENSORS[name]["like"]
+    if like == "token_ids" and like not in inputs:
+        return token_shape(inputs)
     return tuple(inputs[like].shape) if like else ()
 
 
@@ -114,7 +116,11 @@ class Layout:
             self.args.vocab_offset = settings["vocab_offset"]
             self.args.vocab_size = settings["vocab_size"]
             self.args.all_reduce = ctypes.cast(shards.all_reduce, ctypes.c_void_p)
-        elif self.args.keep_grad_hidden_local or settings.keys() & {"vocab_offset", "vocab_size"}:
+            return
+        # A student and its teacher may differ in their padding, even where neither is split.
+        self.args.vocab_size = settings.get("vocab_size", 0)
+        sizes_shards = "vocab_size" in settings and "divergence_kind" not in settings
+        if self.args.keep_grad_hidden_local or "vocab_offset" in settings or sizes_shards:
             raise TypeError("a vocab_offset, vocab_size or sum_grad_hidden needs a process_group")
 
     def lifting_default_limit(self, plan: Callable[[], object]) -> None:

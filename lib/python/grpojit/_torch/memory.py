@@ -1,6 +1,6 @@
 """PyTorch's memory: what the library can read where it lies, and what is allocated for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ Allocator = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 FREED_ADDRESSES = 1 << 40
 
 _BY_ROWS = {"logits", "hidden", "weight", "bias"}
+_BY_ROWS |= {f"teacher_{name}" for name in _BY_ROWS}
 _STRIDED = torch.strided
 # The allocators that PyTorch's own compiler uses, which skip the dispatcher.
 _SHORTCUTS: Any = torch._C._dynamo.guards
@@ -45,9 +46,14 @@ def make_readable(inputs: Tensors) -> None:
             inputs[name] = tensor = with_values_in_memory(tensor)
         if name not in _BY_ROWS or tensor.is_contiguous():
             continue
-        if tensor.stride(-1) != 1 or (name == "weight" and tensor.stride(0) < tensor.shape[-1]):
+        if tensor.stride(-1) != 1 or ("weight" in name and tensor.stride(0) < tensor.shape[-1]):
             require_storage(name, tensor)
             inputs[name] = tensor.contiguous()
+
+
+def token_shape(inputs: Mapping[str, Any]) -> tuple[int, ...]:
+    """[B, T] or [N], of a call on logits or on hidden states."""
+    return tuple(inputs["hidden" if "hidden" in inputs else "logits"].shape[:-1])
 
 
 def allocator_for(is_cuda: bool, index: int) -> Allocator:

@@ -97,7 +97,9 @@ class Request:
 
     def cast_head(self) -> None:
         """Under autocast, and outside autograd, so that fp32 weights get unrounded gradients."""
-        for name in ("hidden", "weight"):
+        for name in ("hidden", "weight", "teacher_hidden", "teacher_weight"):
+            if name not in self.inputs:
+                continue
             if self.eager:
                 require_storage(name, self.inputs[name])
             if self.inputs[name].dtype in _AUTOCAST_DTYPES:

@@ -171,7 +171,7 @@ def _saved_state_bytes(operation: str, inputs: Tensors, wanted: Wanted, settings
     example = {
         name: (int(value) if name in calls.PLANNED_NUMBERS else 1) if _varies(value) else value
         for name, value in settings.items()
-        if name != "max_seqlen"
+        if name not in ("max_seqlen", "jsd_beta")
     }
     shard = shard_in_group(settings["process_group"]) if "process_group" in settings else None
     examples = {name: _example_of(tensor) for name, tensor in inputs.items()}

@@ -17,6 +17,7 @@ from trl.trainer import grpo_trainer, utils
 
 from grpojit._drop_ins import unserved_name
 from grpojit._models.head import replaced
+from grpojit.trl import _distillation
 from grpojit.trl._head import Head, HeadCall
 from grpojit.trl._trainers import AS_STOCK, Prefixes, set_for_every_trainer, wrap_trainers
 
@@ -130,6 +131,7 @@ def enable(
         return
     _enabled = head
     _install()
+    _distillation.set_loss(head.options)
     set_for_every_trainer(prefixes)
 
 
@@ -138,6 +140,7 @@ def disable() -> None:
     global _enabled
     _enabled = None
     _install()
+    _distillation.set_loss(None)
     set_for_every_trainer(AS_STOCK)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import trl
 from trl.trainer.base_trainer import _BaseTrainer
 
-from grpojit.trl import _sequences, _sharing, _step
+from grpojit.trl import _distillation, _sequences, _sharing, _step
 
 
 class Prefixes(NamedTuple):
@@ -65,6 +65,7 @@ def wrap_trainers() -> None:
         _wrap(kind, "compute_ref_log_probs", _sharing.compute_ref_log_probs)
     for kind in trl.DPOTrainer, trl.KTOTrainer, trl.SFTTrainer:
         _wrap(kind, "compute_loss", _sharing.compute_loss)
+    _wrap(trl.DistillationTrainer, "compute_loss", _distillation.compute_loss)
 
 
 def set_for_every_trainer(prefixes: Prefixes) -> None:
