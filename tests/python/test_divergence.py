@@ -116,7 +116,9 @@ def test_fp32_heads_under_autocast_add_to_a_buffer_in_little_memory(device, func
         got, _ = getattr(grpojit, function)(*heads, kind="forward_kl", mask=pair.mask, **keywords)
     (got.sum() * (pair.mask.sum() if function.endswith("loss") else 1)).backward()
     wide, want = pair.exact("forward_kl")
-    for ours, exact in zip([heads[0].grad, buffer - 1], torch.autograd.grad(want[0].sum(), wide)):
+    for ours, exact in zip(
+        [heads[0].grad, buffer - 1], torch.autograd.grad(want[0].sum(), wide), strict=True
+    ):
         assert_near(ours, exact, 5e-3)
     assert all(each.grad is None for each in heads[1:])
 
