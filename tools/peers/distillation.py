@@ -50,7 +50,7 @@ class Heads(NamedTuple):
     teacher_weight: Tensor
 
 
-def make_heads(tokens: int, vocab: int, width: int, teacher_width: int, noise: float) -> Heads:
+def make_heads(noise: float, tokens: int, vocab: int, width: int, teacher_width: int) -> Heads:
     """The teacher is the student, padded to its own width, and the noise."""
     torch.manual_seed(0)
     student = [torch.randn(rows, width, device=DEVICE) for rows in (tokens, vocab)]
@@ -205,8 +205,9 @@ def main(arguments: list[str] | None = None) -> bool:
     for workload in given.workloads:
         width, teacher_width, noise = WORKLOADS[workload]
         shrink = 1 if ON_GPU else 64
-        sizes = (size // shrink for size in (8192, 151936, width, teacher_width))
-        heads = make_heads(*sizes, noise=noise)
+        heads = make_heads(
+            noise, *(size // shrink for size in (8192, 151936, width, teacher_width))
+        )
         for kind in given.kinds:
             passed &= race(workload, heads, kind, given)
     return passed

@@ -36,7 +36,7 @@ def fixed_batch(vocab: int, device: torch.device) -> dict[str, torch.Tensor]:
     own = -(-40 // SHRINK)
     # Only the system prompt is shared.
     prompts = [[*ids[:own], 3 + row, *ids[own + 1 :]] for row, ids in enumerate(prompts)]
-    batch = {}
+    batch: dict[str, torch.Tensor] = {}
     for name, rows, side in ("prompt", prompts, "left"), ("completion", completions, "right"):
         ids = trl.trainer.utils.pad([torch.tensor(row) for row in rows], 0, side).to(device)
         batch |= {f"{name}_ids": ids, f"{name}_mask": (ids != 0).long()}

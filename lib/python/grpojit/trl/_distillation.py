@@ -41,7 +41,7 @@ def _whole(parameter: Any) -> Any:
 
 def _stock_memory(tokens: int, weight: Tensor) -> int:
     has_sums = torch.is_grad_enabled() and weight.requires_grad and weight.dtype != torch.float32
-    sums = weight.numel() * torch.float32.itemsize * has_sums
+    sums: int = weight.numel() * torch.float32.itemsize * has_sums
     return max(min(tokens, _TILE_ROWS) * _TILE_ROW_BYTES + sums, _LEAST_LIMIT)
 
 
