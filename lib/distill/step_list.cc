@@ -182,7 +182,7 @@ std::string explain_divergence(const op::Plan& plan, const jit::DeviceInfo& /*de
 }  // namespace
 
 std::string text_of(const Request& request) {
-  const std::string text = concat(request.problem.text(), request.has_targets ? " token_ids" : "");
+  std::string text = concat(request.problem.text(), request.has_targets ? " token_ids" : "");
   if (!request.problem.is_linear()) return text;
   return concat(text, " teacher: H=", request.teacher_hidden, " ", name_of(request.teacher_dtype),
                 request.teacher_bias ? " bias" : "");

@@ -189,19 +189,17 @@ void Steps::weight_product() {
       sums.data != nullptr ? sums : from_row(student_[tensor::kGradWeight], first_column_);
   const bool add = chunk_.skip > 0 || student_.accumulate;
   if (rows_.limit == 0 && !add) convert({}, out, weight_columns(), hidden);
-  // The CPU's operands are fp32, and need no common scale.
-  const bool has_common_scale = device.info().target.is_gpu && rows_.limit > 0;
-  if (has_common_scale) launch_uncached(kernels::kFindCommonScale, 1, row_args());
+  launch_uncached(kernels::kFindCommonScale, 1, row_args());
   abi::MatrixArgs gather = matrix_args(student_[tensor::kHidden], field(kScaledInputs), hidden);
   gather.row_scales = scales();
-  gather.common_scale = has_common_scale ? tables_.batch.summary->product_scalars : nullptr;
+  gather.common_scale = tables_.batch.summary->product_scalars;
   launch(head::kernels::kGatherRows, rows_.limit, gather);
   multiply({.a = matrix_of(field(kGradient), rows_.limit, weight_columns()),
             .transpose_a = true,
             .b = matrix_of(field(kScaledInputs), rows_.limit, hidden),
             .out = matrix_of(out, weight_columns(), hidden),
             .add = add,
-            .scalars = gather.common_scale});
+            .scalars = device.info().target.is_gpu ? gather.common_scale : nullptr});
 }
 
 void Steps::round_weight_sums() {

@@ -307,8 +307,10 @@ GRPOJIT_KERNEL(apply_coefficients, DivergenceArgs) {
 }
 
 // The weight product applies the largest scale itself. Where all tokens weigh alike, the hidden
-// states then take only powers of two, and are not rounded.
+// states then take only powers of two, and are not rounded. In fp32, as on the CPU, it is left
+// at 1.
 GRPOJIT_KERNEL(find_common_scale, DivergenceArgs) {
+  if (args.gradient.element == Element::kF32) return;
   float largest = 0;
 #pragma unroll 1
   for (int row = team.rank(); row < args.rows.limit; row += Team::kSize)
