@@ -179,7 +179,8 @@ class ProductCounter final : public jit::ForwardingDevice {
                                                       int shared_bytes) override {
     auto kernels = inner_.load(binary, names, shared_bytes);
     const std::lock_guard lock(mutex_);
-    if (kernels.ok() && std::string_view(names[0]) == "product") fused_.insert(kernels->front());
+    if (kernels.ok() && std::string_view(names[0]).ends_with("_gemm"))
+      fused_.insert(kernels->front());
     return kernels;
   }
 

@@ -48,6 +48,8 @@ absl::StatusOr<std::string> plan_and_run(Engine& engine, ArgsRef args, const Pla
 
 absl::StatusOr<FamilyConfigs> configs_of_call(ArgsRef args, Route route,
                                               const jit::Device& device) {
+  // A frozen head's backward may be direct, which cannot be asked of a call with a head.
+  if (route == Route::kDirect) route = Route::kAuto;
   GRPOJIT_ASSIGN_OR_RETURN(const op::Plan plan,
                            registry::plan_call(args, device.info(), {.route = route}));
   FamilyConfigs configs;
