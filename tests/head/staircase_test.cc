@@ -235,7 +235,7 @@ TEST_P(Staircase, AFrozenHeadThatSavesItsHiddenGradientBoundsEachRow) {
   const int64_t positions = on_gpu() ? 2000 : 400;
   const Case source = with_upstream(policy(Policy::kPeaked, 0, positions));
   PlanOptions plan = options(4 * positions * 4500 * (on_gpu() ? 2 : 4));
-  if (on_gpu()) plan.route = Route::kAuto;
+  if (on_gpu()) plan.route = Route::kFused;
   const Arrays results = run(tolerating(source, 1e-2), plan, /*frozen=*/true);
   const Arrays exact = run(source, plan, /*frozen=*/true);
   EXPECT_TRUE(results.at("logprobs") == exact.at("logprobs"));

@@ -14,8 +14,8 @@ def rank_logits():
     return -4 * torch.randperm(VOCAB, generator=torch.Generator().manual_seed(0)).log1p()
 
 
-def peaked_batch(device="cpu"):
-    batch = make_batch(device, shape=(4, 160), vocab=VOCAB)
+def peaked_batch(device="cpu", positions=160):
+    batch = make_batch(device, shape=(4, positions), vocab=VOCAB)
     with torch.no_grad():
         batch.hidden[..., 0], batch.weight[:, 0] = 64, rank_logits() / 64
         every = (batch.hidden.float() @ batch.weight.float().T).log_softmax(-1)

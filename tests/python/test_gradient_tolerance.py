@@ -10,6 +10,8 @@ import grpojit.liger
 import grpojit.verl
 
 each_linear = pytest.mark.parametrize("operation", ["linear_logprobs", "linear_grpo_loss"])
+# A GPU sorts so small a batch only if a route is named.
+SORTING = {"cpu": {}, "cuda": {"route": "fused"}}
 
 
 def assert_within_tolerance(got, want, leaves):
@@ -27,12 +29,20 @@ def assert_within_tolerance(got, want, leaves):
 def test_a_tolerance_leaves_work_out(device, operation, frozen):
     batch, work, exact_work = peaked_batch(device), unwritten(device), unwritten(device)
     batch.weight.requires_grad_(not frozen)
-    got = batch.loss(operation, gradient_tolerance=TOLERANCE, gradient_work=work)
-    want = batch.loss(operation, gradient_work=exact_work)
+    got = batch.loss(operation, gradient_tolerance=TOLERANCE, gradient_work=work, **SORTING[device])
+    want = batch.loss(operation, gradient_work=exact_work, **SORTING[device])
     assert_within_tolerance(got, want, batch.leaves(operation)[: 2 - frozen])
     assert exact_work[0] == 1
     assert 0 < work[0] < 0.8
     assert frozen or 0 < work[1] <= exact_work[1] == 1
+
+
+@on_each_device
+@each_linear
+def test_a_tolerance_that_would_be_slower_is_left_unused(device, operation):
+    batch, work = peaked_batch(device, positions=512), unwritten(device)
+    batch.loss(operation, gradient_tolerance=TOLERANCE, gradient_work=work).backward()
+    assert work.tolist() == [1, 1]
 
 
 @each_linear
@@ -52,7 +62,7 @@ def test_it_goes_with_a_gradient_buffer_and_autocast(operation):
 @each_linear
 def test_a_compiled_tolerance_may_change_and_be_zero(device, operation):
     def step(tolerance):
-        return batch.loss(operation, gradient_tolerance=tolerance)
+        return batch.loss(operation, gradient_tolerance=tolerance, **SORTING[device])
 
     torch.compiler.reset()
     batch = peaked_batch(device)

@@ -33,13 +33,13 @@ def model(tmp_path_factory):
     return saved_model(tmp_path_factory.mktemp("model"), transformers.LlamaConfig(**SIZES))
 
 
-def peaked_rollout(vocab=4096):
+def peaked_rollout(vocab=4096, positions=256):
     torch.manual_seed(0)
-    hidden, weight = torch.randn(2, 256, 32), torch.randn(vocab, 32) / 8
+    hidden, weight = torch.randn(2, positions, 32), torch.randn(vocab, 32) / 8
     # A shared direction gives the ids very unequal frequencies, as in a language.
     hidden[..., 0], weight[:, 0] = 4, -torch.arange(1, vocab + 1).log()
     ids = torch.distributions.Categorical(logits=hidden @ weight.T).sample()
-    mask = (torch.rand(2, 256) < 0.9).to(torch.uint8)
+    mask = (torch.rand(2, positions) < 0.9).to(torch.uint8)
     ids[mask == 0], advantages = -100, torch.tensor([1.0, -0.5])
     return Rollout(hidden.bfloat16(), weight.bfloat16(), ids, mask, advantages)
 
@@ -91,7 +91,9 @@ def test_a_saved_rollout_gives_the_same_report(model, tmp_path, capsys):
 
 @on_each_device
 def test_the_report_shows_what_a_tolerance_saves_and_costs(device, tmp_path, capsys):
-    peaked_rollout().save(tmp_path / "rollout")
+    # On a GPU, only a wide head and many tokens repay the sorting.
+    rollout = peaked_rollout(positions=4096).widened(4096) if device == "cuda" else peaked_rollout()
+    rollout.save(tmp_path / "rollout")
     tables = report(
         capsys, "--rollout", tmp_path / "rollout", "--device", device, "--tolerance", 2e-3, 0.01
     )

@@ -28,8 +28,8 @@ std::string describe_slabs(const op::Plan& plan) {
 }  // namespace
 
 std::string explain(const op::Plan& plan, const jit::DeviceInfo& device) {
-  const auto& [request, problem, schedule, wanted, limit, allow_tf32] =
-      std::any_cast<const Choices&>(plan.choices);
+  const auto& choices = std::any_cast<const Choices&>(plan.choices);
+  const auto& [request, problem, schedule, wanted, limit, allow_tf32] = choices;
   const Shape& shape = request.shape;
   std::string text = concat(name_of(schedule.route), " route");
   if (!problem.is_linear()) return text + ", as the operation has no product";
@@ -56,6 +56,7 @@ std::string explain(const op::Plan& plan, const jit::DeviceInfo& device) {
                 ? ", with no room to sort for gradient_tolerance"
                 : ", too small to repay sorting for gradient_tolerance";
   }
+  if (choices.follows_forward()) return text + ", as its forward";
   if (wanted != Route::kAuto) return text + ", as asked";
 
   if (problem.support)

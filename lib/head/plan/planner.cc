@@ -31,7 +31,6 @@ void settle_saved_state(Choices& choices, const jit::DeviceInfo& device, Budget&
              : facts.frozen_head &&
                    prefers_hidden_gradient(asked, device, shape, budget, choices.wanted);
   if (has_gradient) choices.problem = with_hidden_gradient_saved(choices.request);
-  if (filled && choices.problem.saved) choices.wanted = facts.saved_route;
   if (!filled || choices.problem.saves_hidden_gradient) return;
   const int64_t each =
       has_gradient ? asked.hidden * int64_t{sizeof(float)} : kept_row_bytes(facts.kept_columns);
@@ -52,8 +51,9 @@ absl::StatusOr<Choices> make_choices(const Request& request, const jit::DeviceIn
                   .allow_tf32 = constraints.allow_tf32};
   Budget budget{constraints.limit, constraints.workspace, constraints.saved, constraints.may_fuse};
   settle_saved_state(choices, device, budget);
-  GRPOJIT_ASSIGN_OR_RETURN(choices.schedule, choose_schedule(choices.problem, device, request.shape,
-                                                             budget, choices.wanted));
+  const Route route = choices.follows_forward() ? request.facts.saved_route : choices.wanted;
+  GRPOJIT_ASSIGN_OR_RETURN(choices.schedule,
+                           choose_schedule(choices.problem, device, request.shape, budget, route));
   add_product_scratch(choices, device, budget);
   choices.schedule = with_staircase(choices, device, budget);
   return choices;

@@ -68,6 +68,9 @@ struct Choices {
   Route wanted = Route::kAuto;
   size_t limit = SIZE_MAX;
   bool allow_tf32 = false;
+
+  // A backward that reads its forward's state takes that route, whatever is wanted.
+  bool follows_forward() const { return request.facts.held != Saved::kNothing && problem.saved; }
 };
 
 // What a forward with these choices leaves in its state.
