@@ -113,9 +113,11 @@ def forward(q: Tensor, k: Tensor, v: Tensor, tree: Tree, scoring: Scoring) -> tu
         batch.mask(raw, -torch.inf)
         highest = raw.amax(2, keepdim=True) * factor
         weights = torch.add(-highest, raw, alpha=factor, out=raw).exp_()
-        mass = weights.sum(2, keepdim=True)
+        batch.store_queries(log_sum_exp.T[..., None], highest + weights.sum(2, keepdim=True).log())
+        # The mass of the rounded weights cancels a part of their error.
+        weights = weights.to(q.dtype) if _has_mixed_products(q.device) else weights
+        mass = weights.sum(2, keepdim=True, dtype=torch.float32)
         batch.store_queries(output, _product(weights, batch.keys_of(v)) / mass)
-        batch.store_queries(log_sum_exp.T[..., None], highest + mass.log())
     return output, log_sum_exp
 
 
