@@ -1,8 +1,7 @@
 // A checked call of `tree_attention` or of its backward.
 #pragma once
 
-#include "lib/op/descriptor.h"
-#include "templates/attention/args.h"
+#include "lib/attention/hopper_families.h"
 
 namespace grpojit::attention {
 
@@ -11,6 +10,9 @@ struct Form {
   const char* operation = "";
   bool backward = false;
   int heads = 0;
+  int kv_heads = 0;
+  HopperProblem hopper;
+  bool aligned = false;  // As TMA needs.
 
   bool operator==(const Form&) const = default;
 };
@@ -18,7 +20,6 @@ struct Form {
 struct Call final : op::Call {
   Form form;
   abi::AttentionArgs args{};
-  bool deterministic = false;
 
   absl::StatusOr<op::Plan> plan(const jit::DeviceInfo& device,
                                 const op::Constraints& constraints) const override;
@@ -26,6 +27,7 @@ struct Call final : op::Call {
   absl::StatusOr<op::Plan> fit(const op::Plan& larger,
                                const jit::DeviceInfo& device) const override;
   int tokens() const override { return args.tokens; }
+  std::optional<PrewarmProblem> model() const override;
 };
 
 }  // namespace grpojit::attention

@@ -3,6 +3,7 @@
 #include "lib/attention/index_tree.h"
 
 #include "lib/op/one_kernel.h"
+#include "templates/attention/sm90/work_list.h"
 
 namespace grpojit {
 
@@ -13,14 +14,18 @@ int64_t tree_index_size(int64_t tokens) {
 namespace attention {
 namespace {
 
-constexpr const char* kIndexKernels[] = {"index_tree"};
-constexpr op::FamilyInfo kIndexFamily{.name = "tree_index",
-                                      .kernels = kIndexKernels,
-                                      .configs = op::one_config<512>,
-                                      .headers = {"attention/index_tree.h"}};
+constexpr const char* kIndexKernels[] = {"index_tree", "summarise_blocks", "sort_blocks"};
+constexpr op::FamilyInfo kIndexFamily{
+    .name = "tree_index",
+    .kernels = kIndexKernels,
+    .configs = op::one_config<512>,
+    .headers = {"attention/index_tree.h", "attention/sm90/list_work.h"}};
 
 void launch_index(op::Queue& queue, const abi::IndexTreeArgs& args) {
   queue.launch<abi::IndexTreeArgs>({kIndexFamily}, 1, args);
+  queue.launch<abi::IndexTreeArgs>({kIndexFamily, 1}, abi::ceil_div(args.tokens, abi::kBlockTokens),
+                                   args);
+  queue.launch<abi::IndexTreeArgs>({kIndexFamily, 2}, int64_t{2} * abi::kCostClasses, args);
 }
 
 using IndexCall = op::OneKernel<kIndexFamily, abi::IndexTreeArgs, launch_index>;

@@ -33,13 +33,11 @@ void take_sizes(op::TensorChecker& checker, abi::AttentionArgs& kernel) {
   }
 }
 
-void take_settings(const Attention& settings, Call& call) {
-  abi::AttentionArgs& kernel = call.args;
+void take_settings(const Attention& settings, abi::AttentionArgs& kernel) {
   kernel.scale = to_float(settings.scale.value_or(1 / std::sqrt(kernel.head_size)));
   kernel.window =
       static_cast<int>(std::min<int64_t>(settings.window.value_or(INT32_MAX), INT32_MAX));
   kernel.softcap = to_float(settings.softcap.value_or(0));
-  call.deterministic = settings.deterministic;
 }
 
 void take_tensors(op::TensorChecker& checker, const TensorUse& use, abi::AttentionArgs& kernel) {
@@ -83,6 +81,31 @@ void take_tensors(op::TensorChecker& checker, const TensorUse& use, abi::Attenti
   });
 }
 
+bool is_aligned_for_tma(const Arguments& args) {
+  for (const tensor::Id id : {tensor::kQ, tensor::kK, tensor::kV, tensor::kOutput, tensor::kGradQ,
+                              tensor::kGradK, tensor::kGradV, tensor::kGradOutput}) {
+    if (!args.has(id)) continue;
+    const ConstTensor& rows = args[id];
+    if (reinterpret_cast<uintptr_t>(rows.data) % 16 != 0) return false;
+    for (const int axis : {0, 1}) {
+      if (rows.shape[axis] > 1 && (rows.strides[axis] <= 0 || rows.strides[axis] % 8 != 0))
+        return false;
+    }
+  }
+  return true;
+}
+
+Form form_of_call(const char* name, const Arguments& args, const abi::AttentionArgs& kernel) {
+  const bool backward = args.operation == Operation::kTreeAttentionBackward;
+  HopperProblem hopper{.dtype = args[tensor::kQ].dtype,
+                       .head_size = kernel.head_size,
+                       .value_size = kernel.value_size,
+                       .windowed = args.attention->window.has_value(),
+                       .capped = args.attention->softcap.has_value()};
+  hopper.one_pass = backward && !args.attention->deterministic && !hopper.is_wide();
+  return {name, backward, kernel.heads, kernel.kv_heads, hopper, is_aligned_for_tma(args)};
+}
+
 op::CheckedCall check_attention(const op::Descriptor& self, const Arguments& args,
                                 op::Purpose purpose) {
   auto call = std::make_unique<Call>();
@@ -92,16 +115,16 @@ op::CheckedCall check_attention(const op::Descriptor& self, const Arguments& arg
   take_sizes(checker, call->args);
   take_tensors(checker, self.signature.tensors, call->args);
   GRPOJIT_RETURN_IF_ERROR(checker.status());
-  take_settings(*args.attention, *call);
-  call->form = {.operation = self.name,
-                .backward = args.operation == Operation::kTreeAttentionBackward,
-                .heads = call->args.heads};
+  take_settings(*args.attention, call->args);
+  call->form = form_of_call(self.name, args, call->args);
   return call;
 }
 
-void prewarm_attention(std::span<const PrewarmProblem> /*models*/, const Target& /*target*/,
+void prewarm_attention(std::span<const PrewarmProblem> models, const Target& target,
                        op::AddModule add) {
   add(kPortableFamily, {});
+  if (!target.has_wgmma) return;
+  for (const PrewarmProblem& model : models) prewarm_hopper(model, add);
 }
 
 constexpr TensorSet kForwardTensors{tensor::kQ,         tensor::kK,      tensor::kV,

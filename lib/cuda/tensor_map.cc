@@ -27,19 +27,21 @@ absl::Status encode_once(const Driver& cu, const jit::Matrix& matrix, int box_ro
     return absl::OkStatus();
   }
   static_assert(sizeof(map) == sizeof(CUtensorMap));
-  const std::array<cuuint64_t, 2> sizes{static_cast<cuuint64_t>(matrix.columns),
-                                        static_cast<cuuint64_t>(matrix.rows)};
-  const cuuint64_t pitch = matrix.pitch * abi::element_bytes(matrix.element);
+  const std::array<cuuint64_t, 3> sizes{static_cast<cuuint64_t>(matrix.columns),
+                                        static_cast<cuuint64_t>(matrix.rows),
+                                        static_cast<cuuint64_t>(matrix.layers)};
+  const cuuint64_t bytes = abi::element_bytes(matrix.element);
+  const std::array<cuuint64_t, 2> pitches{matrix.pitch * bytes, matrix.layer_pitch * bytes};
   const bool floats = matrix.element == abi::Element::kF32;
   const cuuint32_t box_columns = floats ? abi::kFloatBoxColumns : abi::kBoxSide;
-  const std::array<cuuint32_t, 2> box{box_columns, static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps{1, 1};
+  const std::array<cuuint32_t, 3> box{box_columns, static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> steps{1, 1, 1};
   GRPOJIT_RETURN_IF_ERROR(
       cu.check(cu.cuTensorMapEncodeTiled(
                    reinterpret_cast<CUtensorMap*>(&map),
-                   floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2,
-                   matrix.data, sizes.data(), &pitch, box.data(), steps.data(),
-                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                   floats ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                   matrix.layers > 0 ? 3 : 2, matrix.data, sizes.data(), pitches.data(), box.data(),
+                   steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                    CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
                "describing a matrix for TMA"));
   recent.known[recent.oldest++ % recent.known.size()] = {map, matrix, box_rows};

@@ -42,6 +42,7 @@ void add_variants(const Problem& plain, std::vector<Problem>& problems) {
 // Fewer gradients only leave families out, so each operation is listed with all or with none.
 void add_operation(const PrewarmProblem& model, const OperationKind& kind,
                    std::vector<Problem>& problems) {
+  if (model.vocab == 0) return;
   Problem problem{.kind = &kind,
                   .vocab = static_cast<int32_t>(model.vocab),
                   .dtype = model.dtype,

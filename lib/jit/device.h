@@ -34,6 +34,9 @@ struct Matrix {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t pitch = 0;  // In elements.
+  // Only for a tensor map: above 0, it is a stack of this many matrices.
+  int64_t layers = 0;
+  int64_t layer_pitch = 0;
 
   bool operator==(const Matrix&) const = default;
 };

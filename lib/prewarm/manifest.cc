@@ -59,6 +59,12 @@ absl::Status set_field(std::string_view name, const json::Value& value, PrewarmP
   if (name == "vocab" || name == "hidden") {
     GRPOJIT_ASSIGN_OR_RETURN((name == "vocab" ? problem.vocab : problem.hidden),
                              parse_size(name, value));
+  } else if (name == "head_size" || name == "value_size") {
+    GRPOJIT_ASSIGN_OR_RETURN((name == "head_size" ? problem.head_size : problem.value_size),
+                             parse_size(name, value));
+  } else if (name == "windowed" || name == "capped_attention") {
+    GRPOJIT_ASSIGN_OR_RETURN((name == "windowed" ? problem.windowed : problem.capped_attention),
+                             parse_flag(name, text_of(value)));
   } else if (name == "dtype") {
     GRPOJIT_ASSIGN_OR_RETURN(problem.dtype, parse_model_dtype(name, text_of(value)));
   } else if (name == "bias" || name == "softcap") {
@@ -78,7 +84,9 @@ absl::Status set_field(std::string_view name, const json::Value& value, PrewarmP
 }
 
 absl::Status decode_problem(const json::Value& value, PrewarmProblem& problem) {
-  std::vector<std::string_view> names{"vocab", "hidden", "dtype", "bias", "softcap", "surrogate"};
+  std::vector<std::string_view> names{"vocab",    "hidden",          "dtype",     "bias",
+                                      "softcap",  "surrogate",       "head_size", "value_size",
+                                      "windowed", "capped_attention"};
   names.insert(names.end(), option_names().begin(), option_names().end());
   GRPOJIT_ASSIGN_OR_RETURN(const auto fields, fields_of(value, names));
   for (const auto& [name, field] : fields) {
@@ -112,7 +120,8 @@ absl::StatusOr<int64_t> parse_size(std::string_view field, const json::Value& va
 }
 
 absl::Status check_problem(const PrewarmProblem& problem) {
-  if (problem.vocab < 1 || problem.vocab > kMaxColumns)
+  if (problem.vocab < (problem.head_size > 0 && problem.hidden == 0 ? 0 : 1) ||
+      problem.vocab > kMaxColumns)
     return invalid("vocab is ", problem.vocab == 0 ? "missing" : concat(problem.vocab),
                    "; wanted from 1 to ", kMaxColumns);
   if (problem.hidden < 0 || problem.hidden > kMaxColumns)
@@ -127,9 +136,10 @@ absl::StatusOr<Manifest> decode_manifest(std::string_view text) {
   // The version comes first, since a later one may have fields that this release does not know.
   if (const json::Value* version =
           root.getAsObject() != nullptr ? root.getAsObject()->get("manifest_version") : nullptr;
-      version != nullptr && text_of(*version) != concat(kManifestVersion)) {
+      version != nullptr && text_of(*version) != "1" &&
+      text_of(*version) != concat(kManifestVersion)) {
     return invalid("manifest_version is ", text_of(*version).substr(0, 80),
-                   ", and this release reads ", kManifestVersion);
+                   ", and this release reads up to ", kManifestVersion);
   }
   static constexpr std::string_view kFields[] = {"manifest_version", "arch", "problems"};
   GRPOJIT_ASSIGN_OR_RETURN(auto fields, fields_of(root, kFields));
@@ -161,10 +171,15 @@ Result<Manifest> read_manifest(const std::string& path) {
 }
 
 json::Object manifest_entry(const PrewarmProblem& problem) {
-  json::Object entry{{"vocab", problem.vocab}, {"dtype", std::string(name_of(problem.dtype))}};
+  json::Object entry{{"dtype", std::string(name_of(problem.dtype))}};
+  if (problem.vocab != 0) entry["vocab"] = problem.vocab;
   if (problem.hidden != 0) entry["hidden"] = problem.hidden;
   if (problem.bias) entry["bias"] = true;
   if (problem.softcap) entry["softcap"] = true;
+  if (problem.head_size != 0) entry["head_size"] = problem.head_size;
+  if (problem.value_size != 0) entry["value_size"] = problem.value_size;
+  if (problem.windowed) entry["windowed"] = true;
+  if (problem.capped_attention) entry["capped_attention"] = true;
   const SettingSet covering{.objective = problem.objective};
   for (const SettingInfo& setting : all_settings()) {
     if (const SettingValue value = covering.get(setting); value != SettingSet().get(setting))
@@ -182,7 +197,7 @@ json::Object manifest_entry(const PrewarmProblem& problem) {
 
 std::string prewarm_arguments(const PrewarmProblem& problem) {
   json::Object entry = manifest_entry(problem);
-  if (entry.get("surrogate") != nullptr) return "";
+  if (problem.objective.surrogate || problem.head_size != 0) return "";
   std::string arguments;
   for (const std::string name : {"vocab", "hidden", "dtype", "loss_type", "bias", "softcap"}) {
     const json::Value* value = entry.get(name);

@@ -11,7 +11,8 @@ namespace grpojit {
 inline constexpr size_t kMaxManifestBytes = size_t{1} << 20;
 inline constexpr size_t kMaxManifestProblems = 1024;
 inline constexpr size_t kMaxManifestArchs = 32;
-inline constexpr int kManifestVersion = 1;
+// Version 2 adds attention's fields.
+inline constexpr int kManifestVersion = 2;
 
 absl::StatusOr<Manifest> decode_manifest(std::string_view text);
 absl::Status check_problem(const PrewarmProblem& problem);
@@ -20,7 +21,7 @@ absl::StatusOr<int64_t> parse_size(std::string_view field, const llvm::json::Val
 
 // As a manifest has it.
 llvm::json::Object manifest_entry(const PrewarmProblem& problem);
-// The same, as arguments of `grpojit prewarm`. A user's surrogate has none.
+// The same, as arguments of `grpojit prewarm`. A user's surrogate and attention have none.
 std::string prewarm_arguments(const PrewarmProblem& problem);
 
 }  // namespace grpojit

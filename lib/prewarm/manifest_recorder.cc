@@ -49,11 +49,16 @@ absl::Status ManifestRecorder::merge_into_file() const {
   }
   std::set<std::string> archs = archs_;
   archs.insert(stored.archs.begin(), stored.archs.end());
-  const std::string merged = format_json(llvm::json::Object{{"manifest_version", kManifestVersion},
-                                                            {"arch", llvm::json::Array(archs)},
-                                                            {"problems", std::move(problems)}},
-                                         2) +
-                             "\n";
+  // The lowest that serves, so that an older release can still read the file.
+  const bool has_attention = std::ranges::any_of(problems, [](const llvm::json::Value& problem) {
+    return problem.getAsObject()->get("head_size") != nullptr;
+  });
+  const std::string merged =
+      format_json(llvm::json::Object{{"manifest_version", has_attention ? kManifestVersion : 1},
+                                     {"arch", llvm::json::Array(archs)},
+                                     {"problems", std::move(problems)}},
+                  2) +
+      "\n";
   // Past a limit, the file would no longer open.
   GRPOJIT_RETURN_IF_ERROR(decode_manifest(merged).status());
   return cache::write_file_atomically(path_, merged);

@@ -96,6 +96,24 @@ absl::Status read_dtype(const ConfigLevels& config, ModelHead& head) {
   return absl::OkStatus();
 }
 
+// What cannot be read is left out, since the head needs none of it.
+void read_attention(const ConfigLevels& config, PrewarmProblem& problem) {
+  const auto size = [&](std::initializer_list<const char*> names) {
+    const auto [name, value] = config.find(names);
+    return value != nullptr ? parse_size(name, *value).value_or(0) : 0;
+  };
+  const int64_t heads = size({"num_attention_heads"});
+  problem.head_size = size({"head_dim"});
+  if (problem.head_size == 0 && heads > 0) problem.head_size = problem.hidden / heads;
+  if (const int64_t unrotated = size({"qk_nope_head_dim"}); unrotated > 0)
+    problem.head_size = unrotated + size({"qk_rope_head_dim"});
+  problem.value_size = size({"v_head_dim"});
+  const json::Value* uses_window = config.find({"use_sliding_window"}).value;
+  problem.windowed = size({"sliding_window"}) > 0 &&
+                     (uses_window == nullptr || uses_window->getAsBoolean() != false);
+  problem.capped_attention = config.find({"attn_logit_softcapping"}).value != nullptr;
+}
+
 }  // namespace
 
 absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadOverrides& given) {
@@ -120,6 +138,7 @@ absl::StatusOr<ModelHead> decode_model_config(std::string_view text, const HeadO
     if (!value->getAsNumber()) return invalid(name, " is not a finite JSON number");
     problem.softcap = name.find("cap") != std::string::npos && *value->getAsNumber() != 0;
   }
+  read_attention(config, problem);
   return head;
 }
 

@@ -1,4 +1,4 @@
-// What a Hugging Face model's files say of its head.
+// What a Hugging Face model's files say of its head and its attention.
 #pragma once
 
 #include <absl/status/statusor.h>

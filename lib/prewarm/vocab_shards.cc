@@ -16,6 +16,10 @@ absl::Status split_vocabularies(std::vector<PrewarmProblem>& problems, int ranks
   std::vector<PrewarmProblem> shards;
   for (const PrewarmProblem& problem : problems) {
     GRPOJIT_RETURN_IF_ERROR(check_problem(problem));
+    if (problem.vocab == 0) {
+      shards.push_back(problem);
+      continue;
+    }
     const int64_t even = abi::ceil_div<int64_t>(problem.vocab, ranks);
     std::set<int64_t> sizes;
     for (const int64_t stride : {even, abi::round_up(even, kMegatronMultiple)}) {

@@ -19,8 +19,9 @@ absl::StatusOr<const op::Descriptor*> parse_operation(std::string_view what,
 
 std::vector<op::Family> families_on(const Target& target) {
   const std::vector<PrewarmProblem> models{
-      {.vocab = 131072, .hidden = 4096, .dtype = DType::kBFloat16},
-      {.vocab = 131072, .hidden = 4096, .dtype = DType::kFloat32}};
+      {.vocab = 131072, .hidden = 4096, .dtype = DType::kBFloat16, .head_size = 256},
+      {.vocab = 131072, .hidden = 4096, .dtype = DType::kFloat32},
+      {.head_size = 128}};
   std::vector<op::Family> families;
   for (const op::Descriptor* operation : kOperations) {
     operation->prewarm(models, target, [&](op::Family family, const op::Problem& /*problem*/) {

@@ -51,11 +51,13 @@ Engine::Engine(const RuntimeOptions& options, const TunerHooks& hooks)
 absl::Status Engine::explain_miss(const absl::Status& miss, const op::Call& call,
                                   const Target& target) const {
   // Any model covers the operations that have no vocabulary.
-  std::string arguments = prewarm_arguments(call.model().value_or(PrewarmProblem{.vocab = 1}));
+  const PrewarmProblem model = call.model().value_or(PrewarmProblem{.vocab = 1});
+  std::string arguments = prewarm_arguments(model);
   std::string first;
   if (arguments.empty()) {
     arguments = "manifest.json";
-    first = "Record the surrogate with GRPOJIT_RECORD_MANIFEST=manifest.json. ";
+    first = concat("Record the ", model.objective.surrogate ? "surrogate" : "call",
+                   " with GRPOJIT_RECORD_MANIFEST=manifest.json. ");
   }
   arguments += concat(" --arch ", target.name);
   if (const std::string& directory = settings_.store.directory; !directory.empty())

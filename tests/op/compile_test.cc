@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "lib/attention/hopper_families.h"
 #include "lib/head/kernels.h"
 #include "lib/head/plan/schedule.h"
 #include "lib/jit/parallel.h"
@@ -88,6 +89,19 @@ TEST_P(Compile, EveryFamilyBuildsWithoutSpills) {
         families.insert(family);
       }
     }
+  }
+  const auto add_attention = [&](const attention::HopperProblem& problem, bool backward) {
+    for (const Family family : problem.families(backward)) {
+      const op::Specialisation built =
+          specialise(family, problem.erased(""), target, family->configs({}, target).front());
+      modules[built.source.text] = built;
+      families.insert(family);
+    }
+  };
+  if (target.has_wgmma) {
+    add_attention({.head_size = 128, .value_size = 128}, false);
+    add_attention({.head_size = 128, .value_size = 128, .one_pass = true}, true);
+    add_attention({DType::kFloat16, 256, 256, true, true}, true);
   }
   // What is left must not depend on a problem.
   std::vector<Family> all = registry::families_on(target);

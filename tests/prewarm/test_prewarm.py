@@ -138,7 +138,7 @@ def test_a_manifest_in_another_encoding_is_refused_for_that(grpojit, tmp_path, e
         ('{"problems": [], "arch": "8,9"}', "arch: unknown arch '8'"),
         ('{"problems": [{"vocab": "151,936"}]}', "wanted a whole number"),
         ('{"problems": {}}', "problems is missing, or is not a list"),
-        ('{"manifest_version": 2, "new": 1}', "manifest_version is 2"),
+        ('{"manifest_version": 3, "new": 1}', "manifest_version is 3"),
         ('{"problems": [,]}', "not JSON"),
         ("[" * 100000, "nests more than 32"),
         ('{"problems": [' + "{}," * 2000 + "{}]}", "the limit is 1024"),

@@ -70,6 +70,7 @@ absl::Status tune_command(const TuneOptions& options) {
       {.ignore_stored_records = true, .ignore_memory_limit = true, .on_tuned = print_ranking});
   double longest = 0;
   for (const PrewarmProblem& model : manifest.problems) {
+    if (model.vocab == 0) continue;  // Attention alone, which has nothing to tune.
     GRPOJIT_ASSIGN_OR_RETURN(const auto operations, operations_for(options, model));
     for (const op::Descriptor* operation : operations) {
       for (const int tokens : options.tokens) {

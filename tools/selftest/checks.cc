@@ -236,6 +236,10 @@ std::vector<NamedCheck> open_checks(const Target& target) {
        {DivergenceKind::kForwardKl, DivergenceKind::kReverseKl, DivergenceKind::kJsd})
     checks.push_back(
         {concat("linear_divergence, ", name_of(kind)), std::bind_front(check_divergence, kind)});
+  if (target.has_wgmma) {
+    checks.push_back(
+        {"fused tree_attention", std::bind_front(check_tree_attention, Route::kFused)});
+  }
   checks.push_back({"a shard, and scale_gradient", check_shard_and_scale});
   checks.push_back({"short of memory", std::bind_front(check_short_of_memory, false)});
   checks.push_back({"short of memory, frozen head", std::bind_front(check_short_of_memory, true)});

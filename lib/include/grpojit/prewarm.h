@@ -14,8 +14,8 @@
 
 namespace grpojit {
 
-// A model's head and its loss. It stands for every operation, route, config, set of outputs and
-// alignment, with and without reference log-probs, at any token count.
+// A model's head, its loss and its attention. It stands for every operation, route, config, set of
+// outputs and alignment, with and without reference log-probs, at any token count.
 struct PrewarmProblem {
   int64_t vocab = 0;
   int64_t hidden = 0;  // 0 for only the operations on logits.
@@ -23,6 +23,12 @@ struct PrewarmProblem {
   bool bias = false;
   bool softcap = false;  // Whether calls set `logit_softcap`.
   Objective objective;   // Its numbers do not matter, as none is compiled in.
+  // For `tree_attention` on Hopper, which is compiled for its heads. Without a head size it is left
+  // out, and without a value size that is the head size.
+  int64_t head_size = 0;
+  int64_t value_size = 0;
+  bool windowed = false;          // Whether some layers have a window.
+  bool capped_attention = false;  // Whether they have a softcap.
 };
 
 struct Manifest {

@@ -62,6 +62,9 @@ struct Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
   }
+  void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
   void arrive_expecting(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -103,6 +106,15 @@ GRPOJIT_INLINE void bulk_load(u32 destination, const void* source, int bytes, Ba
                ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(destination),
                "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address)
                : "memory");
+}
+
+// Adds fp32 values from shared memory to global memory, in L2. The alignment is `bulk_load`'s.
+GRPOJIT_INLINE void bulk_add(void* destination, u32 source, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   __cvta_generic_to_global(destination)),
+               "r"(source), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Into L2. The address and the size are multiples of 16.

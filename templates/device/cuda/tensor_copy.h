@@ -16,6 +16,23 @@ GRPOJIT_INLINE void load_box(u32 destination, const TensorMap& map, int inner, i
       : "memory");
 }
 
+// From one matrix of a stack.
+GRPOJIT_INLINE void load_box(u32 destination, const TensorMap& map, int inner, int outer, int layer,
+                             Barrier barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(destination),
+      "l"(&map), "r"(inner), "r"(outer), "r"(layer), "r"(barrier.address)
+      : "memory");
+}
+
+// The same box, into L2.
+GRPOJIT_INLINE void prefetch_box(const TensorMap& map, int inner, int outer, int layer) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(inner), "r"(outer), "r"(layer)
+               : "memory");
+}
+
 // Into the same place, and signalling the same barrier, in both blocks of a cluster of two.
 GRPOJIT_INLINE void multicast_box(u32 destination, const TensorMap& map, int inner, int outer,
                                   Barrier barrier) {
