@@ -13,7 +13,6 @@ from grpojit._native.settings import Settings
 from grpojit._torch import calls
 from grpojit._torch.memory import Tensors, with_values_in_memory
 
-
 _HOPPER_SIZES = {(64, 64), (128, 128), (192, 128), (256, 256)}
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import trl
 from trl.trainer.base_trainer import _BaseTrainer
 
-from grpojit.trl import _distillation, _sequences, _sharing, _step
+from grpojit.trl import _async, _distillation, _sequences, _sharing, _step
 
 
 class Prefixes(NamedTuple):
@@ -51,7 +51,10 @@ def _training_step(trainer: Any, *arguments: Any, **keywords: Any) -> Any:
     prefixes, stock = _prefixes_of(trainer), super(_BaseTrainer, trainer).training_step
     # Micro-batches that are held back must run even if `disable` came in between.
     if prefixes.share_prefixes or _step.holds_batches(trainer):
-        return _step.training_step(trainer, stock, prefixes.score_skipped, *arguments, **keywords)
+        with _async.with_our_attention(trainer):
+            return _step.training_step(
+                trainer, stock, prefixes.score_skipped, *arguments, **keywords
+            )
     return stock(*arguments, **keywords)
 
 
