@@ -169,7 +169,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     # PyTorch would otherwise fill each new tensor in its deterministic mode.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False
     print(torch.cuda.get_device_name(), "with PyTorch", torch.__version__)
     for suite in options.suites:
         for case in SUITES.get(suite, ()):

@@ -18,7 +18,7 @@ _HOPPER_SIZES = {(64, 64), (128, 128), (192, 128), (256, 256)}
 
 @functools.cache
 def _is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
 
 
 def has_hopper_kernel(q: Tensor, v: Tensor) -> bool:
