@@ -55,3 +55,11 @@ def divergence_of_beta(beta: float) -> dict[str, Any]:
     if beta in (0, 1):
         return {"kind": "reverse_kl" if beta else "forward_kl"}
     return {"kind": "jsd", "jsd_beta": beta}
+
+
+def mean_over(mesh: Any, gradient: torch.Tensor) -> torch.Tensor:
+    """A hook for what `full_tensor` gave, whose backward keeps a slice of one rank's gradient."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    terms = DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim)
+    return terms.full_tensor()

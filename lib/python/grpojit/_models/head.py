@@ -7,7 +7,9 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from grpojit import TokenStats, token_stats
 
 # The hooks and forwards that these packages put on a layer move, gather or cast its weight, and
 # leave its formula alone.
@@ -49,6 +53,11 @@ def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
 
 def _is_plumbing(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).startswith(_PLUMBING)
+
+
+def unwrapped(layer: Any) -> Any:
+    """The layer inside FSDP1's wrapper."""
+    return getattr(layer, "_fsdp_wrapped_module", layer)
 
 
 def why_not_linear(layer: Any) -> str | None:
@@ -205,3 +214,37 @@ def difference_around_head(
             f" of {softcap} do not describe"
         )
     return None
+
+
+class HeadCheck:
+    """What a trainer has learnt of each model's head, and the fallback for one that differs."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._differences: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+    def why_not_fused(
+        self, model: Any, hidden: Tensor, scale: float, softcap: float | None
+    ) -> str | None:
+        if model not in self._differences:
+            self._differences[model] = difference_around_head(model, hidden, scale, softcap)
+        # Hooks and adapters come and go, so the layer is looked at on every call.
+        return why_not_linear(unwrapped(model.get_output_embeddings())) or self._differences[model]
+
+    def from_logits(
+        self, model: Any, run: Callable[[], Tensor], targets: Tensor, reason: str, **keywords: Any
+    ) -> TokenStats:
+        self.warn_once(
+            f"grpojit: the head of {type(model).__name__} cannot be fused, since {reason}."
+            " The model's own logits are used, which takes more time and memory"
+        )
+        logits = run()
+        logits = logits.float() if logits.dtype == torch.float64 else logits
+        targets = targets.to(logits.device)
+        has_logit = (targets >= 0) & (targets < logits.shape[-1])
+        return token_stats(logits, targets, mask=has_logit, **keywords)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=2)

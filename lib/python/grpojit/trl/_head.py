@@ -1,19 +1,17 @@
 """Answers the calls that TRL makes to its head function."""
 
 import functools
-import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor
 from trl.trainer import utils
 
-from grpojit import linear_token_stats, token_stats
-from grpojit._drop_ins import drop_in_autotune, unserved_name, with_head_like_hidden
-from grpojit._models.head import difference_around_head, own_logits, why_not_linear
+from grpojit import linear_token_stats
+from grpojit._drop_ins import drop_in_autotune, mean_over, unserved_name, with_head_like_hidden
+from grpojit._models.head import HeadCheck, own_logits, why_not_linear
 from grpojit._native.values import plain_name
 from grpojit._ops.logprobs import LINEAR_STATS
 from grpojit.trl._memory import within_stock_memory
@@ -43,11 +41,6 @@ def pytorch_allows_tf32() -> bool:
     return bool(matmul.allow_tf32)
 
 
-def _mean_over(mesh: Any, gradient: Tensor) -> Tensor:
-    terms = DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim)
-    return terms.full_tensor()
-
-
 def _average_gradients(call: HeadCall, layer: Any) -> None:
     """For a head that is its own FSDP2 unit, and so is still sharded when TRL reads it.
 
@@ -59,7 +52,7 @@ def _average_gradients(call: HeadCall, layer: Any) -> None:
         if mesh is None or mesh.mesh_dim_names == ("tp",):
             continue
         if whole is not None and whole.requires_grad:
-            whole.register_hook(functools.partial(_mean_over, mesh))
+            whole.register_hook(functools.partial(mean_over, mesh))
 
 
 def _has_label_without_row(call: HeadCall) -> bool:
@@ -74,13 +67,12 @@ class Head:
         self.options = LINEAR_STATS.check(options)
         if plain_name(self.options.get("route", "")) == "direct":
             raise ValueError("route is direct, which is for logits; a head takes any other")
-        self._warned: set[str] = set()
-        self._differences: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self._check = HeadCheck()
 
     def score(self, call: HeadCall, model: Any, stock: Callable[..., Any]) -> Any:
         """TRL's six outputs. `model` is None if the call did not come from a model's forward."""
         if device := unserved_name(call.hidden.device.type):
-            self._warn_once(f"grpojit has no kernels for {device}, so TRL keeps its own")
+            self._check.warn_once(f"grpojit has no kernels for {device}, so TRL keeps its own")
             return stock(*call)
         keywords: dict[str, Any] = {
             "outputs": ("logprobs", *(name for name in call.outputs if name != "log_probs")),
@@ -92,23 +84,13 @@ class Head:
         }
         if model is not None:
             if reason := self._why_not_fused(call, model):
-                return self._from_own_logits(call, model, reason, keywords)
+                run = functools.partial(own_logits, model, call.hidden, reason)
+                return tuple(self._check.from_logits(model, run, call.targets, reason, **keywords))
             _average_gradients(call, model.get_output_embeddings())
         # TRL's function has rules of its own for these, and a drop-in must give its numbers.
         if torch.float64 in (call.hidden.dtype, call.weight.dtype) or _has_label_without_row(call):
             return stock(*call)
         return self._fused(call, keywords)
-
-    def _from_own_logits(self, call: HeadCall, model: Any, reason: str, keywords: Any) -> Any:
-        self._warn_once(
-            f"grpojit: the head of {type(model).__name__} cannot be fused, since {reason}."
-            " The model's own logits are used, which takes more time and memory"
-        )
-        logits = own_logits(model, call.hidden, reason)
-        logits = logits.float() if logits.dtype == torch.float64 else logits
-        targets = call.targets.to(logits.device)
-        has_logit = (targets >= 0) & (targets < logits.shape[-1])
-        return tuple(token_stats(logits, targets, mask=has_logit, **keywords))
 
     def _fused(self, call: HeadCall, keywords: dict[str, Any]) -> Any:
         keywords = {"allow_tf32": pytorch_allows_tf32(), **self.options, **keywords}
@@ -127,18 +109,9 @@ class Head:
         return tuple(within_stock_memory(*head, call.chunk_size, keywords))
 
     def _why_not_fused(self, call: HeadCall, model: Any) -> str | None:
-        if model not in self._differences:
-            self._differences[model] = difference_around_head(
-                model, call.hidden, call.logit_scale, call.final_logit_softcapping
-            )
-        # Hooks and adapters come and go, so the layer is looked at on every call.
+        transform = call.logit_scale, call.final_logit_softcapping
+        reason = self._check.why_not_fused(model, call.hidden, *transform)
         layer = model.get_output_embeddings()
-        reason = why_not_linear(layer)
-        if not reason and len(call.weight) != layer.out_features:
-            reason = f"its weight has {len(call.weight)} of its {layer.out_features} rows"
-        return reason or self._differences[model]
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
+        if not why_not_linear(layer) and len(call.weight) != layer.out_features:
+            return f"its weight has {len(call.weight)} of its {layer.out_features} rows"
+        return reason
