@@ -85,9 +85,10 @@ def test_a_default_limit_that_is_too_small_refuses_nothing(monkeypatch):
 def python(*arguments, **variables):
     """Runs a fresh interpreter that sees no GPU, and returns all that it printed."""
     pytest.importorskip("ray", reason="verl cannot start without Ray")
+    variables |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     process = subprocess.run(
         [sys.executable, *arguments],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"} | variables,
+        env=os.environ | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -99,7 +100,7 @@ def python(*arguments, **variables):
 
 def run_worker(folder, *external_libs, **variables):
     output = python(Path(__file__).with_name("verl_worker.py"), folder, *external_libs, **variables)
-    assert output.count("replaced logprobs_from_logits in") == 1
+    assert output.count("replaced logprobs_from_logits,") == 1
     return torch.load(folder / "results.pt")
 
 
@@ -107,14 +108,10 @@ def test_either_setting_puts_every_engine_on_grpojit_with_stocks_results(tmp_pat
     # The config is read after verl's engines were imported, and the variable before.
     by_config = run_worker(tmp_path / "config", "", PLUGIN)
     by_variable = run_worker(tmp_path / "variable", "", VERL_USE_EXTERNAL_MODULES=PLUGIN)
+    norm, share = by_config[""]
+    assert norm > 0 and share is None
     for results, lib in (by_config, PLUGIN), (by_variable, ""):
-        assert len(results[lib]) == 8
-        for (backend, *batch), ours in results[lib].items():
-            stock = by_config[""][(backend and "torch", *batch)]
-            assert (stock["calls"], ours["calls"]) == (0, 2)
-            assert ours["tensors"].keys() == stock["tensors"].keys()
-            for name, want in stock["tensors"].items():
-                assert_near(ours["tensors"][name], want)
+        assert results[lib] == (pytest.approx(norm, rel=1e-5), [(7 + 7) / 18])
         assert results["megatron"]["bound"] == ["grpojit.verl"] * 2
         assert_near(results["megatron"]["got"], results["megatron"]["want"])
 
@@ -140,6 +137,10 @@ for wrong in ["2GB", "0", "0.5"]:
 for wrong in ["0,002", "-1", "nan"]:
     with pytest.raises(ValueError, match=f"GRPOJIT_VERL_GRADIENT_TOLERANCE is '{{wrong}}'"):
         load(tolerance=wrong)
+os.environ["GRPOJIT_VERL_SHARE_PREFIXES"] = "maybe"
+with pytest.raises(ValueError, match="GRPOJIT_VERL_SHARE_PREFIXES is 'maybe'"):
+    load()
+del os.environ["GRPOJIT_VERL_SHARE_PREFIXES"]
 assert functions.logprobs_from_logits is stock
 
 load(tolerance=" 2e-3 ")

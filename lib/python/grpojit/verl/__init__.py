@@ -1,12 +1,13 @@
 """verl's log-prob functions, with its signatures. A label of -100 gives 0."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from grpojit import linear_logprobs, logprobs
-from grpojit._drop_ins import drop_in_autotune
+from grpojit._drop_ins import drop_in_autotune, mean_over
 
 _IGNORED = -100
 
@@ -28,6 +29,17 @@ def _head_options() -> dict[str, Any]:
     }
 
 
+def _whole(weight: Tensor, hidden: Tensor) -> Tensor:
+    """A head that is its own FSDP2 unit is still sharded when verl reads it without a call."""
+    mesh = getattr(weight, "device_mesh", None)
+    if mesh is None:
+        return weight
+    whole = weight.to(hidden.device).full_tensor()
+    if whole.requires_grad and mesh.mesh_dim_names != ("tp",):
+        whole.register_hook(functools.partial(mean_over, mesh))
+    return whole.to(hidden.dtype)
+
+
 class FusedLinearForPPO(torch.nn.Module):
     """Its arguments are taken and have no effect, as the planner picks the chunks."""
 
@@ -45,7 +57,7 @@ class FusedLinearForPPO(torch.nn.Module):
     ) -> tuple[Tensor, Tensor]:
         chosen, entropy = linear_logprobs(
             hidden_states,
-            vocab_weights,
+            _whole(vocab_weights, hidden_states),
             input_ids.long(),
             mask=input_ids != _IGNORED,
             temperature=temperature,
@@ -80,7 +92,7 @@ def linear_cross_entropy(
     labels = labels.reshape(-1)
     chosen, entropy = linear_logprobs(
         hidden.flatten(0, -2),
-        weight,
+        _whole(weight, hidden),
         labels,
         mask=labels != _IGNORED,
         temperature=temperature,
