@@ -57,9 +57,12 @@ def divergence_of_beta(beta: float) -> dict[str, Any]:
     return {"kind": "jsd", "jsd_beta": beta}
 
 
-def mean_over(mesh: Any, gradient: torch.Tensor) -> torch.Tensor:
-    """A hook for what `full_tensor` gave, whose backward keeps a slice of one rank's gradient."""
-    from torch.distributed.tensor import DTensor, Partial
-
-    terms = DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim)
-    return terms.full_tensor()
+def whole(parameter: Any) -> Any:
+    """Of a head that is read while FSDP2 has it sharded. Its gradient is the mean of the ranks'."""
+    mesh = getattr(parameter, "device_mesh", None)
+    if mesh is None:
+        return parameter
+    if mesh.mesh_dim_names == ("tp",):
+        return parameter.full_tensor()
+    mean = torch.distributed.tensor.Partial("avg")
+    return parameter.full_tensor(grad_placements=[mean] * mesh.ndim)

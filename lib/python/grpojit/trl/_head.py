@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 from trl.trainer import utils
 
 from grpojit import linear_token_stats
-from grpojit._drop_ins import drop_in_autotune, mean_over, unserved_name, with_head_like_hidden
+from grpojit._drop_ins import drop_in_autotune, unserved_name, with_head_like_hidden
 from grpojit._models.head import HeadCheck, own_logits, why_not_linear
 from grpojit._native.values import plain_name
 from grpojit._ops.logprobs import LINEAR_STATS
@@ -41,6 +41,11 @@ def pytorch_allows_tf32() -> bool:
     return bool(matmul.allow_tf32)
 
 
+def _mean_over(mesh: Any, gradient: Tensor) -> Tensor:
+    terms = DTensor.from_local(gradient / mesh.size(), mesh, [Partial()] * mesh.ndim)
+    return terms.full_tensor()
+
+
 def _average_gradients(call: HeadCall, layer: Any) -> None:
     """For a head that is its own FSDP2 unit, and so is still sharded when TRL reads it.
 
@@ -52,7 +57,7 @@ def _average_gradients(call: HeadCall, layer: Any) -> None:
         if mesh is None or mesh.mesh_dim_names == ("tp",):
             continue
         if whole is not None and whole.requires_grad:
-            whole.register_hook(functools.partial(mean_over, mesh))
+            whole.register_hook(functools.partial(_mean_over, mesh))
 
 
 def _has_label_without_row(call: HeadCall) -> bool:

@@ -1,13 +1,12 @@
 """verl's log-prob functions, with its signatures. A label of -100 gives 0."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from grpojit import linear_logprobs, logprobs
-from grpojit._drop_ins import drop_in_autotune, mean_over
+from grpojit._drop_ins import drop_in_autotune, whole
 
 _IGNORED = -100
 
@@ -31,13 +30,9 @@ def _head_options() -> dict[str, Any]:
 
 def _whole(weight: Tensor, hidden: Tensor) -> Tensor:
     """A head that is its own FSDP2 unit is still sharded when verl reads it without a call."""
-    mesh = getattr(weight, "device_mesh", None)
-    if mesh is None:
+    if not hasattr(weight, "device_mesh"):
         return weight
-    whole = weight.to(hidden.device).full_tensor()
-    if whole.requires_grad and mesh.mesh_dim_names != ("tp",):
-        whole.register_hook(functools.partial(mean_over, mesh))
-    return whole.to(hidden.dtype)
+    return whole(weight.to(hidden.device)).to(hidden.dtype)
 
 
 class FusedLinearForPPO(torch.nn.Module):
