@@ -7,6 +7,8 @@ The contenders take turns on one model with random weights, at a learning rate o
   tree      grpojit.trl.enable()
   unscored  grpojit.trl.enable(score_skipped=False)
 
+`padding`, `sharing`, `skipping` and `attention` each add one saving, and `tree` then adds the head.
+
 It fails if their gradient norms differ, or if `tree` misses a target or stock's peak memory.
 """
 
@@ -23,6 +25,7 @@ import peft
 import torch
 import transformers
 import trl
+from step_parts import PARTS, savings_up_to
 from step_workloads import GROUP_SIZE, VOCAB, WORKLOADS, Rollout
 from trl_runs import make_trainer, numbered_tokenizer, replaying
 
@@ -32,6 +35,7 @@ import grpojit.trl
 CONTENDERS: dict[str, dict[str, Any] | None] = {
     "stock": None,
     "head": {"share_prefixes": False},
+    **{part: {} for part in PARTS[:-1]},
     "tree": {},
     "unscored": {"score_skipped": False},
 }
@@ -46,8 +50,8 @@ SIZES = {
 }
 # The tiny size divides the lengths by this.
 TINY_SHRINK = 32
-# The most that `tree` may take of stock's step, at 1.5B with the default options.
-TARGETS = {"short": 0.33, "reasoning": 0.64, "context": 0.16, "agent": 0.29}
+# The most that `tree` may take of stock's step, on Hopper at 1.5B with the default options.
+TARGETS = {"short": 0.30, "reasoning": 0.56, "context": 0.135, "agent": 0.24}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -76,6 +80,7 @@ class TakeTurns(transformers.TrainerCallback):
             grpojit.trl.enable(**options)
             # A real run enables once, and so checks the model's head once.
             grpojit.trl._enabled = self.heads.setdefault(step.contender, grpojit.trl._enabled)
+        self.savings = savings_up_to(step.contender if step.contender in PARTS else "head")
         # One layer meets every shape and kernel of the step, for a fraction of its time.
         self.depth = model.config.num_hidden_layers
         if step.kind == "shallow":
@@ -98,6 +103,7 @@ class TakeTurns(transformers.TrainerCallback):
         self.step.milliseconds = (time.perf_counter() - self.start) * 1e3
         self.step.peak_gib = torch.cuda.max_memory_allocated() / 2**30 if ON_GPU else 0
         model.config.num_hidden_layers = self.depth
+        self.savings.close()
         if self.step.kind == "profiled":
             self.profile.stop()
             print_profile(self.profile, self.step.milliseconds)
@@ -107,7 +113,7 @@ class TakeTurns(transformers.TrainerCallback):
             return
         step = self.step
         step.grad_norm = float(logs["grad_norm"])
-        line = f"{self.label:10} {step.contender:8} {step.kind:8} {step.milliseconds:8.1f} ms"
+        line = f"{self.label:10} {step.contender:9} {step.kind:8} {step.milliseconds:8.1f} ms"
         if step.kind in ("timed", "profiled"):
             if step.contender != "stock" and (stock := self.median("stock")):
                 line += f"  {step.milliseconds / stock:5.3f} of stock"
@@ -183,6 +189,10 @@ class Bench:
             self.model = self.base = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=getattr(torch, given.dtype)
             )
+        if given.liger:
+            from liger_kernel.transformers import apply_liger_kernel_to_qwen3
+
+            apply_liger_kernel_to_qwen3(fused_linear_cross_entropy=False, model=self.model)
         if given.lora:
             adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
             self.model = peft.get_peft_model(self.base, adapters)
@@ -233,23 +243,28 @@ def main(arguments: list[str] | None = None) -> bool:
     )
     parser.add_argument("--size", choices=SIZES, default="1.5B" if ON_GPU else "tiny")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["stock", "tree"])
     parser.add_argument("--rounds", type=int, default=1, help="timed steps for each contender")
     parser.add_argument("--profile", action="store_true", help="a step of the last contender")
     parser.add_argument("--lora", action="store_true", help="train adapters of rank 16")
+    parser.add_argument("--liger", action="store_true", help="give all contenders Liger's layers")
+    parser.add_argument("--micro-batch", type=int, help="in place of each workload's own")
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float32"], default="bfloat16" if ON_GPU else "float32"
     )
     given = parser.parse_args(arguments)
     transformers.logging.set_verbosity_error()
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    print(f"{device}, {given.size} in {given.dtype}{', LoRA' * given.lora}", flush=True)
+    extras = ", LoRA" * given.lora + ", Liger" * given.liger
+    print(f"{device}, {given.size} in {given.dtype}{extras}", flush=True)
     bench, vocab, names = Bench(given), SIZES[given.size][0], given.contenders
 
     # A few tokens through all the layers make AdamW's state, and run the one-time checks.
     few = WORKLOADS["short"].draw(vocab, TINY_SHRINK)
     bench.run("", few, len(few.rewards) // 2, [Step(name, "first") for name in names])
-    has_targets = (given.size, given.dtype, given.lora) == ("1.5B", "bfloat16", False)
+    has_targets = (given.size, given.dtype) == ("1.5B", "bfloat16") and not (
+        extras or given.micro_batch
+    )
     faults = []
     for label in given.workloads:
         steps = [Step(name, "shallow") for name in names]
@@ -258,7 +273,7 @@ def main(arguments: list[str] | None = None) -> bool:
         steps += [Step(names[-1], "profiled")] * given.profile
         workload = WORKLOADS[label]
         rollout = workload.draw(vocab, TINY_SHRINK if given.size == "tiny" else 1)
-        clock = bench.run(label, rollout, workload.micro_batch, steps)
+        clock = bench.run(label, rollout, given.micro_batch or workload.micro_batch, steps)
         if given.rounds > 1:
             medians = ", ".join(f"{name} {clock.median(name):.1f}" for name in names)
             print(f"{label:10} medians in ms: {medians}", flush=True)
