@@ -26,7 +26,7 @@ import torch
 import transformers
 import trl
 from step_parts import PARTS, savings_up_to
-from step_workloads import GROUP_SIZE, VOCAB, WORKLOADS, Rollout
+from step_workloads import GROUP_SIZE, SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS, Rollout
 from trl_runs import make_trainer, numbered_tokenizer, replaying
 
 import grpojit.trl
@@ -39,17 +39,6 @@ CONTENDERS: dict[str, dict[str, Any] | None] = {
     "tree": {},
     "unscored": {"score_skipped": False},
 }
-SIZE_NAMES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
-    *("num_attention_heads", "num_key_value_heads", "head_dim"),
-)
-SIZES = {
-    "tiny": (512, 32, 64, 2, 2, 1, 16),
-    "1.5B": (VOCAB, 1536, 8960, 28, 12, 2, 128),
-    "4B": (VOCAB, 2560, 9728, 36, 32, 8, 128),
-}
-# The tiny size divides the lengths by this.
-TINY_SHRINK = 32
 # The most that `tree` may take of stock's step, on Hopper at 1.5B with the default options.
 TARGETS = {"short": 0.30, "reasoning": 0.56, "context": 0.135, "agent": 0.24}
 ON_GPU = torch.cuda.is_available()
