@@ -1,7 +1,9 @@
 """Tiny random models for the tests of `grpojit.trl`."""
 
+import collections
 import contextlib
 import gc
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +13,7 @@ from trl_runs import numbered_tokenizer
 
 import grpojit
 import grpojit.trl
+from grpojit._torch import calls as library
 
 # Each trainer collects garbage, and would spend most of its time on what these imports hold.
 gc.freeze()
@@ -62,13 +65,27 @@ def enabled(**options):
         grpojit.trl.disable()
 
 
+def calls_by_route():
+    return collections.Counter(grpojit.counters()["calls_by_route"])
+
+
 @contextlib.contextmanager
 def counted_calls():
-    """Fills a dict with the calls made on hidden states ("fused") and on logits."""
-    calls, before = {}, grpojit.counters()["calls_by_route"]
-    yield calls
-    made = {name: n - before[name] for name, n in grpojit.counters()["calls_by_route"].items()}
-    calls.update(logits=made.pop("direct"), fused=sum(made.values()))
+    """Fills a dict with the head's calls on hidden states ("fused") and on logits."""
+    calls, call = {}, library.call
+    before, of_attention = calls_by_route(), collections.Counter()
+
+    def set_attention_aside(operation, *arguments, **keywords):
+        start = calls_by_route()
+        results = call(operation, *arguments, **keywords)
+        if "tree" in operation:
+            of_attention.update(calls_by_route() - start)
+        return results
+
+    with mock.patch.object(library, "call", set_attention_aside):
+        yield calls
+    made = calls_by_route() - before - of_attention
+    calls.update(logits=made.pop("direct", 0), fused=made.total())
 
 
 def assert_same_steps(got, want):
