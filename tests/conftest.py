@@ -14,6 +14,8 @@ CASES = ROOT / "tests/cases"
 # For the tests that call the library in this process.
 os.environ.setdefault("GRPOJIT_CACHE_DIR", str(BUILD / "test-cache"))
 os.environ.setdefault("GRPOJIT_AUTOTUNE", "off")
+# Inductor would spend half a minute on trying each set of vector instructions, and on its headers.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 # Each TRL trainer would report to the Hugging Face Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -41,7 +43,8 @@ class Command:
         return json.loads(self(*arguments, "--json", **options).stdout)
 
     def prewarm_from(self, other_cache, *arguments):
-        """Runs a prewarm that copies what another cache has, and compiles only the rest."""
+        """Prewarms another cache, which may have the kernels already, and copies from it."""
+        Command(other_cache)("prewarm", *arguments)
         copier = Command(self.cache)
         copier.env["GRPOJIT_CACHE_PATH"] = str(other_cache)
         return copier("prewarm", *arguments)
