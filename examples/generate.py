@@ -24,18 +24,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24)
     options = parser.parse_args()
 
-    device, dtype = (
-        ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(options.model)
-    model = AutoModelForCausalLM.from_pretrained(options.model).to(device, dtype)
+    model = AutoModelForCausalLM.from_pretrained(options.model).to(device, torch.bfloat16)
     weight = model.get_output_embeddings().weight
     chat = [{"role": "user", "content": options.prompt}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)
-    ids = torch.tensor([prompt["input_ids"]] * options.completions, device=device)
+    prompts = torch.tensor([prompt["input_ids"]] * options.completions, device=device)
     seeds = torch.arange(options.completions, device=device)
 
-    cache, steps = None, []
+    ids, cache, steps = prompts, None, []
     for position in range(options.tokens):
         output = model.base_model(ids, past_key_values=cache, use_cache=True)
         cache, hidden = output.past_key_values, output.last_hidden_state[:, -1]
@@ -56,10 +54,16 @@ def main() -> None:
     hidden, token_ids, sampled, support_ids = stacked
     for completion in tokenizer.batch_decode(token_ids):
         print(repr(completion.partition(tokenizer.eos_token)[0]))
-    replayed, _ = grpojit.linear_logprobs(
-        hidden, weight, token_ids, temperature=TEMPERATURE, support_ids=support_ids
-    )
-    print(f"The trainer has the same bits for {(replayed == sampled).sum()} of {sampled.numel()}.")
+
+    # A trainer runs whole sequences, so its layers round otherwise than a decoder's.
+    whole = model.base_model(torch.cat([prompts, token_ids], dim=1)).last_hidden_state
+    trainers_hidden = whole[:, prompts.shape[1] - 1 : -1]
+    for name, states in [("the decoder's own", hidden), ("a trainer's", trainers_hidden)]:
+        replayed, _ = grpojit.linear_logprobs(
+            states, weight, token_ids, temperature=TEMPERATURE, support_ids=support_ids
+        )
+        gap = (replayed - sampled).abs().max()
+        print(f"From {name} hidden states, the log-probs differ by up to {gap:.2g}.")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import pydoc
+import re
 import subprocess
 import sys
 import warnings
@@ -53,8 +54,18 @@ def test_each_tensor_and_setting_of_the_library_is_a_keyword(function, operation
 
 def test_help_gives_each_keywords_type_default_and_choices():
     text = pydoc.plain(pydoc.render_doc(grpojit.linear_grpo_loss))
-    assert "loss_type: 'str | None' = 'dapo'" in text
-    assert "sampler_level: One of token, sequence, geometric." in text
+    assert re.search(r"The objective:\n +loss_type: str = 'dapo'\n +Picks", text)
+    assert "One of token, sequence, geometric." in " ".join(text.split())
+    assert re.search(r"advantages: 'Tensor',\s+\*\*keywords", text)
+
+
+def test_help_explains_every_keyword():
+    functions = [getattr(grpojit, name) for name in grpojit.__all__]
+    spelled_out = [each for each in functions if hasattr(each, "__signature__")]
+    assert grpojit.linear_grpo_loss in spelled_out
+    for function in spelled_out:
+        for name in keywords_of(function.__name__):
+            assert f"{name}: " in str(function.__signature__) + function.__doc__, name
 
 
 def test_the_advantages_have_the_librarys_defaults():

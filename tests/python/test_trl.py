@@ -6,7 +6,6 @@ import functools
 import runpy
 import sys
 import warnings
-from pathlib import Path
 
 import accelerate
 import datasets
@@ -14,12 +13,13 @@ import pytest
 import torch
 import transformers
 import trl
+from conftest import ROOT
 from support import assert_near, make_batch, on_each_device
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import utils
-from trl_runs import PROMPTS, QUIET_ON_THE_CPU, history, make_trainer, reward
+from trl_runs import PROMPTS, QUIET_ON_THE_CPU, history, make_trainer, numbered_tokenizer, reward
 from trl_support import (
     SETTINGS,
     SIZES,
@@ -378,9 +378,26 @@ def test_the_example_learns(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["trl_grpo.py", "--cpu"])
     try:
-        runpy.run_path(Path(__file__).parents[2] / "examples/trl_grpo.py", run_name="__main__")
+        runpy.run_path(ROOT / "examples/trl_grpo.py", run_name="__main__")
     finally:
         grpojit.trl.disable()
     *_, first, last, calls = (line.split()[-1] for line in capsys.readouterr().out.splitlines())
     assert float(last) > float(first) + 0.3
     assert int(calls) > 0
+
+
+def test_the_learning_example_gives_stocks_rewards(monkeypatch, tmp_path, capsys):
+    sizes = SIZES | {"vocab_size": 24, "initializer_range": 0.02}
+    model = saved_model(tmp_path, transformers.LlamaConfig(**sizes))
+    tokenizer = numbered_tokenizer(24)
+    tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
+    tokenizer.save_pretrained(model)
+    monkeypatch.setattr(sys, "argv", ["", "--cpu", "--steps", "5", "--model", model])
+    try:
+        with counted_calls() as calls:
+            runpy.run_path(ROOT / "examples/trl_learning.py", run_name="__main__")
+    finally:
+        grpojit.trl.disable()
+    stock, ours = (line.split(": ")[1] for line in capsys.readouterr().out.splitlines()[-2:])
+    assert ours == stock and float(stock.split()[0]) > 0
+    assert calls["fused"] > 0

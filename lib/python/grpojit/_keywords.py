@@ -6,6 +6,7 @@ a call is checked against it. The first word of each type says how a value is co
 
 from __future__ import annotations
 
+import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
@@ -13,6 +14,7 @@ from contextlib import AbstractContextManager
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar
 
+from grpojit._meanings import MEANINGS
 from grpojit._native.schema import AUTOTUNE_MODES, ROUTES, SETTINGS
 
 if TYPE_CHECKING:
@@ -112,31 +114,31 @@ class FromHidden(Head, total=False):
     gradient_work: Tensor | None
 
 
-# The default and the meaning of each keyword that the library's schema does not list.
-OPTIONS: dict[str, tuple[object, str]] = {
-    "surrogate": (None, "Your own surrogate: its C++ source, or the Path of a file."),
-    "surrogate_parameters": (None, "The numbers that the surrogate reads, by name."),
-    "return_logprobs": (False, "Adds `logprobs` and `entropy` to the metrics."),
-    "data_parallel_group": (None, "Counts the batch's tokens and sequences over this group."),
-    "outputs": (("logprobs", "entropy"), "The fields of `TokenStats` to compute."),
-    "max_support": (None, "Also returns each row's support, in this many places."),
-    "top_logprobs": (None, "Also returns this many best ids, with their log-probs."),
-    "inplace": (False, 'Lets the gradient overwrite the logits; with "backward", only there.'),
-    "grad_weight_buffer": (None, "An fp32 tensor that stands for the weight's `.grad`."),
-    "grad_bias_buffer": (None, "The same for the bias."),
-    "gradient_work": (None, "Two fp32 numbers, for the shares of the gradient GEMMs done."),
-    "accumulate_in_forward": (False, "Adds to the buffers in the forward, which is faster."),
-    "gather_head": (None, "Gives a context in which `weight` and `bias` are whole."),
-    "process_group": (None, "The ranks that split the vocabulary."),
-    "vocab_offset": (None, "The id of this rank's first column."),
-    "vocab_size": (None, "Of the whole vocabulary, without its padding."),
-    "sum_grad_hidden": (True, "Whether the ranks sum the hidden gradient."),
-    "max_seqlen": (None, "With `cu_seqlens`: no sequence is longer."),
-    "workspace_limit": (None, "The most bytes of workspace and saved state."),
-    "route": ("auto", f"One of {', '.join(ROUTES)}."),
-    "autotune": ("default", f"One of {', '.join(AUTOTUNE_MODES)}."),
-    "allow_tf32": (False, "Lets a GPU round fp32 operands to TF32."),
-    "validate": (False, "Waits for the device, and raises on a bad id or offset."),
+# The default of each keyword that the library's schema does not list.
+OPTIONS: dict[str, object] = {
+    "surrogate": None,
+    "surrogate_parameters": None,
+    "return_logprobs": False,
+    "data_parallel_group": None,
+    "outputs": ("logprobs", "entropy"),
+    "max_support": None,
+    "top_logprobs": None,
+    "inplace": False,
+    "grad_weight_buffer": None,
+    "grad_bias_buffer": None,
+    "gradient_work": None,
+    "accumulate_in_forward": False,
+    "gather_head": None,
+    "process_group": None,
+    "vocab_offset": None,
+    "vocab_size": None,
+    "sum_grad_hidden": True,
+    "max_seqlen": None,
+    "workspace_limit": None,
+    "route": "auto",
+    "autotune": "default",
+    "allow_tf32": False,
+    "validate": False,
 }
 
 
@@ -149,28 +151,55 @@ def kinds_of(keywords: Any) -> dict[str, str]:
     return {name: text.split()[0] for name, text in types_of(keywords).items()}
 
 
-def _default_and_help(name: str) -> tuple[object, str]:
-    if name not in SETTINGS:
-        return OPTIONS.get(name, (None, ""))
-    choices = SETTINGS[name]["choices"]
-    return SETTINGS[name]["default"], f"One of {', '.join(choices)}." if choices else ""
+class _Keyword(inspect.Parameter):
+    """One of a function's `**keywords`."""
+
+
+class _Signature(inspect.Signature):
+    """Holds every keyword, but prints them as `**keywords`, since `help` would use one line."""
+
+    def format(self, **layout: Any) -> str:
+        own = [each for each in self.parameters.values() if not isinstance(each, _Keyword)]
+        own.append(inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD))
+        brief: Any = inspect.Signature(own, return_annotation=self.return_annotation)
+        # From Python 3.13 on, `help` passes a width.
+        return str(brief.format(**layout) if layout else brief)
+
+    __str__ = format
+
+
+def _default(name: str) -> object:
+    return SETTINGS[name]["default"] if name in SETTINGS else OPTIONS.get(name)
+
+
+@functools.cache
+def _entry(name: str, type_text: str, meaning: str) -> str:
+    own_choices = {"route": ROUTES, "autotune": AUTOTUNE_MODES}
+    if choices := SETTINGS[name]["choices"] if name in SETTINGS else own_choices.get(name):
+        meaning += f" One of {', '.join(choices)}."
+    heading = f"    {name}: {type_text.removesuffix(' | None')} = {_default(name)!r}"
+    return f"{heading}\n{textwrap.indent(textwrap.fill(meaning, 84), ' ' * 8)}"
 
 
 def spelled_out(keywords: Any) -> Callable[[_Function], _Function]:
     """Makes `help` list a function's `**keywords`, while a call pays only for those it passes."""
+    types = types_of(keywords)
 
     def describe(function: Any) -> Any:
         signature = inspect.signature(function)
         *parameters, _ = signature.parameters.values()
-        lines = [inspect.getdoc(function), "", "Keyword Args:"]
-        for name, text in types_of(keywords).items():
-            default, meaning = _default_and_help(name)
-            kind = inspect.Parameter.KEYWORD_ONLY
-            parameters.append(inspect.Parameter(name, kind, default=default, annotation=text))
-            if meaning:
-                lines += textwrap.wrap(f"    {name}: {meaning}", 96, subsequent_indent=" " * 8)
-        function.__signature__ = signature.replace(parameters=parameters)
-        function.__doc__ = "\n".join(map(str, lines))
+        parameters += [
+            _Keyword(name, _Keyword.KEYWORD_ONLY, default=_default(name), annotation=text)
+            for name, text in types.items()
+        ]
+        function.__signature__ = _Signature(
+            parameters, return_annotation=signature.return_annotation
+        )
+        sections = [inspect.getdoc(function) or ""]
+        for title, group in MEANINGS.items():
+            if entries := [_entry(n, types[n], text) for n, text in group.items() if n in types]:
+                sections.append("\n".join([f"{title}:", *entries]))
+        function.__doc__ = "\n\n".join(sections)
         return function
 
     return describe

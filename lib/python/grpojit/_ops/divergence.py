@@ -156,7 +156,7 @@ def divergence(
     """Each token's divergence and the student's entropy; with `token_ids`, their log-probs too.
 
     `kind` is "forward_kl", "reverse_kl" or "jsd". The entropy has no gradient, and the teacher gets
-    none. None stands for a keyword's default, and docs/distillation.md defines those not below.
+    none. None stands for a keyword's default, and docs/distillation.md has the formulas.
     """
     inputs = {"logits": logits, "teacher_logits": teacher_logits}
     return tuple(_DIRECT.run(inputs, _with_kind(kind, keywords))[0])

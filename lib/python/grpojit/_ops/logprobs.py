@@ -138,7 +138,7 @@ def logprobs(
     """Each token's log-prob and its position's entropy, in fp32 and differentiable.
 
     `logits` is [B, T, V] or [N, V], and position t predicts `token_ids[t]`. None stands for a
-    keyword's default, and docs/objectives.md defines those not below.
+    keyword's default, and docs/objectives.md has the formulas.
     """
     (chosen, entropy), _ = _LOGPROBS.run({"logits": logits, "token_ids": token_ids}, keywords)
     return chosen, entropy

@@ -172,7 +172,8 @@ def grpo_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The policy loss, and a dict of its metrics. Only `logits` gets a gradient.
 
-    None stands for a keyword's default, and docs/objectives.md defines those not below.
+    `logits` is [B, T, V], and position t predicts `token_ids[:, t]`. `advantages` is [B] or [B, T].
+    None stands for a keyword's default, and docs/objectives.md has the formulas.
     """
     inputs = {"logits": logits, "token_ids": token_ids, "advantages": advantages}
     outputs = by_name(*_LOSS.run(inputs, keywords))
@@ -187,7 +188,14 @@ def linear_grpo_loss(
     advantages: Tensor,
     **keywords: Unpack[LinearLossKeywords],
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """`grpo_loss` of `hidden @ weight.T + bias`, within `workspace_limit` bytes."""
+    """The policy loss of the logits `hidden @ weight.T + bias`, and a dict of its metrics.
+
+    `hidden` is [B, T, H] and `weight` [V, H]. Position t predicts `token_ids[:, t]`, and
+    `advantages` is [B] or [B, T]. Gradients reach `hidden`, `weight` and `bias`.
+
+    Most calls need only `mask`, `old_logprobs`, `temperature` and `loss_type`. None stands for a
+    keyword's default, and docs/objectives.md has the formulas.
+    """
     inputs = {"hidden": hidden, "weight": weight, "token_ids": token_ids, "advantages": advantages}
     outputs = by_name(*LINEAR_LOSS.run(inputs, keywords))
     return outputs.pop("loss"), outputs

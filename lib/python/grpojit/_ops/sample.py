@@ -84,7 +84,7 @@ def sample(logits: Tensor, seeds: Tensor, **keywords: Unpack[SampleKeywords]) ->
     """Draws a token for each row, with a log-prob that `logprobs` reproduces.
 
     `logits` is [N, V] or [B, T, V], and `seeds` has an int64 for each row. None stands for a
-    keyword's default, and docs/sampling.md defines those not below.
+    keyword's default, and docs/sampling.md has the details.
     """
     return Samples(**by_name(*SAMPLE.run({"logits": logits, "seeds": seeds}, keywords)))
 
