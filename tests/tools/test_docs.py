@@ -19,7 +19,6 @@ extern int64_t B, T, H;
 grpojit::Status example() {{ {} return {{}}; }}
 """
 C_FRAME = """#include <grpojit/grpojit_c.h>
-#include <grpojit/prefix_tree_c.h>
 #include <stdio.h>
 extern grpojit_runtime* runtime;
 extern void *logits, *token_ids, *logprobs, *stream;
