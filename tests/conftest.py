@@ -43,8 +43,7 @@ class Command:
         return json.loads(self(*arguments, "--json", **options).stdout)
 
     def prewarm_from(self, other_cache, *arguments):
-        """Prewarms another cache, which may have the kernels already, and copies from it."""
-        Command(other_cache)("prewarm", *arguments)
+        """Runs a prewarm that copies what another cache has, and compiles only the rest."""
         copier = Command(self.cache)
         copier.env["GRPOJIT_CACHE_PATH"] = str(other_cache)
         return copier("prewarm", *arguments)

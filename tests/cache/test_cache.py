@@ -105,10 +105,13 @@ def test_read_only_directories_come_first_and_are_never_changed(cold, tmp_path):
     assert {path: path.stat().st_mtime_ns for path in shared.iterdir()} == before
 
 
-def test_the_size_limit_is_kept(cold):
+def test_the_size_limit_is_kept(cold, grpojit):
+    prewarm = ["prewarm", "--vocab", 96, "--hidden", 16, "--arch", "host"]
+    grpojit(*prewarm)
+    cold.env["GRPOJIT_CACHE_PATH"] = str(grpojit.cache)
     # Above the largest entry, and below the whole prewarm.
     cold.env["GRPOJIT_CACHE_SIZE_LIMIT"] = "120KiB"
-    result = cold("prewarm", "--vocab", 100, "--hidden", 8, "--arch", "host", code=1)
+    result = cold(*prewarm, code=1)
     assert "part of it is pruned" in result.stderr
     assert 0 < cold.json("cache", "list")["bytes"] <= 120 * 1024
 

@@ -39,10 +39,10 @@ def write_weights(path, **dtypes):
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
-        ({"vocab_size": 40, "hidden_size": 8, "torch_dtype": "bfloat16"}, "Vocab=40 Logit=bf16"),
+        ({"vocab_size": 96, "hidden_size": 16, "torch_dtype": "bfloat16"}, "Vocab=96 Logit=bf16"),
         (
-            {"vocab_size": 41, "n_embd": 8, "dtype": "float32", "limit": [0, float("inf")]},
-            "Vocab=41 Logit=fp32",
+            {"vocab_size": 96, "n_embd": 16, "dtype": "float32", "limit": [0, float("inf")]},
+            "Vocab=96 Logit=fp32",
         ),
         (
             {

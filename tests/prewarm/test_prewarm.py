@@ -49,9 +49,10 @@ def test_a_flag_that_is_given_twice_takes_both_sizes(grpojit):
     assert "Vocab=256 " in report
 
 
-def test_a_prewarm_that_cannot_be_stored_fails(cold):
+def test_a_prewarm_that_cannot_be_stored_fails(cold, shared_cache):
+    cold.env["GRPOJIT_CACHE_PATH"] = str(shared_cache)
     cold.cache.write_text("a file")
-    assert cold.json("prewarm", "--vocab", 10, *HOST, code=1)["failed"] > 0
+    assert cold.json("prewarm", "--vocab", 96, *HOST, code=1)["failed"] > 0
 
 
 @pytest.mark.parametrize(
@@ -186,7 +187,9 @@ def test_a_leading_zero_in_a_list(grpojit):
 
 
 def test_a_prewarmed_machine_needs_no_nvrtc(cold, shared_cache, tmp_path):
-    problem = ["--vocab", 1001, "--dtype", "bfloat16"]
+    problem = ["--vocab", 151936, "--dtype", "bfloat16"]
+    # The manual's lines take these kernels too.
+    Command(shared_cache)("prewarm", *problem, "--arch", "9.0")
     cold.prewarm_from(shared_cache, *problem, "--arch", "9.0")
     cold("cache", "export", tmp_path / "bundle")
     machine = Command(tmp_path / "machine")
