@@ -1,4 +1,4 @@
-"""Teaches SmolLM2-135M-Instruct to add, with stock TRL and with grpojit, and compares the rewards.
+"""Trains SmolLM2-135M-Instruct on small sums, with stock TRL and with grpojit.
 
     pip install trl matplotlib
     python examples/trl_learning.py --cpu --plot learning.svg
