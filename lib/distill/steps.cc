@@ -127,8 +127,13 @@ void Steps::sweep_rows() {
   const auto shape_of = [&](int blocks) {
     const bool repeats = (args.sweeps & abi::kNormalise) != 0 && args.sweeps != abi::kNormalise;
     args.cached_steps = repeats ? std::min(steps_of(blocks), most_steps) : 0;
-    args.rows_ahead = args.is_chunk && blocks > 1 ? info.multiprocessors / blocks : 0;
-    return jit::LaunchShape{int64_t{rows_.limit} * blocks, family.threads,
+    args.prefetches = args.is_chunk && blocks > 1;
+    args.wave = std::max(info.multiprocessors / blocks, 1);
+    // That saves launches of clusters, and lengthens the last wave.
+    args.rows_each = repeats && rows_.limit >= 128 * args.wave ? 4 : 1;
+    const int64_t clusters =
+        int64_t{abi::ceil_div(rows_.limit, args.wave * args.rows_each)} * args.wave;
+    return jit::LaunchShape{clusters * blocks, family.threads,
                             args.cached_steps * abi::kCachedStepBytes, blocks};
   };
   // The fewest blocks that hold a row.

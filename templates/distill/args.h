@@ -69,7 +69,10 @@ struct DivergenceArgs {
   int first_column;
   int columns;
   int cached_steps;  // How many of a thread's runs stay in shared memory between sweeps.
-  int rows_ahead;    // Each cluster asks L2 for the row this far on; 0 for none.
+  // About this many clusters run at once. Each takes `rows_each` rows that lie this far apart.
+  int wave;
+  int rows_each;
+  bool prefetches;  // Whether a cluster asks L2 for the row one wave on.
 
   ShardSums* shard_sums;  // [ranks, tokens].
   int ranks;

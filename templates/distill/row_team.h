@@ -36,7 +36,7 @@ class RowTeam {
     if (blocks() == 1) return;
     if (team.rank() < kRounds) {
       barrier(team.rank()).init(1);
-      barrier(team.rank()).arrive_expecting(blocks() * Team::kWarps * sizeof(float4));
+      expect(team.rank());
       publish_barriers();
     }
     team.sync();
@@ -45,7 +45,11 @@ class RowTeam {
     cluster_wait();
   }
 
-  // Every thread gets the same bits. Each round is used at most once.
+  // A team may go on to another row only if this one took two rounds or more. No block can then
+  // send a round's next results before every warp has read its last.
+  void next_row() { parity_ ^= 1; }
+
+  // Every thread gets the same bits. A row uses each round at most once.
   template <int kRound, int kCount, typename Combine>
   GRPOJIT_INLINE void reduce(float (&values)[kCount], Combine combine) const {
     static_assert(kRound < kRounds && kCount <= 4 && 2 * Team::kWarps >= kWarpSize);
@@ -66,7 +70,8 @@ class RowTeam {
           : "memory");
     }
     __syncwarp();
-    barrier(kRound).wait(0);
+    barrier(kRound).wait(parity_);
+    if (team_.rank() == 0) expect(kRound);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = slots[lane][i];
 #pragma unroll
@@ -87,8 +92,12 @@ class RowTeam {
     __shared__ u64 barriers[kRounds];
     return {shared_address(barriers + round)};
   }
+  GRPOJIT_INLINE static void expect(int round) {
+    barrier(round).arrive_expecting(blocks() * Team::kWarps * sizeof(float4));
+  }
 
   Team team_;
+  int parity_ = 0;
 };
 
 #else
@@ -99,6 +108,7 @@ class RowTeam {
   static int block() { return 0; }
 
   explicit RowTeam(Team team) : team_(team) {}
+  void next_row() {}
 
   template <int kRound, int kCount, typename Combine>
   GRPOJIT_INLINE void reduce(float (&values)[kCount], Combine combine) const {

@@ -1,5 +1,6 @@
 // The divergence of a row and its gradient, in three sweeps: the two softmaxes, each side's KL to
-// the centre, and the gradient. A cluster holds both rows in shared memory, so it reads them once.
+// the centre, and the gradient. Over a whole vocabulary, the first sweep gives a plain KL too. A
+// cluster holds both rows in shared memory, so it reads them once.
 #pragma once
 
 #include "templates/distill/formulas.h"
@@ -11,32 +12,72 @@ struct Plus {
   float operator()(float a, float b) const { return a + b; }
 };
 
-// A thread's sums over one side, measured from the largest logit that it has met.
-struct RunningSums {
-  float maximum = -kLargestFloat;
-  ThreadSum sum = 0;
-  ThreadSum weighted = 0;
+// Calls `visit.operator()<kind>()`. One module serves every kind, for a branch in each run.
+template <typename Visit>
+GRPOJIT_INLINE void with_kind(DivergenceKind kind, Visit visit) {
+  using enum DivergenceKind;
+  if (kind == kForwardKl) return visit.template operator()<kForwardKl>();
+  if (kind == kReverseKl) return visit.template operator()<kReverseKl>();
+  visit.template operator()<kJsd>();
+}
 
-  GRPOJIT_INLINE void rise_to(float higher, float exponent) {
-    const float drop = at_least((maximum - higher) * exponent, kExponentFloor);
-    const float factor = fast_exp2(drop);
-    weighted = (weighted + drop * sum) * factor;
-    sum *= factor;
-    maximum = higher;
+// A thread's sums, with each side's v measured from the largest logit that it has met there.
+struct RunningSums {
+  float maximum[kSides] = {-kLargestFloat, -kLargestFloat};
+  ThreadSum sum[kSides] = {};
+  ThreadSum weighted = 0;  // The student's sum of v 2^v.
+  ThreadSum gap = 0;       // For a KL: of 2^v (v - the other side's v), on the side that weighs.
+
+  template <DivergenceKind kKind>
+  static constexpr int kWeighs = kKind == DivergenceKind::kForwardKl ? kTeacher : kStudent;
+
+  template <DivergenceKind kKind>
+  GRPOJIT_INLINE void rise_to(const float (&higher)[kSides], const float (&exponents)[kSides]) {
+    float drops[kSides];
+    float factors[kSides];
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) {
+      drops[side] = (maximum[side] - higher[side]) * exponents[side];
+      factors[side] = fast_exp2(drops[side]);
+      sum[side] *= factors[side];
+      maximum[side] = higher[side];
+    }
+    weighted =
+        weighted * factors[kStudent] + sum[kStudent] * at_least(drops[kStudent], kExponentFloor);
+    if constexpr (kKind != DivergenceKind::kJsd) {
+      constexpr int kOwn = kWeighs<kKind>;
+      gap = sum[kOwn] == 0 ? 0 : gap * factors[kOwn] + sum[kOwn] * (drops[kOwn] - drops[1 - kOwn]);
+    }
   }
 
-  GRPOJIT_INLINE void add(const float (&logits)[kRun], float exponent) {
-    float higher = maximum;
+  template <DivergenceKind kKind>
+  GRPOJIT_INLINE void add(const PairRun& run, const float (&exponents)[kSides]) {
+    float higher[] = {maximum[kStudent], maximum[kTeacher]};
 #pragma unroll
-    for (const float y : logits) higher = at_least(y, higher);
-    rise_to(higher, exponent);
+    for (int side = 0; side < kSides; ++side) {
 #pragma unroll
-    for (const float y : logits) {
-      const float v = (y - maximum) * exponent;
-      const float power = fast_exp2(v);
-      sum += power;
-      weighted += power * at_least(v, kExponentFloor);
+      for (const float y : run.y[side]) higher[side] = at_least(y, higher[side]);
     }
+    rise_to<kKind>(higher, exponents);
+    float weighted_part = 0;
+    float gap_part = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      float v[kSides];
+      float powers[kSides];
+#pragma unroll
+      for (int side = 0; side < kSides; ++side) {
+        v[side] = (run.y[side][i] - maximum[side]) * exponents[side];
+        powers[side] = fast_exp2(v[side]);
+        sum[side] += powers[side];
+      }
+      weighted_part = fma(powers[kStudent], at_least(v[kStudent], kExponentFloor), weighted_part);
+      constexpr int kOwn = kWeighs<kKind>;
+      if (kKind != DivergenceKind::kJsd && powers[kOwn] != 0)
+        gap_part = fma(powers[kOwn], v[kOwn] - v[1 - kOwn], gap_part);
+    }
+    weighted += weighted_part;
+    if constexpr (kKind != DivergenceKind::kJsd) gap += gap_part;
   }
 };
 
@@ -55,20 +96,24 @@ struct RowWork {
   }
 };
 
-GRPOJIT_INLINE ShardSums sum_rows(const RowWork& work, int rows_ahead) {
-  RunningSums own[kSides];
+// It also sets `work.kls`, which holds for a KL over a whole vocabulary.
+GRPOJIT_INLINE ShardSums sum_rows(RowWork& work, int rows_ahead) {
+  const DivergenceKind kind = work.args.divergence.kind;
+  RunningSums own;
   work.pair.first_sweep([&](const PairRun& run) {
-#pragma unroll
-    for (int side = 0; side < kSides; ++side) own[side].add(run.y[side], work.exponents[side]);
+    with_kind(kind, [&]<DivergenceKind kKind>() { own.add<kKind>(run, work.exponents); });
   });
   if (rows_ahead > 0) work.pair.prefetch(rows_ahead);
-  float maxima[] = {own[kStudent].maximum, own[kTeacher].maximum};
+  float maxima[] = {own.maximum[kStudent], own.maximum[kTeacher]};
   work.team.reduce<0>(maxima, [](float a, float b) { return at_least(a, b); });
-#pragma unroll
-  for (int side = 0; side < kSides; ++side) own[side].rise_to(maxima[side], work.exponents[side]);
-  float sums[] = {static_cast<float>(own[kStudent].sum), static_cast<float>(own[kTeacher].sum),
-                  static_cast<float>(own[kStudent].weighted)};
+  with_kind(kind, [&]<DivergenceKind kKind>() { own.rise_to<kKind>(maxima, work.exponents); });
+  float sums[] = {static_cast<float>(own.sum[kStudent]), static_cast<float>(own.sum[kTeacher]),
+                  static_cast<float>(own.weighted), static_cast<float>(own.gap)};
   work.team.reduce<1>(sums, Plus{});
+  const bool is_forward = kind == DivergenceKind::kForwardKl;
+  const float mass = is_forward ? sums[kTeacher] : sums[kStudent];
+  const float kl = sums[3] / mass + log2((is_forward ? sums[kStudent] : sums[kTeacher]) / mass);
+  work.kls = is_forward ? CentreKls{{0, kl}} : CentreKls{{kl, 0}};
   return {{maxima[kStudent], maxima[kTeacher]}, {sums[kStudent], sums[kTeacher]}, sums[2]};
 }
 
@@ -102,15 +147,6 @@ GRPOJIT_INLINE Softmaxes softmaxes_of(const ShardSums& sums, float student_expon
           .log2_sum = {log2_sum, log2(sums.sum[kTeacher])},
           .entropy = (log2_sum - sums.weighted / sums.sum[kStudent]) * kLn2,
           .logprob = (target - log2_sum) * kLn2};
-}
-
-// Calls `visit.operator()<kind>()`. One module serves every kind, for a branch in each run.
-template <typename Visit>
-GRPOJIT_INLINE void with_kind(DivergenceKind kind, Visit visit) {
-  using enum DivergenceKind;
-  if (kind == kForwardKl) return visit.template operator()<kForwardKl>();
-  if (kind == kReverseKl) return visit.template operator()<kReverseKl>();
-  visit.template operator()<kJsd>();
 }
 
 GRPOJIT_INLINE CentreKls compare_rows(const RowWork& work) {
@@ -215,16 +251,8 @@ GRPOJIT_INLINE void clear_row(const DivergenceArgs& args, Team team, int row) {
   if (team.rank() == 0 && RowTeam::block() == 0) args.scales[row] = 0;
 }
 
-GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
-  const int row = team.block() / RowTeam::blocks();
-  const int count = args.rows.count();
-  const bool differentiates = (args.sweeps & kDifferentiate) != 0;
-  if (row >= count) {
-    if (differentiates && args.is_chunk) clear_row(args, team, row);
-    return;
-  }
-  const int index = args.rows.token(row);
-  const RowTeam row_team(team);
+GRPOJIT_INLINE void sweep_row(const DivergenceArgs& args, Team team, const RowTeam& row_team,
+                              int row, int index, bool prefetches) {
   const Token token = args.batch.tokens[index];
   const Coefficients coefficients = args.batch.coefficients[index];
   const RowPair pair(args, team, row, token);
@@ -237,7 +265,7 @@ GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
 
   ShardSums sums{};
   if ((args.sweeps & kNormalise) != 0) {
-    sums = sum_rows(work, row + args.rows_ahead < count ? args.rows_ahead : 0);
+    sums = sum_rows(work, prefetches ? args.wave : 0);
     if (leads && args.has_targets && token.target != kForeign)
       sums.target_logit = pair.student_logit(token.target);
     if (args.sweeps == kNormalise) {
@@ -250,15 +278,36 @@ GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
   if ((args.sweeps & kCompare) != 0) {
     work.softmaxes = softmaxes_of(sums, work.exponents[kStudent]);
     if (leads) args.results.softmaxes[index] = work.softmaxes;
-    work.kls = compare_rows(work);
+    if (args.sweeps == kCompare || args.divergence.kind == DivergenceKind::kJsd)
+      work.kls = compare_rows(work);
     if (leads) args.results.kls[index] = work.kls;
   } else {
     work.softmaxes = args.results.softmaxes[index];
     work.kls = args.results.kls[index];
   }
-  if (!differentiates) return;
+  if ((args.sweeps & kDifferentiate) == 0) return;
   const float unit = differentiate_row(work, row, token, coefficients);
   if (leads && args.is_chunk) args.scales[row] = unit;
+}
+
+GRPOJIT_KERNEL(divergence_rows, DivergenceArgs) {
+  const int cluster = team.block() / RowTeam::blocks();
+  const int first = cluster / args.wave * args.wave * args.rows_each + cluster % args.wave;
+  const int end = smaller(first + args.wave * args.rows_each, args.rows.limit);
+  const int count = args.rows.count();
+  int next = first < count ? args.rows.token(first) : 0;
+  RowTeam row_team(team);
+#pragma unroll 1
+  for (int row = first; row < end; row += args.wave, row_team.next_row()) {
+    const int index = next;
+    const bool has_next = row + args.wave < count;
+    if (has_next) next = args.rows.token(row + args.wave);
+    if (row < count) {
+      sweep_row(args, team, row_team, row, index, has_next && args.prefetches);
+    } else if ((args.sweeps & kDifferentiate) != 0 && args.is_chunk) {
+      clear_row(args, team, row);
+    }
+  }
 }
 
 // A saved row is aligned, and padded to whole runs.

@@ -78,7 +78,7 @@ TEST_P(Divergence, TakesAnyVocabulary) {
       on_gpu() ? std::vector{1, 7, 24576, 30011, 50257, 151936, 262147} : std::vector{1, 7, 30011};
   for (size_t i = 0; i < vocabs.size(); ++i) {
     SCOPED_TRACE(vocabs[i]);
-    check(make({.sequences = vocabs[i] == 151936 ? 7 : 1,
+    check(make({.sequences = vocabs[i] == 151936 ? 4 : 1,
                 .hidden = 8,
                 .teacher_hidden = 8,
                 .vocab = vocabs[i],
@@ -86,6 +86,14 @@ TEST_P(Divergence, TakesAnyVocabulary) {
                 .token_ids = true},
                {kDivergenceKinds[i % 3]}));
   }
+}
+
+TEST_P(Divergence, ALongBatchGivesEachTeamSeveralRows) {
+  check(make({.sequences = 1,
+              .positions = int64_t{170} * device().info().multiprocessors,
+              .hidden = 8,
+              .teacher_hidden = 8,
+              .vocab = 11}));
 }
 
 TEST_P(Divergence, KeepsItsAccuracyNearTheTeacherAndIsZeroAtIt) {

@@ -61,6 +61,14 @@ def assert_same(got, want, leaves, tolerance=2e-4):
             grpojit.liger.LigerFusedLinearJSDLoss.forward,
             liger_kernel.chunked_loss.LigerFusedLinearJSDLoss.forward,
         ),
+        (
+            grpojit.liger.LigerFusedLinearJSD.__init__,
+            liger_kernel.transformers.LigerFusedLinearJSD.__init__,
+        ),
+        (
+            grpojit.liger.LigerFusedLinearJSD.forward,
+            liger_kernel.transformers.LigerFusedLinearJSD.forward,
+        ),
         (grpojit.liger.triton_grpo_loss, liger_kernel.transformers.grpo_loss.triton_grpo_loss),
         (
             grpojit.liger.fused_selective_log_softmax,
@@ -261,3 +269,17 @@ def test_ligers_fused_jsd(device, settings):
         )
         results.append(result if isinstance(result, tuple) else (result,))
     assert_same(*results, leaves[:2])
+
+
+@on_each_device
+def test_ligers_fused_jsd_without_a_cross_entropy(device):
+    student = make_batch(device, torch.float32)
+    teacher = make_batch(device, torch.float32, width=48, seed=1)
+    heads = [each.flatten(0, -2) for b in (student, teacher) for each in (b.hidden, b.weight)]
+    labels = student.token_ids.where(student.mask, -100).flatten()
+    # Its namesake's kernel needs a GPU.
+    theirs = liger_kernel.chunked_loss.LigerFusedLinearJSDLoss(0, 1, 0.2, -100, 2.0, False)
+    if device == "cuda":
+        theirs = liger_kernel.transformers.LigerFusedLinearJSD(0.2, temperature=2.0)
+    ours = grpojit.liger.LigerFusedLinearJSD(0.2, temperature=2.0)
+    assert_same(*((each(*heads, labels),) for each in (ours, theirs)), heads[:2])

@@ -5,7 +5,8 @@
   1GiB         the loss within that workspace_limit
   1GiB-buffer  the same, adding to an fp32 grad_weight_buffer
   trl          the loss of TRL's DistillationTrainer
-  liger        LigerFusedLinearJSDLoss, without its cross-entropy
+  liger        LigerFusedLinearJSD, on a GPU
+  liger-loss   LigerFusedLinearJSDLoss, without its cross-entropy
 
 It fails if one of grpojit's gradients is more than 3e-3 from float64's, or misses a target. With
 --step it times whole steps of DistillationTrainer instead, with and without grpojit.trl.enable().
@@ -96,6 +97,10 @@ def loss_function(name: str, heads: Heads, kind: str) -> Callable[[], Tensor]:
         hidden, weight, teacher_hidden, teacher_weight = heads
         return lambda: theirs(hidden, teacher_hidden, weight, teacher_weight, ones, KINDS[kind])[0]
     if name == "liger":
+        from liger_kernel.transformers import LigerFusedLinearJSD
+
+        return functools.partial(LigerFusedLinearJSD(KINDS[kind]), *heads, None)
+    if name == "liger-loss":
         from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
 
         module = LigerFusedLinearJSDLoss(0.0, 1.0, KINDS[kind], compiled=ON_GPU)
@@ -187,7 +192,7 @@ def main(arguments: list[str] | None = None) -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    entrants = [*OURS, "trl", "liger"]
+    entrants = [*OURS, "trl", "liger-loss", *["liger"] * ON_GPU]
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--entrants", nargs="+", choices=entrants, default=entrants)

@@ -189,6 +189,43 @@ class LigerFusedLinearGRPOLoss(torch.nn.Module):
         return loss, (metrics["kl"] if has_kl else loss.new_zeros(()), metrics["clip_ratio"])
 
 
+class LigerFusedLinearJSD(torch.nn.Module):
+    """`accum_dtype` is taken and has no effect, since all sums are in fp32."""
+
+    def __init__(
+        self,
+        jsd_beta: float = 0.5,
+        ignore_index: int = -100,
+        temperature: float = 1.0,
+        accum_dtype: torch.dtype | None = None,
+        *,
+        vocab_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.jsd_beta, self.ignore_index, self.temperature = jsd_beta, ignore_index, temperature
+        self.accum_dtype, self.vocab_size = accum_dtype, vocab_size
+
+    def forward(
+        self,
+        student_input: Tensor,
+        student_weight: Tensor,
+        teacher_input: Tensor,
+        teacher_weight: Tensor,
+        shift_labels: Tensor | None,
+    ) -> Any:
+        return with_heads_like_hidden(
+            linear_divergence_loss,
+            student_input,
+            student_weight,
+            teacher_input,
+            teacher_weight,
+            **divergence_of_beta(self.jsd_beta),
+            mask=None if shift_labels is None else shift_labels != self.ignore_index,
+            temperature=self.temperature,
+            vocab_size=self.vocab_size,
+        )[0]
+
+
 class LigerFusedLinearJSDLoss(torch.nn.Module):
     """`compiled` and `chunk_size` are taken and have no effect.
 
