@@ -107,11 +107,13 @@ def run_worker(folder, *external_libs, **variables):
 def test_either_setting_puts_every_engine_on_grpojit_with_stocks_results(tmp_path):
     # The config is read after verl's engines were imported, and the variable before.
     by_config = run_worker(tmp_path / "config", "", PLUGIN)
-    by_variable = run_worker(tmp_path / "variable", "", VERL_USE_EXTERNAL_MODULES=PLUGIN)
+    variables = {"VERL_USE_EXTERNAL_MODULES": PLUGIN, "GRPOJIT_VERL_SHARE_PREFIXES": "0"}
+    by_variable = run_worker(tmp_path / "variable", "", **variables)
     norm, share = by_config[""]
     assert norm > 0 and share is None
-    for results, lib in (by_config, PLUGIN), (by_variable, ""):
-        assert results[lib] == (pytest.approx(norm, rel=1e-5), [(7 + 7) / 18])
+    # The two sequences that learn make a tree of 7 tokens, and the third has 7.
+    for results, lib, share in (by_config, PLUGIN, [14 / 18]), (by_variable, "", None):
+        assert results[lib] == (pytest.approx(norm, rel=1e-5), share)
         assert results["megatron"]["bound"] == ["grpojit.verl"] * 2
         assert_near(results["megatron"]["got"], results["megatron"]["want"])
 

@@ -47,10 +47,11 @@ ENGINES = {
     "head-adapter": ("scale", LORA | {"target_modules": ["q_proj", "lm_head"]}, {}, ["plain"]),
     "ulysses": ("untied", {}, {}, ["plain"]),
 }
+GEO_MEAN = PolicyLossConfig(loss_mode="geo_mean")
 # The actor's settings, and the batch's.
 CASES = {
     "old": (None, {"calculate_entropy": True}),
-    "evaluated": ({"policy_loss": PolicyLossConfig(loss_mode="geo_mean")}, {}),
+    "evaluated": ({"policy_loss": GEO_MEAN}, {}),
     "plain": ({}, {}),
     "static": ({"loss_agg_mode": "seq-mean-token-mean"}, {"use_dynamic_bsz": False}),
     "kl": ({"use_kl_loss": True, "kl_loss_coef": 0.3}, {"return_model_output": True}),
@@ -61,9 +62,10 @@ CASES = {
     "by-width": ({"loss_agg_mode": "seq-mean-token-sum-norm"}, {}),
     "one-rank-shifted": ({}, {}),
     "reads-logits": ({}, {"calculate_sum_pi_squared": True, "temperature": 1.0}),
+    "geo_mean": ({"policy_loss": GEO_MEAN}, {"return_model_output": True}),
     **{
         mode: ({"policy_loss": PolicyLossConfig(loss_mode=mode, dro_beta=0.5)}, {})
-        for mode in ("geo_mean", "gspo", "sapo", "cispo", "dro", "dppo_kl")
+        for mode in ("gspo", "sapo", "cispo", "dro", "dppo_kl")
     },
 }
 

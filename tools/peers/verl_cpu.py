@@ -6,10 +6,10 @@ import sys
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import _init_utils
+from torch.distributed.fsdp import CPUOffloadPolicy, _init_utils
 from verl.plugin.platform import set_platform
 from verl.plugin.platform.platform_cuda import PlatformCUDA
-from verl.utils import distributed
+from verl.utils import distributed, fsdp_utils
 
 
 class _Device:
@@ -50,6 +50,8 @@ sys.modules["trl"] = None  # type: ignore[assignment]
 os.environ.update(USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1")
 # FSDP1 takes it that only a GPU can broadcast the first rank's weights.
 _init_utils._check_module_states_for_sync_module_states = lambda _: None
+# Only a GPU's driver can pin memory, as verl asks for the reference model.
+fsdp_utils.CPUOffloadPolicy = lambda pin_memory: CPUOffloadPolicy(pin_memory=False)
 # It would name the CPU twice among the backends.
 distributed.initialize_global_process_group_ray = functools.partial(
     distributed.initialize_global_process_group_ray, backend="gloo"

@@ -86,7 +86,9 @@ def _forward_backward_batch(
         reason = _why_model_cannot_regroup(engine, model, sharing)
         reason = reason or _why_not_regrouped(data, loss_function, trains)
         if reason := next(filter(None, gathered(engine.get_data_parallel_group(), reason)), None):
-            warn_once(f"grpojit keeps verl's micro-batches, which share few prefixes: {reason}")
+            # A model that cannot share has said so.
+            if reason != sharing.why_not:
+                warn_once(f"grpojit keeps verl's micro-batches, which share few prefixes: {reason}")
             return stock(data, loss_function, forward_only)
         # The first update is checked, in case other code has changed verl's loss.
         check = trains and not vars(engine).get("_grpojit_checked")

@@ -67,8 +67,11 @@ def _fused(model: Any, hidden: Tensor, targets: Tensor, **keywords: Any) -> Any:
 def _scores(
     model: Any, temperature: float, shift_labels: Tensor | None = None, **inputs: Any
 ) -> Any:
-    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
-    targets = ids.roll(-1, -1) if shift_labels is None else shift_labels
+    ids, targets, live = inputs["input_ids"], shift_labels, None
+    if targets is None:
+        # The batch is padded. These are the targets that verl would give its logits.
+        live = inputs["attention_mask"].bool()
+        targets = ids.masked_scatter(live, ids[live].roll(-1))
     temperature = max(temperature, _LEAST_TEMPERATURE)
     if reason := why_not_fused(model, ids.device):
         scores = _check.from_logits(
@@ -82,7 +85,6 @@ def _scores(
         # PEFT passes it, as None.
         inputs.pop("labels", None)
         hidden = _backbone(model)(**inputs)[0]
-        live = None if mask is None or shift_labels is not None else mask.bool()
         scores = _fused(model, hidden, targets, mask=live, temperature=temperature)
     return CausalLMOutputForPPO(log_probs=scores[0], entropy=scores[1])
 

@@ -97,7 +97,8 @@ def _stock_micro_batches(engine: Any, stock: Callable[..., Any], data: Any) -> l
     slim[_NUMBER] = torch.arange(len(data))
     with replaced(engine, forward_step=note):
         stock(slim, None, forward_only=True)
-    data.update(slim.select("batch_num_tokens", "dp_size", "sp_size"))
+    counts = {name: slim[name] for name in ("batch_num_tokens", "dp_size", "sp_size")}
+    tensordict_utils.assign_non_tensor(data, **counts)
     return batches
 
 
