@@ -20,6 +20,7 @@ from grpojit.verl._losses import setting, why_not_a_sum
 from grpojit.verl._ranks import gathered
 from grpojit.verl._regrouped import Regrouped, score
 
+_SHARING = "_grpojit_backbone_sharing"
 _PASSED_BY = ("forward_step", "prepare_model_inputs", "prepare_model_outputs")
 
 
@@ -81,7 +82,10 @@ def _forward_backward_batch(
         tensordict_utils.assign_non_tensor(data, use_fused_kernels=not _why_logits(data))
     if not shares or _why_not_shared(engine):
         return stock(data, loss_function, forward_only)
-    sharing = sharing_of(model)
+    # To find it anew takes milliseconds, and a small update waits for the host.
+    if _SHARING not in vars(model):
+        setattr(model, _SHARING, sharing_of(model))
+    sharing = getattr(model, _SHARING)
     with replaced(sharing, paused=False):
         reason = _why_model_cannot_regroup(engine, model, sharing)
         reason = reason or _why_not_regrouped(data, loss_function, trains)

@@ -37,7 +37,7 @@ def _backbone(model: Any) -> Any:
 
 def why_not_fused(model: Any, device: Any) -> str | None:
     layer = model.get_output_embeddings()
-    if layer in _backbone(model).modules():
+    if getattr(_backbone(model), "get_output_embeddings", lambda: None)() is not None:
         return "it has no backbone of its own"
     width = getattr(layer, "in_features", None) or model.config.get_text_config().hidden_size
     try:
