@@ -23,7 +23,10 @@ file(GLOB test_sources CONFIGURE_DEPENDS */*_test.cc)
 list(FILTER test_sources EXCLUDE REGEX /driver_test.cc$)
 grpojit_test_program(grpojit_tests ${test_sources})
 grpojit_unite_by_directory(grpojit_tests ${test_sources})
-target_precompile_headers(grpojit_tests PRIVATE <gmock/gmock.h> support/venue.h)
+# CI has only one unit to use them.
+if(NOT DEFINED ENV{CI})
+  target_precompile_headers(grpojit_tests PRIVATE <gmock/gmock.h> support/venue.h)
+endif()
 # These take many gigabytes each.
 gtest_discover_tests(grpojit_tests WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} NO_PRETTY_VALUES
                      DISCOVERY_MODE PRE_TEST TEST_FILTER "Large.*" PROPERTIES TIMEOUT 600 RESOURCE_LOCK memory)

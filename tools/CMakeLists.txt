@@ -13,11 +13,11 @@ target_link_libraries(grpojit_reference PUBLIC grpojit_case)
 
 grpojit_embed(bench_files.cc grpojit::tools bench_files
               ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernel_args.h ${CMAKE_CURRENT_SOURCE_DIR}/bench/kernels.h)
-file(GLOB command_sources CONFIGURE_DEPENDS bench/*.cc commands/*.cc selftest/*.cc)
-add_executable(grpojit_command main.cc ${command_sources} bench_files.cc)
+file(GLOB command_sources CONFIGURE_DEPENDS bench/*.cc commands/*.cc main.cc selftest/*.cc)
+add_executable(grpojit_command ${command_sources} bench_files.cc)
 grpojit_unite_by_directory(grpojit_command ${command_sources})
+target_compile_options(grpojit_command PRIVATE $<$<CONFIG:Release>:-O1>)
 set_target_properties(grpojit_command PROPERTIES OUTPUT_NAME grpojit)
-set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(grpojit_command PRIVATE grpojit_reference CLI11::CLI11)
 
 # tidy.py loads it into clang-tidy, which has the symbols that it needs.

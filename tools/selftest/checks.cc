@@ -67,8 +67,8 @@ std::vector<SelfCheck> checks_for(const Target& target) {
 
 // The smallest of a few limits that works, so that the call takes several chunks or slabs.
 absl::StatusOr<PlanOptions> tight_options(ArgsRef args, Route route, Rig& rig) {
-  if (route == Route::kDirect) return PlanOptions{};
   GRPOJIT_ASSIGN_OR_RETURN(const Plan roomy, rig.engine.plan(args, {.route = route}, rig.device));
+  if (route == Route::kDirect) return PlanOptions{};
   for (const int percent : {70, 80, 90}) {
     const PlanOptions options{.workspace_limit = roomy.workspace_bytes() / 100 * percent,
                               .route = route};
@@ -91,13 +91,14 @@ absl::Status run_check(const SelfCheck& check, Rig& rig) {
   Case source = reference::random_case(check.shape, 1);
   source.objective = check.objective;
   reference::add_per_token(source, "grad_logprobs", -1, 1, 1);
-  const Arrays loss = reference::loss(source);
-  const Arrays logprobs = reference::logprobs(source);
   StagedCase staged(source, rig.stage);
   const auto linear = source.is_linear() ? staged.linear_grpo_loss() : LinearGrpoLossArgs{};
   const auto direct = source.is_linear() ? GrpoLossArgs{} : staged.grpo_loss();
   const ArgsRef args = source.is_linear() ? ArgsRef(linear) : ArgsRef(direct);
   GRPOJIT_ASSIGN_OR_RETURN(const PlanOptions tight, tight_options(args, check.route, rig));
+  // These are slow, so a check that has no kernels fails before them.
+  const Arrays loss = reference::loss(source);
+  const Arrays logprobs = reference::logprobs(source);
   const auto run_with = [&](const ForcedConfigs& forced) -> absl::Status {
     Engine engine(rig.runtime, {.forced = forced, .trust_fused = true});
     Stage stage = rig.new_stage();
