@@ -65,8 +65,9 @@ class WalkedTree {
     int wrong = 0;
     for (int head = 0; head < kKvHeads * kGroup; ++head) {
       for (int i = 0; i < tokens_; ++i) {
-        for (int j = 0; j < tokens_; ++j)
-          wrong += counts[place(head, i, j)] != (reasons_to_hide(i, j, window) == 0 ? 1 : 0);
+        for (int j = 0; j < tokens_; ++j) {
+          if (counts[place(head, i, j)] != (reasons_to_hide(i, j, window) == 0 ? 1 : 0)) ++wrong;
+        }
       }
     }
     EXPECT_EQ(wrong, 0);
