@@ -55,7 +55,7 @@ def main() -> None:
     for completion in tokenizer.batch_decode(token_ids):
         print(repr(completion.partition(tokenizer.eos_token)[0]))
 
-    # A trainer runs whole sequences, so its layers round otherwise than a decoder's.
+    # A trainer runs whole sequences, so its layers round differently from a decoder's.
     whole = model.base_model(torch.cat([prompts, token_ids], dim=1)).last_hidden_state
     trainers_hidden = whole[:, prompts.shape[1] - 1 : -1]
     for name, states in [("the decoder's own", hidden), ("a trainer's", trainers_hidden)]:
