@@ -171,14 +171,24 @@ absl::Status Cublaslt::multiply(const jit::Product& product, jit::Stream stream,
   GRPOJIT_RETURN_IF_ERROR(describe(api, product, d));
 
   // cuBLASLt remembers its own answers, so asking again is cheap.
-  std::array<cublasLtMatmulHeuristicResult_t, 16> ranked;
-  const int wanted = partitioned ? static_cast<int>(ranked.size()) : 1;
+  std::array<cublasLtMatmulHeuristicResult_t, 17> ranked;
+  const int wanted = partitioned ? static_cast<int>(ranked.size()) - 1 : 1;
   int found = 0;
   GRPOJIT_RETURN_IF_ERROR(api.check(
       api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second, &d.out, &d.out,
                                          &d.preference, wanted, ranked.data(), &found),
       "to choose a kernel"));
   if (found == 0) return api.check(CUBLAS_STATUS_NOT_SUPPORTED, "to choose a kernel");
+  if (partitioned) {
+    // All of those may need large clusters. A kernel for rows that TMA cannot read needs none.
+    const uint32_t alignment = std::min(alignment_of(product.b), uint32_t{8});
+    api.cublasLtMatmulPreferenceSetAttribute(
+        &d.preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, &alignment, sizeof(alignment));
+    int more = 0;
+    api.cublasLtMatmulAlgoGetHeuristic(handle, &d.operation, &d.first, &d.second, &d.out, &d.out,
+                                       &d.preference, 1, ranked.data() + found, &more);
+    found += more;
+  }
   // Its ranking ignores which thread block clusters a green context has room for.
   const std::span candidates(ranked.data(), found);
   if (partitioned) {
