@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
 from trl.trainer import distillation_trainer, utils
 
 from grpojit import linear_divergence_loss
@@ -16,6 +15,7 @@ from grpojit._drop_ins import (
     divergence_of_beta,
     drop_in_autotune,
     unserved_name,
+    whole,
     with_heads_like_hidden,
 )
 from grpojit.trl._head import pytorch_allows_tf32
@@ -27,16 +27,6 @@ _STOCK: Any = getattr(distillation_trainer, _NAME, None)
 _TILE_ROWS, _TILE_ROW_BYTES = 4096, 32768 * 10
 # The matrix library's workspace, which PyTorch holds for TRL's GEMMs too.
 _LEAST_LIMIT = 4 << 20
-
-
-def _whole(parameter: Any) -> Any:
-    """Of a head that FSDP2 still has sharded. Each rank then has a gradient of its own for it."""
-    if not isinstance(parameter, DTensor):
-        return parameter
-    mesh = parameter.device_mesh
-    if mesh.mesh_dim_names == ("tp",):
-        return parameter.full_tensor()
-    return parameter.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)
 
 
 def _stock_memory(tokens: int, weight: Tensor) -> int:
@@ -76,16 +66,16 @@ def _loss(
         utils.maybe_gather_lm_head_ctx(student_lm_head_weight, student_lm_head_bias),
         utils.maybe_gather_lm_head_ctx(teacher_lm_head_weight, teacher_lm_head_bias),
     ):
-        weight = _whole(student_lm_head_weight)
+        weight = whole(student_lm_head_weight)
         loss, metrics = with_heads_like_hidden(
             linear_divergence_loss,
             hidden,
             weight,
             teacher_hidden,
-            _whole(teacher_lm_head_weight),
+            whole(teacher_lm_head_weight),
             **divergence_of_beta(beta),
-            bias=_whole(student_lm_head_bias),
-            teacher_bias=_whole(teacher_lm_head_bias),
+            bias=whole(student_lm_head_bias),
+            teacher_bias=whole(teacher_lm_head_bias),
             mask=completion_mask,
             temperature=temperature,
             logit_scale=student_logit_scale,
