@@ -48,7 +48,7 @@ test_version_part() {
     torch-2.6)
       make_environment "$1" alone torch==2.6.0 "${PYTHON_TOOLS[@]}"
       test_installed "$CHECKOUT"/dist/*.whl "$RELEASED_PROGRAMS" tests/python \
-        --ignore-glob="$CHECKOUT"/tests/python/test_{trl,verl,liger,tolerance_tool,share}'*'
+        --ignore-glob="$CHECKOUT"/tests/python/test_{trl,verl,liger,tolerance_tool,share,step}'*'
       ;;
     torch-2.11)
       make_environment "$1" layered

@@ -13,8 +13,8 @@ import datasets
 import torch
 import transformers
 import trl
+from step_profile import ON_GPU
 from step_workloads import SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS
-from steps import ON_GPU
 from trl_runs import QUIET_ON_THE_CPU, history, numbered_tokenizer
 
 import grpojit.trl

@@ -1,4 +1,4 @@
-"""Draws the plots of docs/performance.md from the JSON that race.py writes. It needs matplotlib."""
+"""Draws the plots of docs/performance.md from the JSON of race.py or steps.py, with matplotlib."""
 
 import argparse
 import functools
@@ -92,6 +92,20 @@ def against_the_fastest_peer(races: list[Race], path: Path) -> None:
     write(axes, path)
 
 
+def gain_against_prompt_share(report: dict[str, Any], path: Path) -> None:
+    axes = plt.subplots(figsize=(8, 4), layout="constrained")[1]
+    steps = sorted(report["steps"], key=lambda step: step["prompt_share"])
+    shares = [100 * step["prompt_share"] for step in steps]
+    for name in steps[0]["ms"]:
+        gains = [step["ms"]["stock"] / step["ms"][name] for step in steps]
+        axes.plot(shares, gains, marker="o", label="enable()" if name == "tree" else name)
+    axes.set(xlim=(0, 100), xlabel="the prompts' share of the tokens, in percent")
+    axes.set(ylim=0, ylabel="times faster than stock", title=report["setup"])
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    write(axes, path)
+
+
 def write(axes: Any, path: Path) -> None:
     axes.figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
@@ -103,6 +117,8 @@ def main() -> None:
     options = parser.parse_args()
     report = json.loads(options.json.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "grpojit"})
+    if "steps" in report:
+        return gain_against_prompt_share(report, options.json.with_suffix(f".{options.format}"))
     for race in report["races"]:
         if race["group"] == "dense":
             time_against_memory(race, options.json.with_name(f"time-memory.{options.format}"))

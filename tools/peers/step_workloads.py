@@ -31,6 +31,10 @@ class Rollout(NamedTuple):
     completions: list[list[int]]
     rewards: list[float]
 
+    def prompt_share(self) -> float:
+        prompts = sum(map(len, self.prompts))
+        return prompts / (prompts + sum(map(len, self.completions)))
+
 
 def rewards_of(groups: int, equal_groups: int, size: int = GROUP_SIZE) -> list[float]:
     """Every third completion of a group is right, except in the last groups, where none is."""
@@ -91,4 +95,9 @@ WORKLOADS: dict[str, Workload | NothingToSave] = {
     "context": Workload(40, (3000, 5000), 300, 1024, groups=4, equal_groups=1, micro_batch=4),
     "agent": Workload(3000, (300, 700), 1500, 6144, groups=4, equal_groups=1, micro_batch=4),
     "nothing": NothingToSave(128, 896, groups=4, micro_batch=8),
+}
+# A prompt and a median completion make 2000 tokens, of which the prompt has this many in 100.
+PROMPT_SHARES: dict[str, Workload | NothingToSave] = {
+    f"prompt-{share}": Workload(0, (20 * share,) * 2, 20 * (100 - share), 8192, 4, 1, 4)
+    for share in (10, 30, 50, 70, 90)
 }

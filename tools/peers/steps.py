@@ -6,6 +6,8 @@ The contenders take turns on one model with random weights, at a learning rate o
   head      grpojit.trl.enable(share_prefixes=False)
   tree      grpojit.trl.enable()
   unscored  grpojit.trl.enable(score_skipped=False)
+  packed    the packed trees of TRL's AsyncGRPO, on FlashAttention-2
+  repacked  the same trees under grpojit.trl.enable(), which gives them its attention and head
 
 `padding`, `sharing`, `skipping` and `attention` each add one saving, and `tree` then adds the head.
 
@@ -13,20 +15,32 @@ It fails if their gradient norms differ, or if `tree` misses a target or stock's
 """
 
 import argparse
-import collections
 import dataclasses
 import gc
+import json
 import statistics
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 import transformers
 import trl
+from flash_stand_in import use_flash
+from step_packing import run_packed
 from step_parts import PARTS, savings_up_to
-from step_workloads import GROUP_SIZE, SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS, Rollout
+from step_profile import ON_GPU, print_profile, start_profile
+from step_workloads import (
+    GROUP_SIZE,
+    PROMPT_SHARES,
+    SIZE_NAMES,
+    SIZES,
+    TINY_SHRINK,
+    WORKLOADS,
+    Rollout,
+)
 from trl_runs import make_trainer, numbered_tokenizer, replaying
 
 import grpojit.trl
@@ -38,10 +52,11 @@ CONTENDERS: dict[str, dict[str, Any] | None] = {
     **{part: {} for part in PARTS[:-1]},
     "tree": {},
     "unscored": {"score_skipped": False},
+    "packed": None,
+    "repacked": {},
 }
 # The most that `tree` may take of stock's step, on Hopper at 1.5B with the default options.
 TARGETS = {"short": 0.30, "reasoning": 0.56, "context": 0.135, "agent": 0.24}
-ON_GPU = torch.cuda.is_available()
 
 
 @dataclasses.dataclass
@@ -80,10 +95,7 @@ class TakeTurns(transformers.TrainerCallback):
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
         if self.step.kind == "profiled":
-            # On a GPU, recording the host's operators too would slow it and add idle time.
-            kinds = torch.profiler.ProfilerActivity
-            self.profile = torch.profiler.profile(activities=[kinds.CUDA if ON_GPU else kinds.CPU])
-            self.profile.start()
+            self.profile = start_profile()
         self.start = time.perf_counter()
 
     def on_step_end(self, *_: Any, model: Any, **__: Any) -> None:
@@ -136,35 +148,24 @@ class TakeTurns(transformers.TrainerCallback):
         return [f"{self.label}: {fault}" for fault in faults]
 
 
-def print_profile(profile: Any, step_milliseconds: float, top: int = 25) -> None:
-    kind = torch.autograd.DeviceType.CUDA if ON_GPU else torch.autograd.DeviceType.CPU
-    # The raw events, since PyTorch's tables of them take many seconds to make.
-    events = sorted(
-        (event.start_ns(), event.duration_ns(), event.name())
-        for event in profile.profiler.kineto_results.events()
-        if event.device_type() == kind and not event.is_user_annotation()
-    )
-    durations = collections.defaultdict(list)
-    busy = busy_until = 0
-    for start, duration, name in events:
-        durations[name].append(duration / 1e6)
-        busy += max(0, start + duration - max(start, busy_until))
-        busy_until = max(busy_until, start + duration)
-    print(f"  {len(events)} kernels and copies; idle for {1 - busy / 1e6 / step_milliseconds:.1%}")
-    for name, times in sorted(durations.items(), key=lambda item: -sum(item[1]))[:top]:
-        short = name.replace("at::native::", "").replace("(anonymous namespace)::", "")[:130]
-        share = sum(times) / step_milliseconds
-        print(f"  {sum(times):8.1f} ms {share:6.1%} {len(times):6} x {short}")
-
-
 class TimedTrainer(trl.GRPOTrainer):
     clock: TakeTurns
+    rollout: Rollout
 
     def _generate_and_score_completions(self, inputs: Any) -> Any:
         """With the defaults, no model runs in here."""
         batch = super()._generate_and_score_completions(inputs)
         self.clock.start_clock()
         return batch
+
+    def training_step(self, model: Any, *arguments: Any) -> Any:
+        contender = self.clock.step.contender
+        if contender not in ("packed", "repacked"):
+            return super().training_step(model, *arguments)
+        if self.accelerator.sync_gradients:
+            model.train()
+            run_packed(self, self.rollout, contender == "repacked", self.clock.start_clock)
+        return torch.zeros((), device=self.args.device)
 
 
 class Bench:
@@ -178,6 +179,8 @@ class Bench:
             self.model = self.base = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=getattr(torch, given.dtype)
             )
+        if given.flash:
+            use_flash(self.model)
         if given.liger:
             from liger_kernel.transformers import apply_liger_kernel_to_qwen3
 
@@ -213,7 +216,7 @@ class Bench:
             optimizers=(self.optimizer, None),
             **replaying(rollout),
         )
-        trainer.clock = clock
+        trainer.clock, trainer.rollout = clock, rollout
         trainer.remove_callback(transformers.PrinterCallback)
         # Else a collection that walks all of transformers would fall into some step.
         gc.freeze()
@@ -231,12 +234,15 @@ def main(arguments: list[str] | None = None) -> bool:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--size", choices=SIZES, default="1.5B" if ON_GPU else "tiny")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    workloads = WORKLOADS | PROMPT_SHARES
+    parser.add_argument("--workloads", nargs="+", choices=workloads, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["stock", "tree"])
     parser.add_argument("--rounds", type=int, default=1, help="timed steps for each contender")
     parser.add_argument("--profile", action="store_true", help="a step of the last contender")
     parser.add_argument("--lora", action="store_true", help="train adapters of rank 16")
     parser.add_argument("--liger", action="store_true", help="give all contenders Liger's layers")
+    parser.add_argument("--flash", action="store_true", help="FlashAttention-2 in place of SDPA")
+    parser.add_argument("--json", type=Path, help="writes the times there, for plot.py")
     parser.add_argument("--micro-batch", type=int, help="in place of each workload's own")
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float32"], default="bfloat16" if ON_GPU else "float32"
@@ -244,8 +250,9 @@ def main(arguments: list[str] | None = None) -> bool:
     given = parser.parse_args(arguments)
     transformers.logging.set_verbosity_error()
     device = torch.cuda.get_device_name() if ON_GPU else "CPU"
-    extras = ", LoRA" * given.lora + ", Liger" * given.liger
-    print(f"{device}, {given.size} in {given.dtype}{extras}", flush=True)
+    extras = ", LoRA" * given.lora + ", Liger" * given.liger + ", FlashAttention-2" * given.flash
+    setup = f"{device}, {given.size} in {given.dtype}{extras}"
+    print(setup, flush=True)
     bench, vocab, names = Bench(given), SIZES[given.size][0], given.contenders
 
     # A few tokens through all the layers make AdamW's state, and run the one-time checks.
@@ -254,18 +261,22 @@ def main(arguments: list[str] | None = None) -> bool:
     has_targets = (given.size, given.dtype) == ("1.5B", "bfloat16") and not (
         extras or given.micro_batch
     )
-    faults = []
+    faults, results = [], []
     for label in given.workloads:
         steps = [Step(name, "shallow") for name in names]
         # Every other round is in reverse, since a card slows as it warms.
         steps += [Step(name, "timed") for i in range(given.rounds) for name in names[:: (-1) ** i]]
         steps += [Step(names[-1], "profiled")] * given.profile
-        workload = WORKLOADS[label]
+        workload = workloads[label]
         rollout = workload.draw(vocab, TINY_SHRINK if given.size == "tiny" else 1)
         clock = bench.run(label, rollout, given.micro_batch or workload.micro_batch, steps)
+        medians = {name: clock.median(name) for name in names}
         if given.rounds > 1:
-            medians = ", ".join(f"{name} {clock.median(name):.1f}" for name in names)
-            print(f"{label:10} medians in ms: {medians}", flush=True)
+            listed = ", ".join(f"{name} {median:.1f}" for name, median in medians.items())
+            print(f"{label:10} medians in ms: {listed}", flush=True)
+        results.append({"workload": label, "prompt_share": rollout.prompt_share(), "ms": medians})
+        if given.json:
+            given.json.write_text(json.dumps({"setup": setup, "steps": results}, indent=1) + "\n")
         faults += clock.faults(TARGETS.get(label) if has_targets else None)
     grpojit.trl.disable()
     for fault in faults:

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import functools
 import gc
-import itertools
 import statistics
 import sys
 import tempfile
@@ -25,8 +24,8 @@ if not torch.cuda.is_available():
     import verl_cpu  # noqa: F401
 
 import transformers
+from flash_stand_in import use_flash
 from step_workloads import GROUP_SIZE, SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS
-from transformers import modeling_flash_attention_utils as flash_utils
 from verl.workers.config import ActorConfig
 from verl.workers.engine import FSDPEngine
 from verl.workers.engine.fsdp import transformer_impl
@@ -41,46 +40,10 @@ TARGETS = {"short": 0.58, "reasoning": 0.80, "context": 0.22, "agent": 0.36}
 ON_GPU = torch.cuda.is_available()
 
 
-def flash_varlen(
-    q: Any,
-    k: Any,
-    v: Any,
-    cu_seqlens_q: Any,
-    cu_seqlens_k: Any,
-    max_seqlen_q: Any,
-    max_seqlen_k: Any,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-) -> Any:
-    if q.device.type != "cpu":
-        sequences = cu_seqlens_q, cu_seqlens_k, int(max_seqlen_q), int(max_seqlen_k)
-        attend = torch.ops.aten._flash_attention_forward
-        return attend(q, k, v, *sequences, 0.0, causal, False, scale=softmax_scale)[0]
-    outputs = [
-        torch.nn.functional.scaled_dot_product_attention(
-            *(each[None, start:stop].transpose(1, 2) for each in (q, k, v)),
-            is_causal=causal,
-            scale=softmax_scale,
-            enable_gqa=True,
-        )
-        for start, stop in itertools.pairwise(cu_seqlens_q.tolist())
-    ]
-    return torch.cat(outputs, 2)[0].transpose(0, 1).contiguous()
-
-
-def flash(q: Any, k: Any, v: Any, **options: Any) -> Any:
-    batch, length = q.shape[:2]
-    bounds = torch.arange(batch + 1, dtype=torch.int32, device=q.device) * length
-    packed = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    return flash_varlen(*packed, bounds, bounds, length, length, **options).view(q.shape)
-
-
 def random_model(config: Any, torch_dtype: Any, **_: Any) -> Any:
     with torch.device("cuda" if ON_GPU else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch_dtype)
-    functions = flash, flash_varlen, None, flash_utils._pad_input, flash_utils._unpad_input
-    flash_utils._lazy_imports = lambda *_, **__: functions
-    model.config._attn_implementation_internal = "flash_attention_2"
+    use_flash(model)
     return model
 
 
