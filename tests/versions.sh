@@ -1,7 +1,7 @@
 # Part of tools/dev: tests the wheel as users install it, each part in an environment of its own.
 # shellcheck shell=bash
 
-readonly VERSION_PARTS=(wheel old-system torch-2.6 torch-2.11 trl-1.17 git-url)
+readonly VERSION_PARTS=(wheel old-system torch-2.6 torch-2.11 trl-1.17 verl git-url)
 readonly CHECKOUT=$PWD
 readonly RELEASED_PROGRAMS=tests/released/test_released_programs.py
 
@@ -59,6 +59,12 @@ test_version_part() {
         huggingface_hub==0.36.2 datasets==4.7.0 httpx==0.28.1 httpcore==1.0.9
       # The newer huggingface_hub underneath declares a pytest plugin that this one lacks.
       PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 test_installed "$CHECKOUT"/dist/*.whl tests/python/test_trl{,_heads}.py
+      ;;
+    verl)
+      # The newest Transformers that verl allows.
+      make_environment "$1" layered --no-deps transformers==5.10.4 tokenizers==0.22.2 huggingface_hub==1.33.0 \
+        httpx==0.28.1 httpcore==1.0.9
+      PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 test_installed "$CHECKOUT"/dist/*.whl tests/python/test_verl{,_engine,_losses}.py
       ;;
     git-url)
       make_environment "$1" layered
