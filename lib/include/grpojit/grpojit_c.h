@@ -19,7 +19,14 @@ extern "C" {
 GRPOJIT_API const char* grpojit_version(void);
 GRPOJIT_API int32_t grpojit_cuda_device_count(void);
 /* For bindings: JSON that lists this library's struct layouts, enums, tensors, settings, metrics
- * and operations. It lives as long as the process. NULL only if memory runs out. */
+ * and operations. It lives as long as the process. NULL only if memory runs out. Its keys hold:
+ *   structs     the `size` of each struct, and the offsets of its `fields`
+ *   enums       the names of the dtypes, routes and autotune modes, by value
+ *   tensors     each one's `role`, `shape` and `dtypes`, and the input that an output is `like`
+ *   settings    each one's `group`, `type`, `default`, `choices`, and what of it is `compiled` in
+ *   metrics     each one's name, and the settings or tensors that it `needs`
+ *   operations  each one's `value`, `tensors`, `outputs`, `required` tensors and `setting_groups`
+ */
 GRPOJIT_API const char* grpojit_schema(void);
 
 /* Errors. */

@@ -86,7 +86,7 @@ struct Rollout {
 // The language-model head: logits = hidden * weight^T + bias.
 struct Head {
   ConstTensor hidden;  // [B, T, H], fp32, bf16 or fp16.
-  ConstTensor weight;  // [V, H], of the same dtype.
+  ConstTensor weight;  // [V, H], of the same dtype, or fp32 beside bf16 hidden states.
   ConstTensor bias;    // [V]. Optional.
   // No backward will want `grad_weight` or `grad_bias`. That lets `linear_logprobs` and its
   // backward take two GEMMs in little memory.
