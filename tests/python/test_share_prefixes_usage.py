@@ -117,6 +117,7 @@ def test_generation_and_decoding_loops_are_as_they_were(kind, device):
 @on_each_device
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["qwen2", "lfm2"])
+@pytest.mark.filterwarnings("error:`is_gradient_checkpointing`")
 def test_each_recomputation_sees_its_own_tree(kind, reentrant, device):
     calls = padded(device), padded(device, RIGHT, sequences=SEQUENCES[:1:-1])
     gradients = []

@@ -225,7 +225,9 @@ class Sharing:
         if not self._setting(call, "use_cache"):
             return False
         training = self._backbone.training and torch.is_grad_enabled()
-        return not (training and self._backbone.is_gradient_checkpointing)
+        # The model's own property for this has two names, and the older one warns.
+        flags = (getattr(each, "gradient_checkpointing", 0) for each in self._backbone.modules())
+        return not (training and any(flags))
 
     @torch.compiler.disable
     def _finish(
