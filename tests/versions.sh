@@ -63,7 +63,7 @@ test_version_part() {
     verl)
       # The newest Transformers that verl allows.
       make_environment "$1" layered --no-deps transformers==5.10.4 tokenizers==0.22.2 huggingface_hub==1.33.0 \
-        httpx==0.28.1 httpcore==1.0.9
+        kernels==0.12.3 httpx==0.28.1 httpcore==1.0.9
       PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 test_installed "$CHECKOUT"/dist/*.whl tests/python/test_verl{,_engine,_losses}.py
       ;;
     git-url)

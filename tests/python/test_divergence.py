@@ -151,7 +151,9 @@ def test_one_full_graph_serves_many_lengths_and_mixtures():
 
     torch.compiler.reset()
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager", dynamic=True)
-    for length, beta in (24, 0.3), (40, 0.6):
+    # PyTorch 2.6 makes a float symbolic only once it has changed.
+    first = [(24, 0.3), (32, 0.4)][: 1 + (torch.__version__ < "2.7")]
+    for length, beta in [*first, (40, 0.6)]:
         pair = Pair(shape=(4, length))
         with (
             torch._functorch.config.patch(donated_buffer=False),

@@ -67,7 +67,7 @@ def assert_describes(drawn, want, tolerance=1e-4):
     if drawn.support_ids is not None:
         assert torch.equal(drawn.support_sizes.long(), want.isfinite().sum(-1))
         listed = order[..., : drawn.support_ids.shape[-1]].clone()
-        listed[drawn.support_sizes > listed.shape[-1], -1] = grpojit.WHOLE_VOCABULARY
+        listed[..., -1][drawn.support_sizes > listed.shape[-1]] = grpojit.WHOLE_VOCABULARY
         assert torch.equal(drawn.support_ids.long(), listed)
     if drawn.top_ids is not None:
         count = drawn.top_ids.shape[-1]

@@ -39,7 +39,10 @@ def numbered_tokenizer(vocab: int) -> Any:
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="1"
+        tokenizer_object=words,
+        pad_token="0",
+        eos_token="1",
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

@@ -146,7 +146,8 @@ def _heads(
     hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor
 ) -> Tensors:
     student = {"hidden": hidden, "weight": weight}
-    return student | {"teacher_hidden": teacher_hidden, "teacher_weight": teacher_weight}
+    # PyTorch 2.6 cannot trace the | of two dicts.
+    return {**student, "teacher_hidden": teacher_hidden, "teacher_weight": teacher_weight}
 
 
 @spelled_out(Keywords)
