@@ -7,6 +7,7 @@
 
 #include "cache/files.h"
 #include "lib/base/json.h"
+#include "lib/base/names.h"
 #include "lib/prewarm/manifest.h"
 
 namespace grpojit {

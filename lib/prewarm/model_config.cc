@@ -6,6 +6,7 @@
 #include "lib/base/json.h"
 #include "lib/prewarm/manifest.h"
 #include "lib/prewarm/model_weights.h"
+#include "lib/schema/names.h"
 
 namespace grpojit {
 namespace {
