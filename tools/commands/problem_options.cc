@@ -3,6 +3,7 @@
 #include "lib/prewarm/manifest.h"
 #include "lib/prewarm/model_config.h"
 #include "lib/prewarm/vocab_shards.h"
+#include "lib/schema/names.h"
 #include "tools/commands/commands.h"
 
 namespace grpojit::tools {
