@@ -14,7 +14,7 @@ import torch
 import transformers
 import trl
 from step_profile import ON_GPU
-from step_workloads import SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS
+from step_workloads import SIZES, TINY_SHRINK, WORKLOADS
 from trl_runs import QUIET_ON_THE_CPU, history, numbered_tokenizer
 
 import grpojit.trl
@@ -24,7 +24,7 @@ SHRINK = 1 if ON_GPU else TINY_SHRINK
 
 
 def random_model(size: str) -> Any:
-    sizes = dict(zip(SIZE_NAMES, SIZES[size if ON_GPU else "tiny"], strict=True))
+    sizes = SIZES[size if ON_GPU else "tiny"]
     config = transformers.Qwen3Config(tie_word_embeddings=True, **sizes)
     with torch.device("cuda" if ON_GPU else "cpu"):
         dtype = torch.bfloat16 if ON_GPU else torch.float32

@@ -11,15 +11,16 @@ _FIRST_ID = 3
 # Of the lognormal factors of a completion's length: its group's, and its own.
 _GROUP_SIGMA, _OWN_SIGMA = 0.35, 0.45
 # The models that run them, as arguments of Qwen3's config.
-SIZE_NAMES = (
+_SIZE_NAMES = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "head_dim"),
 )
-SIZES = {
+_SIZE_VALUES = {
     "tiny": (512, 32, 64, 2, 2, 1, 16),
     "1.5B": (VOCAB, 1536, 8960, 28, 12, 2, 128),
     "4B": (VOCAB, 2560, 9728, 36, 32, 8, 128),
 }
+SIZES = {size: dict(zip(_SIZE_NAMES, each, strict=True)) for size, each in _SIZE_VALUES.items()}
 # The tiny size divides the lengths by this.
 TINY_SHRINK = 32
 

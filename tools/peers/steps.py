@@ -35,7 +35,6 @@ from step_profile import ON_GPU, print_profile, start_profile
 from step_workloads import (
     GROUP_SIZE,
     PROMPT_SHARES,
-    SIZE_NAMES,
     SIZES,
     TINY_SHRINK,
     WORKLOADS,
@@ -172,7 +171,7 @@ class Bench:
     """One model and one optimizer, which every workload's trainer takes over."""
 
     def __init__(self, given: argparse.Namespace) -> None:
-        sizes = dict(zip(SIZE_NAMES, SIZES[given.size], strict=True))
+        sizes = SIZES[given.size]
         config = transformers.Qwen3Config(tie_word_embeddings=True, **sizes)
         transformers.set_seed(0)
         with torch.device("cuda" if ON_GPU else "cpu"):
@@ -253,7 +252,7 @@ def main(arguments: list[str] | None = None) -> bool:
     extras = ", LoRA" * given.lora + ", Liger" * given.liger + ", FlashAttention-2" * given.flash
     setup = f"{device}, {given.size} in {given.dtype}{extras}"
     print(setup, flush=True)
-    bench, vocab, names = Bench(given), SIZES[given.size][0], given.contenders
+    bench, vocab, names = Bench(given), SIZES[given.size]["vocab_size"], given.contenders
 
     # A few tokens through all the layers make AdamW's state, and run the one-time checks.
     few = WORKLOADS["short"].draw(vocab, TINY_SHRINK)

@@ -25,7 +25,7 @@ if not torch.cuda.is_available():
 
 import transformers
 from flash_stand_in import use_flash
-from step_workloads import GROUP_SIZE, SIZE_NAMES, SIZES, TINY_SHRINK, WORKLOADS
+from step_workloads import GROUP_SIZE, SIZES, TINY_SHRINK, WORKLOADS
 from verl.workers.config import ActorConfig
 from verl.workers.engine import FSDPEngine
 from verl.workers.engine.fsdp import transformer_impl
@@ -48,7 +48,7 @@ def random_model(config: Any, torch_dtype: Any, **_: Any) -> Any:
 
 
 def random_engine(folder: str, size: str) -> Any:
-    sizes = dict(zip(SIZE_NAMES, SIZES[size], strict=True))
+    sizes = SIZES[size]
     config = transformers.Qwen3Config(
         tie_word_embeddings=True, architectures=["Qwen3ForCausalLM"], **sizes
     )
@@ -141,7 +141,7 @@ def main(arguments: list[str] | None = None) -> bool:
     parser.add_argument("--rounds", type=int, default=1, help="timed updates for each side")
     parser.add_argument("--max-tokens", type=int, help="a dynamic batch size, not the workload's")
     given = parser.parse_args(arguments)
-    vocab, shrink = SIZES[given.size][0], TINY_SHRINK if given.size == "tiny" else 1
+    vocab, shrink = SIZES[given.size]["vocab_size"], TINY_SHRINK if given.size == "tiny" else 1
     faults = []
     with tempfile.TemporaryDirectory() as folder:
         engine = random_engine(folder, given.size)

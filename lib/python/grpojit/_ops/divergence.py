@@ -117,12 +117,7 @@ class _Divergence(torch.autograd.Function):
                 factors = factors.where(inputs["mask"] != 0, 0)
             gradient = (vectors * factors[..., None]).masked_fill_(factors[..., None] == 0, 0)
             return marker, [gradient.to(ctx.gradients_wanted[0][1])]
-        operation, buffers = f"{request.operation}_backward", autograd.buffers_in_use(ctx)
-        with request.gather_head():
-            marker, inputs, state = autograd.restore(ctx)
-            return marker, request.differentiate(
-                operation, inputs | given, (), ctx.gradients_wanted, buffers, *state
-            )
+        return autograd.run_backward(ctx, given)
 
 
 _DIRECT = Operation("divergence", "divergence", _OfLogits, _per_token, _Divergence)

@@ -113,12 +113,7 @@ class _TokenStats(torch.autograd.Function):
         }
         if not given:
             return None, [None] * len(ctx.gradients_wanted)
-        operation, buffers = f"{request.operation}_backward", autograd.buffers_in_use(ctx)
-        with request.gather_head():
-            marker, inputs, state = autograd.restore(ctx)
-            return marker, request.differentiate(
-                operation, inputs | given, (), ctx.gradients_wanted, buffers, *state
-            )
+        return autograd.run_backward(ctx, given)
 
 
 _LOGPROBS = Operation("logprobs", "logprobs", LogprobsKeywords, _wanted, _TokenStats)

@@ -53,6 +53,17 @@ def buffers_in_use(ctx: Any) -> Tensors | None:
     return {name: each for name, each in ctx.request.buffers.items() if _adds_to_grad(nodes[name])}
 
 
+def run_backward(ctx: Any, upstream: Tensors) -> tuple[Tensor, Gradients]:
+    """Calls the library's backward of the saved request, with these `grad_` inputs."""
+    request = ctx.request
+    operation, buffers = f"{request.operation}_backward", buffers_in_use(ctx)
+    with request.gather_head():
+        marker, inputs, state = restore(ctx)
+        return marker, request.differentiate(
+            operation, inputs | upstream, (), ctx.gradients_wanted, buffers, *state
+        )
+
+
 class _NoSecondDerivative(torch.autograd.Function):
     """Passes a gradient on, and raises if that is differentiated with respect to `sources`."""
 

@@ -1,6 +1,5 @@
 """The loss and shared prefixes under TRL's DistillationTrainer."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -19,7 +18,7 @@ from grpojit._drop_ins import (
     with_heads_like_hidden,
 )
 from grpojit.trl._head import pytorch_allows_tf32
-from grpojit.trl._sharing import logged, shared
+from grpojit.trl._sharing import shared_and_logged
 
 _NAME = "_chunked_divergence_loss"
 _STOCK: Any = getattr(distillation_trainer, _NAME, None)
@@ -108,7 +107,5 @@ def compute_loss(trainer: Any, stock: Callable[..., Any], *arguments: Any, **key
     teachers = getattr(trainer, "teacher_models", None) or {
         None: getattr(trainer, "teacher_model", None)
     }
-    with contextlib.ExitStack() as stack:
-        models = {trainer.model, *teachers.values()} - {None}
-        stack.enter_context(logged(trainer, *(stack.enter_context(shared(m)) for m in models)))
+    with shared_and_logged(trainer, *teachers.values()):
         return stock(*arguments, **keywords)

@@ -49,11 +49,18 @@ def logged(trainer: Any, *sharings: Sharing, stock_tokens: int | None = None) ->
         metrics["grpojit/computed_tokens"].append(computed / (stock_tokens or given))
 
 
+@contextlib.contextmanager
+def shared_and_logged(trainer: Any, *other_models: Any) -> Iterator[None]:
+    """For the trainer's model, and those of the others that are not None."""
+    with contextlib.ExitStack() as stack:
+        models = {trainer.model, *other_models} - {None}
+        with logged(trainer, *(stack.enter_context(shared(model)) for model in models)):
+            yield
+
+
 def compute_loss(trainer: Any, stock: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     """For DPO, KTO and SFT, whose micro-batches stay as they are."""
-    with contextlib.ExitStack() as stack:
-        models = {trainer.model, getattr(trainer, "ref_model", None)} - {None}
-        stack.enter_context(logged(trainer, *(stack.enter_context(shared(m)) for m in models)))
+    with shared_and_logged(trainer, getattr(trainer, "ref_model", None)):
         return stock(*arguments, **keywords)
 
 
