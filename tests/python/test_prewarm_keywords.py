@@ -22,6 +22,8 @@ grpojit.linear_logprobs(
     process_group=torch.distributed.group.WORLD, vocab_offset=0, vocab_size=62,
 )
 assert grpojit.counters()["compiles"] == before
+# Otherwise gloo's threads may abort the exit.
+torch.distributed.destroy_process_group()
 """
 
 

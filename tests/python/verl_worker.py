@@ -69,6 +69,7 @@ def main(folder, *external_libs):
     results = {lib: train_step(folder, lib) for lib in external_libs}
     results["megatron"] = megatron_step()
     torch.save(results, f"{folder}/results.pt")
+    torch.distributed.destroy_process_group()
 
 
 # Each engine collects garbage, and would spend most of its time on what the imports hold.
