@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 from flash_stand_in import flash_varlen
+from step_profile import ON_GPU
 from step_workloads import GROUP_SIZE, Rollout
 from trl.trainer import async_grpo_trainer as async_grpo
 
@@ -24,7 +25,8 @@ _SUMS = ("forward_tokens", "trained_tokens", "seq_len_weighted", "samples", "for
 
 
 def _samples(rollout: Rollout) -> Iterator[dict[str, Any]]:
-    advantages = grpojit.group_advantages(torch.tensor(rollout.rewards), group_size=GROUP_SIZE)
+    rewards = torch.tensor(rollout.rewards, device="cuda" if ON_GPU else "cpu")
+    advantages = grpojit.group_advantages(rewards, group_size=GROUP_SIZE)
     for row, prompt in enumerate(rollout.prompts):
         ids = np.array(prompt + rollout.completions[row])
         zeros = np.zeros_like(ids)

@@ -113,7 +113,7 @@ class TakeTurns(transformers.TrainerCallback):
             return
         step = self.step
         step.grad_norm = float(logs["grad_norm"])
-        line = f"{self.label:10} {step.contender:9} {step.kind:8} {step.milliseconds:8.1f} ms"
+        line = f"{self.label:13} {step.contender:9} {step.kind:8} {step.milliseconds:8.1f} ms"
         if step.kind in ("timed", "profiled"):
             if step.contender != "stock" and (stock := self.median("stock")):
                 line += f"  {step.milliseconds / stock:5.3f} of stock"
@@ -228,6 +228,14 @@ class Bench:
         return clock
 
 
+def turns(given: argparse.Namespace) -> list[Step]:
+    names = given.contenders
+    steps = [Step(name, "shallow") for name in names]
+    # Every other round is in reverse, since a card slows as it warms.
+    steps += [Step(name, "timed") for i in range(given.rounds) for name in names[:: (-1) ** i]]
+    return steps + [Step(names[-1], "profiled")] * int(given.profile)
+
+
 def main(arguments: list[str] | None = None) -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -242,7 +250,14 @@ def main(arguments: list[str] | None = None) -> bool:
     parser.add_argument("--liger", action="store_true", help="give all contenders Liger's layers")
     parser.add_argument("--flash", action="store_true", help="FlashAttention-2 in place of SDPA")
     parser.add_argument("--json", type=Path, help="writes the times there, for plot.py")
-    parser.add_argument("--micro-batch", type=int, help="in place of each workload's own")
+    parser.add_argument(
+        "--micro-batch-factors",
+        nargs="+",
+        type=int,
+        choices=[1, 2, 4, 8],
+        default=[1],
+        help="multiply each workload's micro-batch; each contender's best time counts",
+    )
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float32"], default="bfloat16" if ON_GPU else "float32"
     )
@@ -258,25 +273,32 @@ def main(arguments: list[str] | None = None) -> bool:
     few = WORKLOADS["short"].draw(vocab, TINY_SHRINK)
     bench.run("", few, len(few.rewards) // 2, [Step(name, "first") for name in names])
     has_targets = (given.size, given.dtype) == ("1.5B", "bfloat16") and not (
-        extras or given.micro_batch
+        extras or given.micro_batch_factors != [1]
     )
     faults, results = [], []
     for label in given.workloads:
-        steps = [Step(name, "shallow") for name in names]
-        # Every other round is in reverse, since a card slows as it warms.
-        steps += [Step(name, "timed") for i in range(given.rounds) for name in names[:: (-1) ** i]]
-        steps += [Step(names[-1], "profiled")] * given.profile
         workload = workloads[label]
         rollout = workload.draw(vocab, TINY_SHRINK if given.size == "tiny" else 1)
-        clock = bench.run(label, rollout, given.micro_batch or workload.micro_batch, steps)
-        medians = {name: clock.median(name) for name in names}
-        if given.rounds > 1:
-            listed = ", ".join(f"{name} {median:.1f}" for name, median in medians.items())
-            print(f"{label:10} medians in ms: {listed}", flush=True)
+        sizes = {
+            min(factor * workload.micro_batch, len(rollout.rewards))
+            for factor in given.micro_batch_factors
+        }
+        clocks = {
+            size: bench.run(f"{label}/{size}", rollout, size, turns(given))
+            for size in sorted(sizes)
+        }
+        best = {
+            name: min((clock.median(name) or 0, size) for size, clock in clocks.items())
+            for name in names
+        }
+        listed = ", ".join(f"{name} {ms:.1f} at {size}" for name, (ms, size) in best.items())
+        print(f"{label:13} medians in ms, at each one's best micro-batch: {listed}", flush=True)
+        medians = {name: ms for name, (ms, _) in best.items()}
         results.append({"workload": label, "prompt_share": rollout.prompt_share(), "ms": medians})
         if given.json:
             given.json.write_text(json.dumps({"setup": setup, "steps": results}, indent=1) + "\n")
-        faults += clock.faults(TARGETS.get(label) if has_targets else None)
+        for clock in clocks.values():
+            faults += clock.faults(TARGETS.get(label) if has_targets else None)
     grpojit.trl.disable()
     for fault in faults:
         print(fault)

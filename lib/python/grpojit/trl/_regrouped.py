@@ -66,18 +66,22 @@ class Regrouped:
     def _denominators(self, rows: Rows) -> tuple[int, int]:
         return _losses.denominators(self._trainer, [self._tokens[row] for row in rows])
 
+    def _index(self, rows: Rows) -> Tensor:
+        """The copy waits for the device, so it comes before a forward and not after."""
+        return torch.tensor(rows, dtype=torch.int64, device=self._scores.device)
+
     def score(self, rows: Rows) -> list[Tensor]:
-        scores = self.sequences.score(rows)
-        scores = [each.to(self._scores.device) for each in scores]
-        self._scores[:, rows] = torch.stack(scores).detach().float()
+        index = self._index(rows)
+        scores = [each.to(index.device) for each in self.sequences.score(rows)]
+        self._scores[:, index] = torch.stack(scores).detach().float()
         return scores
 
     def surrogate_loss(self, rows: Rows, context: Rows) -> Tensor:
         """Zero, with stock's gradient for `rows`. TRL's loss sees `context`, which holds them."""
+        own, index = self._index(rows), self._index(context)
         scores = self.score(rows)
         surrogate = scores[0].sum() * 0
         if context:
-            index = torch.tensor(context, device=self._scores.device)
             batch = {name: x[index] if x.dim() else x for name, x in self._inputs.items()}
             leaves = [each[index].requires_grad_() for each in self._scores]
             loss = _losses.loss_of_scores(self._silent, batch, *leaves)
@@ -89,7 +93,7 @@ class Regrouped:
             ):
                 if gradient is not None and rows:
                     sent[index] = gradient * scale[:, None]
-                    surrogate = surrogate + (sent[rows] * score).sum()
+                    surrogate = surrogate + (sent[own] * score).sum()
         return surrogate - surrogate.detach()
 
     def stock_loss(self, number: int, left_out: set[int], check: bool) -> Tensor:

@@ -60,9 +60,9 @@ class Sequences:
     ) -> None:
         self._trainer, self._model, self._width, self._supports = trainer, model, width, supports
         sharing = sharing_of(model)
-        live = mask.bool().cpu()
+        live = mask.bool()
         self.can_regroup = _can_regroup(trainer, model, sharing) and _is_unbroken(live, width)
-        self._batch = {"input_ids": ids, "attention_mask": mask.bool()}
+        self._batch = {"input_ids": ids, "attention_mask": live}
         # Left padding moves a system prompt to other columns, which only some models mind.
         if sharing.is_relative:
             self._batch["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
@@ -70,7 +70,7 @@ class Sequences:
 
         sizes = [len(rows) * columns for rows, columns in stock_batches]
         self.stock_tokens, self._max_tokens = sum(sizes), max(sizes)
-        self._lengths = scored = live[:, -width:].sum(1)
+        self._lengths = scored = live[:, -width:].sum(1).cpu()
         self._stock_scored = max(int(scored[rows].sum()) for rows, _ in stock_batches)
         # What a tree does not shrink: all of a recurrent layer's rows, and the head's.
         self._loads, self._max_load = scored, self._max_tokens

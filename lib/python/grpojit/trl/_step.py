@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from grpojit._models.head import replaced
+from grpojit._torch.side_stream import SideStream
 from grpojit.trl import _losses
 from grpojit.trl._losses import Batch
 from grpojit.trl._regrouped import Regrouped
@@ -82,6 +83,7 @@ class _Plan:
     left_out: set[int]
     # Those of stock's micro-batches that have anything to log on some rank.
     logged: list[int]
+    check: bool
 
 
 def _plan(trainer: Any, step: Regrouped, refused: bool, score_skipped: bool) -> _Plan | None:
@@ -89,41 +91,54 @@ def _plan(trainer: Any, step: Regrouped, refused: bool, score_skipped: bool) -> 
     quantile, cut = _losses.has_entropy_quantile(trainer), step.sequences.cut
     left_out = set() if score_skipped or quantile else set(step.skipped)
     scored = [] if left_out else step.skipped
-    any_refused, worthwhile, forwards, backwards, *has_rows = largest_of_ranks(
+    # The first step of each kind is checked, in case TRL's loss is not the one that we know.
+    kind, checked = (bool(step.learning), bool(step.skipped)), _waiting_of(trainer).checked
+    forward_cut, backward_cut = cut(scored), cut(step.learning)
+    any_refused, worthwhile, check, forwards, backwards, *has_rows = largest_of_ranks(
         trainer,
         [
             refused,
             bool(scored) if quantile else _is_worthwhile(step),
-            len(cut(scored)),
-            len(cut(step.learning)),
+            kind not in checked,
+            len(forward_cut),
+            len(backward_cut),
             *(not left_out.issuperset(rows) for rows in step.stock_rows),
         ],
     )
     if any_refused or not worthwhile:
         return None
+    checked.add(kind)
+    if len(forward_cut) < forwards:
+        forward_cut = cut(scored, forwards)
+    # Even with nothing to learn, a backward gives the optimizer its zeros.
+    if len(backward_cut) < max(backwards, 1):
+        backward_cut = cut(step.learning, max(backwards, 1))
     if quantile:
         learning = set(step.learning)
         trained = [([row for row in rows if row in learning], rows) for rows in step.stock_rows]
     else:
-        # Even with nothing to learn, a backward gives the optimizer its zeros.
-        trained = [(rows, rows) for rows in cut(step.learning, max(backwards, 1))]
+        trained = [(rows, rows) for rows in backward_cut]
     numbers = [number for number, has in enumerate(has_rows) if has]
-    return _Plan(cut(scored, forwards), trained, left_out, numbers)
+    return _Plan(forward_cut, trained, left_out, numbers, bool(check))
 
 
 def _run(trainer: Any, step: Regrouped, plan: _Plan, backward: Callable[..., Tensor]) -> Tensor:
-    # The first step of each kind is checked, in case TRL's loss is not the one that we know.
-    kind, checked = (bool(step.learning), bool(step.skipped)), _waiting_of(trainer).checked
-    check = kind not in checked
-    checked.add(kind)
+    losses: list[Tensor] = []
+    beside = SideStream(trainer.args.device)
+
+    def log() -> None:
+        for number in plan.logged:
+            with _ending_step(trainer, only_if=number == plan.logged[-1]):
+                losses.append(step.stock_loss(number, plan.left_out, plan.check))
 
     def loss_of(rows: Rows, context: Rows, is_last: bool, *_: Any, **__: Any) -> Tensor:
         loss = step.surrogate_loss(rows, context)
+        beside.fork()
         # Before the last backward, since DeepSpeed updates the weights in it.
-        for number in plan.logged if is_last else ():
-            with _ending_step(trainer, only_if=number == plan.logged[-1]):
-                loss = loss + step.stock_loss(number, plan.left_out, check)
-        return loss
+        if is_last and plan.check:
+            log()
+        # The trainer then returns the factor by which it scales a loss.
+        return loss + 1
 
     # First, while the gradients may not have their memory yet.
     with torch.no_grad():
@@ -132,8 +147,12 @@ def _run(trainer: Any, step: Regrouped, plan: _Plan, backward: Callable[..., Ten
     for number, (rows, context) in enumerate(plan.trained, 1):
         is_last = number == len(plan.trained)
         with replaced(trainer, compute_loss=functools.partial(loss_of, rows, context, is_last)):
-            loss = backward({}, is_last)
-    return loss
+            factor = backward({}, is_last)
+    # Each metric waits for the device, which would stand idle if it did not have the backward.
+    if not plan.check:
+        with beside.running():
+            log()
+    return factor * sum(losses)
 
 
 def training_step(
@@ -147,10 +166,12 @@ def training_step(
     # LOMO updates the weights in every backward.
     if not _losses.is_sum_over_sequences(trainer) or "lomo" in trainer.args.optim:
         return stock(model, inputs, num_items_in_batch)
-    model.train()
+    waiting = _waiting_of(trainer)
+    # It walks every module, which takes a millisecond.
+    if not (waiting.batches and trainer.model.training):
+        model.train()
     if callable(getattr(trainer.optimizer, "train", None)):
         trainer.optimizer.train()
-    waiting = _waiting_of(trainer)
     waiting.batches.append(trainer._prepare_inputs(inputs))
     generation_goes_on = (trainer._step + 1) % trainer.args.steps_per_generation
     zero = torch.zeros((), device=trainer.args.device)
