@@ -135,16 +135,17 @@ class CudaDevice final : public jit::Device {
     return {green, id};
   }
 
-  bool can_launch(jit::KernelHandle kernel, const jit::LaunchShape& shape,
-                  jit::Stream stream) override {
-    if (shape.cluster <= 1) return true;
+  int clusters_at_once(jit::KernelHandle kernel, const jit::LaunchShape& shape,
+                       jit::Stream stream) override {
+    if (shape.cluster <= 1) return 1;
     const CaptureSafeScope scope(cu_);
     const LaunchConfig config(shape, stream, /*early=*/false);
     int clusters = 0;
     const CUresult result =
         cu_.cuOccupancyMaxActiveClusters(&clusters, static_cast<CUfunction>(kernel), config.get());
+    if (result == CUDA_SUCCESS) return clusters;
     // Any other error is for the launch to report.
-    return result == CUDA_SUCCESS ? clusters > 0 : result != CUDA_ERROR_INVALID_CLUSTER_SIZE;
+    return result == CUDA_ERROR_INVALID_CLUSTER_SIZE ? 0 : 1;
   }
 
   absl::Status prepare_products() override { return cublaslt().status(); }

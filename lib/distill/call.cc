@@ -62,13 +62,7 @@ absl::Status Call::walk(const op::Run& run) const {
     if (saved->contents[kFingerprintWord] != fingerprint())
       return invalid("the saved state is from a forward call with other shapes or settings");
   }
-  op::Run lending = run;
-  if (run.plan.bytes[op::kLentOutput] > 0) {
-    char* const start = student[tensor::kGradWeight].data;
-    lending.memory[op::kLentOutput] =
-        start + -reinterpret_cast<uintptr_t>(start) % kBufferAlignment;
-  }
-  Steps steps(lending);
+  Steps steps(run);
   steps.walk(run.plan.steps);
   if (saved == nullptr) return steps.status();
   // A backward uses up the gradient.

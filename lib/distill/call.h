@@ -17,7 +17,6 @@ struct Request {
   DType teacher_dtype = DType::kFloat32;
   bool teacher_bias = false;
   bool has_targets = false;
-  int64_t lendable_bytes = 0;  // Of `grad_weight`, from its first aligned address.
   Held held = Held::kNothing;  // By a backward's state.
 
   bool operator==(const Request&) const = default;

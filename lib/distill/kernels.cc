@@ -15,11 +15,12 @@ void allow_cache(op::SourceBuilder& source) {
 
 }  // namespace
 
-constexpr op::FamilyInfo family::kDivergence{.name = "divergence",
-                                             .kernels = GRPOJIT_KERNELS_OF(kDivergence),
-                                             .configs = op::one_config<abi::kDivergenceThreads>,
-                                             .define = allow_cache,
-                                             .headers = {"distill/rows.h", "distill/tokens.h"}};
+constexpr op::FamilyInfo family::kDivergence{
+    .name = "divergence",
+    .kernels = GRPOJIT_KERNELS_OF(kDivergence),
+    .configs = op::one_config<abi::kDivergenceThreads>,
+    .define = allow_cache,
+    .headers = {"distill/rows.h", "distill/tokens.h", "distill/weight_sums.h"}};
 
 std::vector<op::Family> families() {
   return {head::family::kBatch, head::family::kMatrix, family::kDivergence};

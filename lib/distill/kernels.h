@@ -8,6 +8,7 @@
   X(kDivergenceRows, divergence_rows, kDivergence, DivergenceArgs)       \
   X(kApplyCoefficients, apply_coefficients, kDivergence, DivergenceArgs) \
   X(kFindCommonScale, find_common_scale, kDivergence, DivergenceArgs)    \
+  X(kAddWeightTerms, add_weight_terms, kDivergence, WeightSumArgs)       \
   X(kWeighTokens, weigh_tokens, kDivergence, DivergenceTokenArgs)        \
   X(kPublishDivergences, publish_divergences, kDivergence, DivergenceTokenArgs)
 

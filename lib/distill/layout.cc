@@ -5,26 +5,39 @@
 namespace grpojit::distill {
 namespace {
 
+// A chunk's logits are done with by its weight product, whose terms take their place.
+op::Region take_terms_over(int64_t start, const head::Problem& problem, op::Arena& workspace) {
+  const int64_t end = workspace.mark();
+  const int64_t pitch = abi::round_up(problem.hidden, abi::kBoxSide) * int64_t{sizeof(float)};
+  const int64_t ids = std::max<int64_t>((end - start) / pitch / abi::kBoxSide, 1) * abi::kBoxSide;
+  workspace.rewind(start);
+  const op::Region terms =
+      workspace.matrix(std::min<int64_t>(ids, problem.vocab), problem.hidden, DType::kFloat32);
+  workspace.rewind(std::max(end, workspace.mark()));
+  return terms;
+}
+
 void take_buffers(const Request& request, const Target& target, const Pass& pass, bool is_whole,
-                  op::Arena& workspace, op::Arena& lent, Buffers& buffers) {
+                  op::Arena& workspace, Buffers& buffers) {
   const head::Problem& problem = request.problem;
   const DType operand = head::operand_dtype(problem, target);
-  op::Arena& wide = pass.borrows ? lent : workspace;
   if (pass.part_rows > 0) {
     buffers[kInputs] = workspace.matrix(pass.part_rows, problem.hidden, operand);
     buffers[kTeacherInputs] = workspace.matrix(pass.part_rows, request.teacher_hidden,
                                                target.is_gpu ? request.teacher_dtype : operand);
+    const int64_t start = workspace.mark();
     for (const Role role : {kLogits, kTeacherLogits})
-      buffers[role] = wide.matrix(pass.part_rows, pass.columns, DType::kFloat32);
+      buffers[role] = workspace.matrix(pass.part_rows, pass.columns, DType::kFloat32);
+    if (pass.packs_sums) buffers[kWeightTerms] = take_terms_over(start, problem, workspace);
   }
   if (!problem.has_gradient()) return;
   if (buffers[kGradient].pitch == 0)
-    buffers[kGradient] = wide.matrix(pass.chunk_rows, pass.columns, operand);
+    buffers[kGradient] = workspace.matrix(pass.chunk_rows, pass.columns, operand);
   if (problem.grad_input && is_whole)
     buffers[kHiddenSums] = workspace.matrix(pass.chunk_rows, problem.hidden, DType::kFloat32);
   if (pass.weight_columns == 0) return;
   buffers[kScaledInputs] = workspace.matrix(pass.chunk_rows, problem.hidden, operand);
-  if (pass.borrows || (pass.chunk_rows < request.shape.tokens && !problem.grad_weight_fp32))
+  if (pass.chunk_rows < request.shape.tokens && !problem.grad_weight_fp32 && !pass.packs_sums)
     buffers[kWeightSums] = workspace.matrix(pass.weight_columns, problem.hidden, DType::kFloat32);
 }
 
@@ -67,7 +80,6 @@ Tables take_tables(const Request& request, const Schedule& schedule, op::Arena& 
 Layout lay_out(const Request& request, const Target& target, const Schedule& schedule) {
   op::Arena workspace(op::kWorkspace);
   op::Arena saved(op::kSavedState);
-  op::Arena lent(op::kLentOutput);
   take_tables(request, schedule, workspace, saved);
   Layout layout{.tables = {workspace.since(0), saved.since(0)}};
   const head::Problem& problem = request.problem;
@@ -82,13 +94,12 @@ Layout lay_out(const Request& request, const Target& target, const Schedule& sch
   }
   if (problem.is_linear()) {
     const int64_t after_tables = workspace.mark();
-    take_buffers(request, target, schedule.whole, true, workspace, lent, layout.whole);
+    take_buffers(request, target, schedule.whole, true, workspace, layout.whole);
     workspace.rewind(after_tables);
     if (schedule.slab.columns > 0)
-      take_buffers(request, target, schedule.slab, false, workspace, lent, layout.slab);
+      take_buffers(request, target, schedule.slab, false, workspace, layout.slab);
   }
-  layout.bytes = {static_cast<size_t>(workspace.peak()), static_cast<size_t>(saved.peak()),
-                  static_cast<size_t>(lent.peak())};
+  layout.bytes = {static_cast<size_t>(workspace.peak()), static_cast<size_t>(saved.peak())};
   return layout;
 }
 

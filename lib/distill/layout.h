@@ -12,12 +12,13 @@ struct Pass {
   int chunk_rows = 0;
   int columns = 0;
   int weight_columns = 0;  // The first of those, whose weight gradient it computes.
-  bool borrows = false;    // Whether the logits and their gradient lie in `grad_weight`.
+  // Whether `grad_weight` holds its own sums: see templates/distill/weight_sums.h.
+  bool packs_sums = false;
 };
 
 struct Schedule {
   Pass whole;  // Over every column.
-  // Where the fp32 sums of the weight gradient do not all fit, its other columns follow in slabs,
+  // Where the sums of the weight gradient do not all fit, its other columns follow in slabs,
   // whose logits are computed again.
   Pass slab;
   bool has_saved_gradient = false;  // Whether a forward saves it, or a backward uses it.
@@ -50,7 +51,7 @@ enum Role : uint8_t {
   kScaledInputs,
   kHiddenSums,
   kWeightSums,
-  kWeightGradient,
+  kWeightTerms,
   kRoles
 };
 
@@ -60,7 +61,7 @@ struct Layout {
   op::Region tables[2];  // In the workspace and in the saved state.
   Buffers whole;
   Buffers slab;
-  std::array<size_t, op::kSpaces> bytes{};  // Of the lent output, those that are used.
+  std::array<size_t, op::kSpaces> bytes{};
 };
 
 Layout lay_out(const Request& request, const Target& target, const Schedule& schedule);

@@ -105,7 +105,7 @@ void take_aggregation(CallChecker& checker) {
     head::require_sequences(checker, tensor::kHidden);
 }
 
-void take_gradients(CallChecker& checker, Request& request) {
+void take_gradients(CallChecker& checker) {
   const head::Call& student = checker.call;
   const head::Problem& problem = student.problem;
   problem.is_linear() ? checker.take_head_gradients() : checker.take_logit_gradient();
@@ -116,9 +116,6 @@ void take_gradients(CallChecker& checker, Request& request) {
          {tensor::kTeacherLogits, tensor::kTeacherHidden, tensor::kTeacherWeight})
       checker.forbid_overlap(checker.named(written), checker.named(read));
   }
-  if (!student.facts.lends_weight_gradient) return;
-  const int64_t bytes = student.shard.columns * student[tensor::kGradWeight].position_stride;
-  request.lendable_bytes = std::max<int64_t>(bytes - int64_t{kBufferAlignment}, 0);
 }
 
 Held held_by(const SavedState& saved) {
@@ -144,7 +141,7 @@ op::CheckedCall check_divergence(const op::Descriptor& self, const Arguments& ar
   if (problem.is_loss()) checker.fail(check_settings(*args.objective));
   GRPOJIT_RETURN_IF_ERROR(checker.status());
   if (problem.is_loss()) take_aggregation(checker);
-  if (kKind.task != OperationKind::Task::kForward) take_gradients(checker, request);
+  if (kKind.task != OperationKind::Task::kForward) take_gradients(checker);
   GRPOJIT_RETURN_IF_ERROR(checker.status());
 
   student.saved = args.saved;

@@ -12,6 +12,8 @@ constexpr int kPartRows[] = {INT32_MAX, 8192, 4096, 2048, 1024, 512, 384, 256, 1
 constexpr int kPartsInChunk[] = {1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64, 1024};
 // With fewer rows, a GEMM waits for its weight.
 constexpr int kEfficientRows = 256;
+// The roundings of this many packed sums add up to half of one to bf16.
+constexpr int kMostPackedChunks = 32;
 // What NVIDIA advises for cuBLASLt on Hopper.
 constexpr size_t kMostScratchBytes = size_t{32} << 20;
 
@@ -39,8 +41,9 @@ class Search {
 
   // The workspace that a schedule leaves over, if it fits.
   std::optional<size_t> spare(const Schedule& schedule) {
-    const auto [workspace, saved, lent] = lay_out(request_, target_, schedule).bytes;
-    if (std::cmp_greater(lent, request_.lendable_bytes)) return std::nullopt;
+    const auto bytes = lay_out(request_, target_, schedule).bytes;
+    const size_t workspace = bytes[op::kWorkspace];
+    const size_t saved = bytes[op::kSavedState];
     if (schedule.whole.weight_columns == weight_columns_ || schedule.slab.columns > 0)
       least_bytes_ = std::min(least_bytes_, workspace + saved);
     // A state of the wrong size is for the run to report.
@@ -115,19 +118,24 @@ class Search {
       for (const int parts : kPartsInChunk) {
         const auto chunk = static_cast<int>(std::min<int64_t>(int64_t{rows} * parts, tokens_));
         consider({rows, chunk, vocab});
-        if (problem_.grad_weight && !problem_.grad_weight_fp32)
-          consider({.part_rows = rows, .chunk_rows = chunk, .columns = vocab, .borrows = true});
         if (chunk == tokens_) break;
+        if (can_pack_sums(chunk)) consider({rows, chunk, vocab, vocab, /*packs_sums=*/true});
       }
     }
     return best;
+  }
+
+  bool can_pack_sums(int chunk_rows) const {
+    return problem_.grad_weight && !problem_.grad_weight_fp32 &&
+           problem_.dtype == DType::kBFloat16 && problem_.hidden % 8 == 0 &&
+           abi::ceil_div(tokens_, chunk_rows) <= kMostPackedChunks;
   }
 
   // Gives the pass as many columns of the weight gradient as fit, and the rest to slabs.
   std::optional<Schedule> with_most_sums(Pass pass, const Pass& slab) {
     pass.weight_columns = weight_columns_;
     if (const auto all = if_fits({.whole = pass})) return all;
-    if (slab.columns == 0) return std::nullopt;
+    if (slab.columns == 0 || pass.packs_sums) return std::nullopt;
     pass.weight_columns = 1;
     const std::optional<size_t> left = spare({.whole = pass});
     const size_t pitch = abi::round_up(problem_.hidden, abi::kBoxSide) * sizeof(float);
@@ -174,7 +182,9 @@ class Search {
     const double parts = abi::ceil_div(tokens_, pass.part_rows);
     const double chunks = abi::ceil_div(tokens_, pass.chunk_rows);
     const double summed = 1.0 * pass.weight_columns / problem_.vocab;
-    const double traffic = 2 * widths * parts + problem_.hidden * chunks * (2 + 8 * summed);
+    // Packed sums take a kernel of their own, which hides nothing.
+    const double sum_bytes = pass.packs_sums ? 4 + 8 / kExposed : 8 * summed;
+    const double traffic = 2 * widths * parts + problem_.hidden * chunks * (2 + sum_bytes);
     double repeats = problem_.grad_weight ? 1 - summed : 0;
     // Ranks meet twice, and only one part's logits can wait for that.
     if (problem_.sharded && request_.held == Held::kNothing && parts > 1) repeats += 2;

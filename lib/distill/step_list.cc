@@ -18,7 +18,7 @@ constexpr std::string_view kValueNames[kRoles] = {
     "the student's logits",        "the teacher's logits",
     "the logit gradient",          "the log-probs' logit gradient",
     "the scaled hidden states",    "the hidden gradient's sums",
-    "the weight gradient's sums",  "grad_weight"};
+    "the weight gradient's sums",  "a chunk's terms of the weight gradient"};
 
 class StepWriter {
  public:
@@ -64,6 +64,8 @@ class StepWriter {
       sweep(pass, abi::kCompare, multiplies);
       add(GRPOJIT_DISTILL_ACTION(share_kls));
       sweeps &= abi::kDifferentiate;
+      // The logits start anew, so that they need not last through the weight products.
+      if (pass.packs_sums) define(layout_.whole);
     }
     if (problem_.is_linear() && problem_.has_gradient()) {
       return write_gradients(pass, [&] {
@@ -105,25 +107,21 @@ class StepWriter {
       add(GRPOJIT_DISTILL_ACTION(weight_product),
           {{kGradient, Access::kRead},
            {kScaledInputs, Access::kWrite},
-           {kWeightSums, Access::kBuild}},
+           {kWeightSums, Access::kBuild},
+           {kWeightTerms, Access::kWrite}},
           pass.weight_columns);
     });
-    if (values_[kWeightSums] == op::kNoValue && !pass.borrows) return;
-    add(GRPOJIT_DISTILL_ACTION(round_weight_sums),
-        {{kWeightSums, Access::kRead}, {kWeightGradient, Access::kBuild}}, pass.weight_columns);
+    if (values_[kWeightSums] == op::kNoValue) return;
+    add(GRPOJIT_DISTILL_ACTION(round_weight_sums), {{kWeightSums, Access::kRead}},
+        pass.weight_columns);
   }
 
-  void define(Buffers buffers) {
-    if (plan_.values.size() == std::size(layout_.tables) && schedule_.whole.borrows) {
-      const auto bytes = static_cast<int64_t>(layout_.bytes[op::kLentOutput]);
-      buffers[kWeightGradient] = {
-          .space = op::kLentOutput, .rows = bytes, .columns = 1, .pitch = 1};
-    }
+  void define(const Buffers& buffers) {
     for (int role = 0; role < kRoles; ++role) {
       const op::Region& region = buffers[role];
       values_[role] = region.pitch == 0 ? op::kNoValue : static_cast<int>(plan_.values.size());
       if (region.pitch == 0) continue;
-      op::Lifetime lifetime = role == kWeightGradient ? op::kOutput : op::kTemporary;
+      op::Lifetime lifetime = op::kTemporary;
       if (region.space == op::kSavedState)
         lifetime = problem_.is_backward() ? op::kInput : op::kOutput;
       plan_.values.push_back({kValueNames[role], region, lifetime});
@@ -169,7 +167,7 @@ std::string explain_divergence(const op::Plan& plan, const jit::DeviceInfo& /*de
       concat("portable route, with the logits of ", pass.part_rows, " rows at a time");
   if (problem.has_gradient()) {
     text += concat(", and their gradient in chunks of ", pass.chunk_rows,
-                   pass.borrows ? ", both in the memory of grad_weight" : "");
+                   pass.packs_sums ? "; grad_weight holds its own sums" : "");
   } else if (problem.saved) {
     text += schedule.has_saved_gradient ? "; it saves their gradient"
                                         : "; their gradient does not fit, so it is not saved";

@@ -11,6 +11,9 @@ using head::floats_at;
 using head::from_column;
 using head::from_row;
 
+// More would save launches of clusters, but a crowded GPU could not balance its load.
+constexpr int kMostRowsEach = 32;
+
 Tables tables_in(const op::Run& run, const Choices& choices) {
   op::Arena workspace(run.plan.values[op::kWorkspace].region, run.memory[op::kWorkspace]);
   op::Arena saved(run.plan.values[op::kSavedState].region, run.memory[op::kSavedState]);
@@ -119,32 +122,30 @@ void Steps::sweep_rows() {
   args.sweeps = step().count;
   const op::LoadedFamily& family = loaded(family::kDivergence);
   const jit::KernelHandle kernel = family.kernels[kernels::kDivergenceRows.index];
-  const jit::DeviceInfo& info = device.info();
   const int most_steps = family.shared_bytes / abi::kCachedStepBytes;
-  const auto steps_of = [&](int blocks) {
+  const bool repeats = (args.sweeps & abi::kNormalise) != 0 && args.sweeps != abi::kNormalise;
+  int blocks = 1;
+  const auto steps = [&] {
     return abi::ceil_div(abi::ceil_div(columns_, blocks), abi::kStepColumns);
   };
-  const auto shape_of = [&](int blocks) {
-    const bool repeats = (args.sweeps & abi::kNormalise) != 0 && args.sweeps != abi::kNormalise;
-    args.cached_steps = repeats ? std::min(steps_of(blocks), most_steps) : 0;
-    args.prefetches = args.is_chunk && blocks > 1;
-    args.wave = std::max(info.multiprocessors / blocks, 1);
-    // That saves launches of clusters, and lengthens the last wave.
-    args.rows_each = repeats && rows_.limit >= 128 * args.wave ? 4 : 1;
-    const int64_t clusters =
-        int64_t{abi::ceil_div(rows_.limit, args.wave * args.rows_each)} * args.wave;
+  const auto cached_steps = [&] { return repeats ? std::min(steps(), most_steps) : 0; };
+  const auto shape_of = [&](int64_t clusters) {
     return jit::LaunchShape{clusters * blocks, family.threads,
-                            args.cached_steps * abi::kCachedStepBytes, blocks};
+                            cached_steps() * abi::kCachedStepBytes, blocks};
   };
   // The fewest blocks that hold a row.
-  int blocks = 1;
-  while (info.target.has_clusters && blocks < abi::kMostRowBlocks && steps_of(blocks) > most_steps)
+  while (device.info().target.has_clusters && blocks < abi::kMostRowBlocks && steps() > most_steps)
     blocks *= 2;
+  args.wave = device.clusters_at_once(kernel, shape_of(1), stream);
   // A green context may have no room for such a cluster.
-  if (!device.partition(stream).is_whole() && !device.can_launch(kernel, shape_of(blocks), stream))
-    blocks = 1;
-  const jit::LaunchShape shape = shape_of(blocks);
-  keep(device.launch(kernel, shape, &args, stream));
+  if (args.wave == 0) blocks = args.wave = 1;
+  args.cached_steps = cached_steps();
+  args.prefetches = args.is_chunk && blocks > 1;
+  const int waves = abi::ceil_div(rows_.limit, args.wave);
+  args.rows_each =
+      repeats && blocks > 1 ? abi::ceil_div(waves, abi::ceil_div(waves, kMostRowsEach)) : 1;
+  const int64_t clusters = int64_t{abi::ceil_div(waves, args.rows_each)} * args.wave;
+  keep(device.launch(kernel, shape_of(clusters), &args, stream));
 }
 
 // Every other rank's place has zeros, so that the sum is an exact gather.
@@ -188,23 +189,41 @@ void Steps::sum_bias_gradient() {
 }
 
 void Steps::weight_product() {
-  const int hidden = problem_.hidden;
-  const abi::Field sums = field(kWeightSums);
-  const abi::Field out =
-      sums.data != nullptr ? sums : from_row(student_[tensor::kGradWeight], first_column_);
-  const bool add = chunk_.skip > 0 || student_.accumulate;
-  if (rows_.limit == 0 && !add) convert({}, out, weight_columns(), hidden);
   launch_uncached(kernels::kFindCommonScale, 1, row_args());
-  abi::MatrixArgs gather = matrix_args(student_[tensor::kHidden], field(kScaledInputs), hidden);
+  abi::MatrixArgs gather =
+      matrix_args(student_[tensor::kHidden], field(kScaledInputs), problem_.hidden);
   gather.row_scales = scales();
   gather.common_scale = tables_.batch.summary->product_scalars;
   launch(head::kernels::kGatherRows, rows_.limit, gather);
-  multiply({.a = matrix_of(field(kGradient), rows_.limit, weight_columns()),
+
+  const abi::Field gradient = from_row(student_[tensor::kGradWeight], first_column_);
+  const abi::Field sums = field(kWeightSums);
+  const auto slab = static_cast<int>(region(kWeightTerms).rows);
+  const bool is_first = chunk_.skip == 0;
+  const bool is_last = chunk_.skip + chunk_.limit == live_.limit;
+  if (slab == 0 || (is_first && is_last)) {
+    return multiply_weight_gradient(0, weight_columns(), sums.data != nullptr ? sums : gradient,
+                                    !is_first || student_.accumulate);
+  }
+  for (int first = 0; first < weight_columns(); first += slab) {
+    const int ids = std::min(slab, weight_columns() - first);
+    const abi::Field terms = field(kWeightTerms);
+    multiply_weight_gradient(first, ids, terms, false);
+    launch_uncached(kernels::kAddWeightTerms, abi::ceil_div(ids, abi::kWeightSumRows),
+                    {terms, from_row(gradient, first), ids, problem_.hidden, is_first, is_last});
+  }
+}
+
+void Steps::multiply_weight_gradient(int first_id, int ids, const abi::Field& out, bool add) {
+  const int hidden = problem_.hidden;
+  const float* common_scale = tables_.batch.summary->product_scalars;
+  if (rows_.limit == 0 && !add) convert({}, out, ids, hidden);
+  multiply({.a = matrix_of(from_column(field(kGradient), first_id), rows_.limit, ids),
             .transpose_a = true,
             .b = matrix_of(field(kScaledInputs), rows_.limit, hidden),
-            .out = matrix_of(out, weight_columns(), hidden),
+            .out = matrix_of(out, ids, hidden),
             .add = add,
-            .scalars = device.info().target.is_gpu ? gather.common_scale : nullptr});
+            .scalars = device.info().target.is_gpu ? common_scale : nullptr});
 }
 
 void Steps::round_weight_sums() {

@@ -61,6 +61,7 @@ class Steps : public op::Queue {
   template <typename Args>
   void launch_uncached(const op::Kernel<Args>& kernel, int blocks, const Args& args);
   void launch_over_tokens(const op::Kernel<abi::DivergenceTokenArgs>& kernel);
+  void multiply_weight_gradient(int first_id, int ids, const abi::Field& out, bool add);
   void multiply(jit::Product product);
   // An empty source stands for zeros.
   void convert(const abi::Field& source, const abi::Field& destination, int rows, int columns,

@@ -61,9 +61,9 @@ class HostDevice final : public jit::Device {
   }
 
   jit::Partition partition(jit::Stream /*stream*/) override { return {}; }
-  bool can_launch(jit::KernelHandle /*kernel*/, const jit::LaunchShape& /*shape*/,
-                  jit::Stream /*stream*/) override {
-    return true;
+  int clusters_at_once(jit::KernelHandle /*kernel*/, const jit::LaunchShape& /*shape*/,
+                       jit::Stream /*stream*/) override {
+    return 1;
   }
 
   absl::Status prepare_products() override { return plugin().status(); }

@@ -114,8 +114,9 @@ class Device {
                               Stream stream) = 0;
 
   virtual Partition partition(Stream stream) = 0;
-  // False if the stream's partition has no room for one cluster of this shape.
-  virtual bool can_launch(KernelHandle kernel, const LaunchShape& shape, Stream stream) = 0;
+  // How many clusters of this shape the stream's partition can run at once, which may be none. It
+  // is 1 for a shape with no clusters.
+  virtual int clusters_at_once(KernelHandle kernel, const LaunchShape& shape, Stream stream) = 0;
 
   // Loads the matrix library now, so that `multiply` need not.
   virtual absl::Status prepare_products() = 0;

@@ -24,8 +24,8 @@ class ForwardingDevice : public Device {
     return inner_.launch(kernel, shape, args, stream);
   }
   Partition partition(Stream stream) override { return inner_.partition(stream); }
-  bool can_launch(KernelHandle kernel, const LaunchShape& shape, Stream stream) override {
-    return inner_.can_launch(kernel, shape, stream);
+  int clusters_at_once(KernelHandle kernel, const LaunchShape& shape, Stream stream) override {
+    return inner_.clusters_at_once(kernel, shape, stream);
   }
   absl::Status prepare_products() override { return inner_.prepare_products(); }
   absl::Status multiply(const Product& product, Stream stream) override {

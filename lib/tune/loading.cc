@@ -33,7 +33,8 @@ std::vector<absl::StatusOr<op::LoadedFamily>> load_all(const Request& request,
     if (!loaded[i].ok()) continue;
     const int cluster = wanted[i].second.cluster;
     const jit::LaunchShape one{cluster, loaded[i]->threads, loaded[i]->shared_bytes, cluster};
-    if (device.can_launch(loaded[i]->kernels.front(), one, request.launch.stream)) continue;
+    if (device.clusters_at_once(loaded[i]->kernels.front(), one, request.launch.stream) > 0)
+      continue;
     loaded[i] =
         absl::FailedPreconditionError(concat("the stream's share of the GPU cannot run ",
                                              wanted[i].first->name, " in clusters of ", cluster));

@@ -32,12 +32,18 @@ GRPOJIT_INLINE void load_run_as(const char* row, int column, int count, float (&
   for (int i = 0; i < kRun; ++i) values[i] = i < count ? to_float(address[i]) : 0.0F;
 }
 
+// These two keep the elements' bits.
 template <typename T>
-GRPOJIT_INLINE void store_run_as(char* row, int column, int count, const float (&values)[kRun]) {
-  T* address = reinterpret_cast<T*>(row) + column;
+GRPOJIT_INLINE Run<T> read_run(const T* address) {
+  if (is_whole_run(address, kRun)) return *reinterpret_cast<const Run<T>*>(address);
   Run<T> run;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) assign(run.values[i], values[i]);
+  for (int i = 0; i < kRun; ++i) run.values[i] = address[i];
+  return run;
+}
+
+template <typename T>
+GRPOJIT_INLINE void write_run(T* address, int count, const Run<T>& run) {
   if (is_whole_run(address, count)) {
     *reinterpret_cast<Run<T>*>(address) = run;
     return;
@@ -46,6 +52,14 @@ GRPOJIT_INLINE void store_run_as(char* row, int column, int count, const float (
   for (int i = 0; i < kRun; ++i) {
     if (i < count) address[i] = run.values[i];
   }
+}
+
+template <typename T>
+GRPOJIT_INLINE void store_run_as(char* row, int column, int count, const float (&values)[kRun]) {
+  Run<T> run;
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) assign(run.values[i], values[i]);
+  write_run(reinterpret_cast<T*>(row) + column, count, run);
 }
 
 GRPOJIT_INLINE void load_run(const char* row, Element element, int column, int count,

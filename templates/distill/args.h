@@ -99,6 +99,17 @@ struct DivergenceTokenArgs {
   TokenOutputs outputs;
 };
 
+// Adds one chunk's fp32 terms to some rows of a bf16 weight gradient.
+struct WeightSumArgs {
+  Field terms;
+  Field gradient;
+  int rows;
+  int columns;  // A multiple of 8.
+  bool is_first;
+  bool is_last;
+};
+
+inline constexpr int kWeightSumRows = 8;  // For each block.
 inline constexpr int kDivergenceThreads = 512;
 inline constexpr int kMostRowBlocks = 8;
 // In one step, each thread of a block takes a run of both sides' columns.

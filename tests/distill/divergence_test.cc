@@ -88,12 +88,13 @@ TEST_P(Divergence, TakesAnyVocabulary) {
   }
 }
 
-TEST_P(Divergence, ALongBatchGivesEachTeamSeveralRows) {
-  check(make({.sequences = 1,
-              .positions = int64_t{170} * device().info().multiprocessors,
+TEST_P(Divergence, ALongBatchGivesEachClusterSeveralRows) {
+  check(make({.sequences = 2,
+              .positions = device().info().multiprocessors,
               .hidden = 8,
               .teacher_hidden = 8,
-              .vocab = 11}));
+              .vocab = 30011},
+             {DivergenceKind::kJsd}));
 }
 
 TEST_P(Divergence, KeepsItsAccuracyNearTheTeacherAndIsZeroAtIt) {
@@ -260,8 +261,58 @@ TEST_P(LinearDivergence, EveryLimitFromTheLeastGivesTheSameResults) {
     expect_close(as_loss(of_loss, plan), expected_of_loss, DType::kBFloat16);
     expect_close(per_token(source, plan), expected, DType::kBFloat16);
   }
-  for (const char* way : {"memory of grad_weight", "computed again", "is not saved", "it saves"})
+  for (const char* way : {"computed again", "is not saved", "it saves"})
     EXPECT_THAT(plans, HasSubstr(way));
+}
+
+TEST_P(LinearDivergence, SumsInTheGradientsOwnMemoryAreAsAccurateAsThoseInFp32) {
+  DistillationCase source = make({.positions = 160,
+                                  .hidden = 64,
+                                  .teacher_hidden = 64,
+                                  .vocab = 1001,
+                                  .dtype = DType::kBFloat16});
+  // As in real models, a few features dwarf their neighbours.
+  Array& hidden = source.inputs.at("hidden");
+  Array& weight = source.inputs.at("weight");
+  for (int64_t i = 3; i < hidden.size(); i += 16) hidden.set(i, hidden.get(i) * 1024);
+  for (int64_t i = 3; i < weight.size(); i += 16) weight.set(i, weight.get(i) / 1024);
+  // Unequal weights would round the hidden states, and differently in each schedule.
+  Array& upstream = source.inputs.at("grad_divergence");
+  for (int64_t i = 0; i < upstream.size(); ++i) upstream.set(i, 1.0 / 48);
+  const Array expected = reference::divergence(source).at("grad_weight");
+  // The largest of the features' errors.
+  const auto error_of = [&](const PlanOptions& plan, const tools::Layout& layout) {
+    Stage stage = guarded(layout);
+    const Array got =
+        must(run_divergence_loss(shared_engine(), source, plan, stage)).at("grad_weight");
+    std::array<double, 16> errors{};
+    std::array<double, 16> sizes{};
+    for (int64_t i = 0; i < got.size(); ++i) {
+      errors[i % 16] += std::pow(got.get(i) - expected.get(i), 2);
+      sizes[i % 16] += std::pow(expected.get(i), 2);
+    }
+    std::ranges::transform(errors, sizes, errors.begin(), std::divides{});
+    return std::sqrt(std::ranges::max(errors));
+  };
+  const auto explain = [](const DistillationCase& of, const PlanOptions& plan) {
+    Stage stage(device());
+    return must(shared_engine().plan(StagedDistillation(of, stage).loss, plan, device())).explain();
+  };
+  const PlanOptions tight = options(jit::kProductScratchBytes + 480000);
+  ASSERT_THAT(explain(source, tight), HasSubstr("its own sums"));
+  const double in_fp32 = error_of(options(), {});
+  EXPECT_LT(error_of(tight, {.guard = 64}), 1.05 * in_fp32);
+  EXPECT_LT(error_of(tight, {.guard = 3, .row_padding = 5}), 1.05 * in_fp32);
+
+  // As one of two ranks, whose other has no ids and so adds nothing.
+  DistillationCase sharded = source;
+  sharded.shard = {2, 0, 0, 1001, [](auto...) { return Status(); }};
+  const PlanOptions with_shares = options(jit::kProductScratchBytes + 630000);
+  ASSERT_THAT(explain(sharded, with_shares), HasSubstr("its own sums"));
+  expect_close(as_loss(sharded, with_shares), reference::divergence(source), DType::kBFloat16);
+
+  source.inputs.at("teacher_hidden").set(0, NAN);
+  EXPECT_TRUE(std::isnan(as_loss(source, tight).at("grad_weight").get(0)));
 }
 
 TEST_P(LinearDivergence, ASavedStateServesTwoBackwardsOfItsOwnForward) {
@@ -302,6 +353,17 @@ TEST(DivergencePlans, TheDefaultLimitTakesFourProductsWithOnePassOverTheWeightGr
   EXPECT_EQ(schedule.whole.chunk_rows, 8192);
   EXPECT_GE(schedule.whole.part_rows, 2048);
   EXPECT_EQ(schedule.slab.columns, 0);
+}
+
+TEST(DivergencePlans, OneGiBTakesFourProducts) {
+  const jit::DeviceInfo hopper{.target = must(parse_target("sm_90"))};
+  for (const int64_t hidden : {2048, 4096}) {
+    const op::Plan plan = must(registry::plan_call(planned_distillation(8192, hidden, 151936),
+                                                   hopper, {.limit = size_t{1} << 30}));
+    const distill::Schedule& schedule = std::any_cast<distill::Choices>(&plan.choices)->schedule;
+    EXPECT_GE(schedule.whole.part_rows, 256);
+    EXPECT_EQ(schedule.slab.columns, 0) << plan.explain(plan, hopper);
+  }
 }
 
 // Each plan has also passed `op::check_plan`.

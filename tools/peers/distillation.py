@@ -196,7 +196,7 @@ def main(arguments: list[str] | None = None) -> bool:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     parser.add_argument("--entrants", nargs="+", choices=entrants, default=entrants)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--profile", nargs="+", default=[], metavar="WORKLOAD/KIND/ENTRANT")
     parser.add_argument("--step", action="store_true")
     given = parser.parse_args(arguments)
