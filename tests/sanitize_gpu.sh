@@ -5,7 +5,8 @@ set -euo pipefail
 readonly binary=$1 logs=${2:-$(mktemp -d)}
 readonly TESTS=(Configs.EachIsRightOnASmallBatch Conformance.Worked Advantages.Nan Numbers.ABadId Numbers.Offsets
   Entries.ALossOverSupports FrozenHead.Saves Head.GradientsAdd Sampler.Mixed Staircase.Rounded Terms.Infinities
-  HopperAttention.Matches HopperAttention.LongPaths TreeAttention.Matches Divergence.Matches Divergence.TakesAny)
+  HopperAttention.Matches HopperAttention.LongPaths TreeAttention.Matches Divergence.Matches Divergence.TakesAny
+  LinearDivergence.SumsIn)
 
 # Usage: check TOOL ROUTE
 check() {
