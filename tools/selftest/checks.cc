@@ -237,6 +237,7 @@ std::vector<NamedCheck> open_checks(const Target& target) {
        {DivergenceKind::kForwardKl, DivergenceKind::kReverseKl, DivergenceKind::kJsd})
     checks.push_back(
         {concat("linear_divergence, ", name_of(kind)), std::bind_front(check_divergence, kind)});
+  checks.push_back({"linear_divergence, short of memory", check_packed_weight_sums});
   if (target.has_wgmma) {
     checks.push_back(
         {"fused tree_attention", std::bind_front(check_tree_attention, Route::kFused)});

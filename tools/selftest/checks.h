@@ -32,6 +32,7 @@ absl::Status check_sampler(Route route, Rig& rig);
 
 absl::Status check_tree_attention(Route route, Rig& rig);
 absl::Status check_divergence(DivergenceKind kind, Rig& rig);
+absl::Status check_packed_weight_sums(Rig& rig);
 
 // Of all that the target runs with no proof.
 std::vector<NamedCheck> open_checks(const Target& target);

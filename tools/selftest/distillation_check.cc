@@ -22,4 +22,15 @@ absl::Status check_divergence(DivergenceKind kind, Rig& rig) {
   return check_close(results, reference::divergence(source), kType);
 }
 
+absl::Status check_packed_weight_sums(Rig& rig) {
+  constexpr DType kType = DType::kBFloat16;
+  const DistillationCase source = reference::random_distillation(
+      {.positions = 160, .hidden = 64, .teacher_hidden = 64, .vocab = 1001, .dtype = kType}, 1);
+  // It holds a few chunks' rows, but not fp32 sums beside them.
+  const PlanOptions tight{.workspace_limit = jit::kProductScratchBytes + 480000};
+  GRPOJIT_ASSIGN_OR_RETURN(const Arrays results,
+                           run_divergence_loss(rig.engine, source, tight, rig.stage));
+  return check_close(results, reference::divergence(source), kType);
+}
+
 }  // namespace grpojit::tools

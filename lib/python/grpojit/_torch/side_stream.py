@@ -11,7 +11,7 @@ import torch
 @functools.cache
 def _stream_of(device: torch.device) -> Any:
     # With priority, its kernels need not wait for every block of a long one.
-    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class SideStream:
