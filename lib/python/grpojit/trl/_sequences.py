@@ -67,6 +67,7 @@ class Sequences:
         if sharing.is_relative:
             self._batch["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         self._on_host = {name: tensor.cpu() for name, tensor in self._batch.items()}
+        self._fewest_passes: dict[tuple[int, ...], list[Rows]] = {}
 
         sizes = [len(rows) * columns for rows, columns in stock_batches]
         self.stock_tokens, self._max_tokens = sum(sizes), max(sizes)
@@ -84,6 +85,14 @@ class Sequences:
 
     def cut(self, rows: Rows, passes: int = 0) -> list[Rows]:
         """Into as few passes as fit, but at least `passes`."""
+        # Callers ask before the ranks agree on a count and again after, mostly for the same cut.
+        key = tuple(rows)
+        if key not in self._fewest_passes:
+            self._fewest_passes[key] = self._cut_anew(rows, 0)
+        fewest = self._fewest_passes[key]
+        return fewest if len(fewest) >= passes else self._cut_anew(rows, passes)
+
+    def _cut_anew(self, rows: Rows, passes: int) -> list[Rows]:
         if not rows:
             return [[] for _ in range(passes)]
         parts = micro_batches(

@@ -93,33 +93,28 @@ def _plan(trainer: Any, step: Regrouped, refused: bool, score_skipped: bool) -> 
     scored = [] if left_out else step.skipped
     # The first step of each kind is checked, in case TRL's loss is not the one that we know.
     kind, checked = (bool(step.learning), bool(step.skipped)), _waiting_of(trainer).checked
-    forward_cut, backward_cut = cut(scored), cut(step.learning)
     any_refused, worthwhile, check, forwards, backwards, *has_rows = largest_of_ranks(
         trainer,
         [
             refused,
             bool(scored) if quantile else _is_worthwhile(step),
             kind not in checked,
-            len(forward_cut),
-            len(backward_cut),
+            len(cut(scored)),
+            len(cut(step.learning)),
             *(not left_out.issuperset(rows) for rows in step.stock_rows),
         ],
     )
     if any_refused or not worthwhile:
         return None
     checked.add(kind)
-    if len(forward_cut) < forwards:
-        forward_cut = cut(scored, forwards)
-    # Even with nothing to learn, a backward gives the optimizer its zeros.
-    if len(backward_cut) < max(backwards, 1):
-        backward_cut = cut(step.learning, max(backwards, 1))
     if quantile:
         learning = set(step.learning)
         trained = [([row for row in rows if row in learning], rows) for rows in step.stock_rows]
     else:
-        trained = [(rows, rows) for rows in backward_cut]
+        # Even with nothing to learn, a backward gives the optimizer its zeros.
+        trained = [(rows, rows) for rows in cut(step.learning, max(backwards, 1))]
     numbers = [number for number, has in enumerate(has_rows) if has]
-    return _Plan(forward_cut, trained, left_out, numbers, bool(check))
+    return _Plan(cut(scored, forwards), trained, left_out, numbers, bool(check))
 
 
 def _run(trainer: Any, step: Regrouped, plan: _Plan, backward: Callable[..., Tensor]) -> Tensor:
