@@ -28,9 +28,12 @@ class SideStream:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Whatever is queued after this block waits for it."""
+        # torch.cuda.stream(None) would start CUDA, even in a run on the CPU.
+        if self._side is None:
+            yield
+            return
         try:
             with torch.cuda.stream(self._side):
                 yield
         finally:
-            if self._side is not None:
-                torch.cuda.current_stream(self._side.device).wait_stream(self._side)
+            torch.cuda.current_stream(self._side.device).wait_stream(self._side)
